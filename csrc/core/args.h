@@ -1,0 +1,132 @@
+// What Python hands to a kernel, on any device. Shapes and sizes are checked before they get here.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define MEGAFP4_INLINE __host__ __device__ __forceinline__
+#else
+#define MEGAFP4_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace megafp4 {
+
+constexpr int kBlock = 16;
+constexpr int kBlockBytes = kBlock / 2;
+
+// The order of each enum is that of its names in megafp4/format/spec.py.
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+enum class Rule { kMax, kFourOverSix, kSearch };
+enum class Error { kSquared, kAbsolute };
+enum class Rounding { kNearest, kStochastic, kUnbiased };
+enum class Scaling { kTensor, kRow, kNone };
+
+struct Spec {
+  Rule rule;
+  Error error;
+  bool fast_math;
+  bool tiled;
+  Rounding rounding;
+  bool hadamard;
+  Scaling scaling;
+  float ceiling;
+};
+
+// Contiguous and row-major.
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t rows;
+  int64_t cols;
+};
+
+// Consecutive groups of rows. `offsets` holds count + 1 starts among the plain rows, then count + 1 among the padded
+// rows, which are multiples of 16 for quantized operands. A dense tensor is one group with no offsets.
+struct Groups {
+  const int64_t* offsets;
+  int count;
+  int64_t rows;
+  int64_t padded_rows;
+};
+
+// Where a shard's index i lies in the whole tensor: offset + i / segment * stride + i % segment, or offset + i.
+struct Axis {
+  uint32_t offset;
+  uint32_t segment;
+  uint32_t stride;
+};
+
+struct Placement {
+  Axis rows;
+  Axis cols;
+  uint32_t first_group;
+};
+
+// One layout of a quantized tensor. Row-wise: codes [padded_rows, blocks * 8], and an amax and a tensor scale for each
+// group or each padded row. Transposed: codes [cols, blocks * 8], and those for each group or each [group, col].
+struct Operand {
+  bool wanted;
+  Spec spec;
+  float* amax;
+  uint8_t* codes;
+  uint8_t* scales;
+  float* tensor_scale;
+  uint64_t key;
+};
+
+struct QuantizeArgs {
+  Matrix x;
+  Groups groups;
+  Operand rowwise;
+  Operand transposed;
+  const int64_t* draw;  // Added to each key. It is in device memory so that a graph replay can change it.
+  Placement placement;
+};
+
+template <class T>
+struct Strided {
+  const T* data;
+  int64_t group_stride;
+  int64_t row_stride;
+
+  MEGAFP4_INLINE const T* at(int64_t group, int64_t row) const {
+    return data + group * group_stride + row * row_stride;
+  }
+};
+
+struct Packed {
+  Strided<uint8_t> codes;
+  Strided<uint8_t> scales;
+  Strided<float> tensor_scale;
+};
+
+struct DequantizeArgs {
+  Packed source;
+  Matrix out;
+};
+
+// out = a @ b.T. Grouped over rows: the groups split a's rows, each meets its own b, and out is [rows, n].
+// Grouped over the contraction: they split the blocks of both, and out is [groups, m, n].
+struct GemmArgs {
+  Packed a;
+  Matrix a_float;  // Stands for `a` where it has data: unpadded rows of blocks * 16 elements.
+  Packed b;
+  Groups groups;
+  bool over_contraction;
+  int64_t m;
+  int64_t n;
+  int64_t blocks;
+  Matrix out;
+  bool accumulate;
+};
+
+// Copies rows between the plain and the padded row space. Padding is written as zeros.
+struct PadArgs {
+  const uint8_t* source;
+  uint8_t* out;
+  int64_t row_bytes;
+  Groups groups;
+  bool to_padded;
+};
+
+}  // namespace megafp4

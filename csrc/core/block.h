@@ -1,0 +1,185 @@
+// From a block's 16 values to its scale and codes. megafp4/backends/reference is the readable form of the same steps.
+#pragma once
+
+#include "core/minifloat.h"
+#include "core/noise.h"
+
+namespace megafp4::MEGAFP4_ISA {
+
+struct TensorScale {
+  F32 amax;
+  F32 encode;
+  F32 decode;
+  F32 finite_limit;  // A block whose largest magnitude is not at or below this gets the NaN scale.
+};
+
+MEGAFP4_INLINE TensorScale tensor_scale(const Spec& spec, F32 amax) {
+  const F32 range = splat(kCodeMax * spec.ceiling);
+  if (spec.scaling == Scaling::kNone) amax = range;
+  const F32 encode = amax == 0.0f ? splat(1.0f) : minimum(range / amax, splat(FLT_MAX));
+  const auto finite = amax <= FLT_MAX;
+  return {amax, encode, finite ? 1.0f / encode : from_bits(splat_bits(kNanBits)),
+          finite ? splat(FLT_MAX) : splat(-1.0f)};
+}
+
+MEGAFP4_INLINE F32 largest_magnitude(const F32 (&values)[kBlock]) {
+  F32 largest = magnitude(values[0]);
+  MEGAFP4_UNROLL
+  for (int i = 1; i < kBlock; ++i) largest = larger_magnitude(largest, magnitude(values[i]));
+  return largest;
+}
+
+struct BlockScale {
+  U32 byte;
+  F32 value;
+  F32 factor;  // What the block's elements are multiplied by.
+};
+
+template <class Convert>
+MEGAFP4_INLINE BlockScale block_scale(U32 byte, const TensorScale& tensor) {
+  const F32 value = Convert::scale_value(byte);
+  return {byte, value, minimum(1.0f / (value * tensor.decode), splat(FLT_MAX))};
+}
+
+// The variance that random rounding would add, which does not depend on the noise drawn.
+MEGAFP4_INLINE F32 rounding_variance(const F32 (&values)[kBlock], const BlockScale& scale) {
+  F32 sum{};
+  MEGAFP4_UNROLL
+  for (int i = 0; i < kBlock; ++i) {
+    const F32 scaled = minimum(magnitude(values[i]) * scale.factor, splat(kCodeMax));
+    const F32 power = binade(scaled, 1.0f);
+    const F32 rounder = e2m1_rounder(power);
+    const F32 to_nearer = magnitude(scaled - ((scaled + rounder) - rounder));
+    sum += to_nearer * add_exact_product(power, splat(0.5f), -to_nearer);
+  }
+  return sum * (scale.value * scale.value);
+}
+
+template <class Convert, bool kFastMath, Error kError>
+MEGAFP4_INLINE F32 nearest_error(const F32 (&values)[kBlock], const BlockScale& scale, const TensorScale& tensor,
+                                 float ceiling) {
+  F32 sum{};
+  MEGAFP4_UNROLL
+  for (int i = 0; i < kBlock; i += 2) {
+    F32 codes[2] = {magnitude(values[i]) * scale.factor, magnitude(values[i + 1]) * scale.factor};
+    Convert::round_pair(codes);
+    MEGAFP4_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const F32 original = magnitude(values[i + j]);
+      const F32 difference = kFastMath
+                                 ? add_exact_product(codes[j], scale.value, -(original * tensor.encode))
+                                 : Convert::divide(codes[j] * scale.value * tensor.amax, kCodeMax * ceiling) - original;
+      sum += kError == Error::kSquared ? difference * difference : magnitude(difference);
+    }
+  }
+  return sum;
+}
+
+template <class Convert>
+MEGAFP4_INLINE F32 block_error(const Spec& spec, const F32 (&values)[kBlock], const BlockScale& scale,
+                               const TensorScale& tensor) {
+  if (spec.rounding == Rounding::kUnbiased) return rounding_variance(values, scale);
+  const bool squared = spec.error == Error::kSquared;
+  if (spec.fast_math) {
+    return squared ? nearest_error<Convert, true, Error::kSquared>(values, scale, tensor, spec.ceiling)
+                   : nearest_error<Convert, true, Error::kAbsolute>(values, scale, tensor, spec.ceiling);
+  }
+  return squared ? nearest_error<Convert, false, Error::kSquared>(values, scale, tensor, spec.ceiling)
+                 : nearest_error<Convert, false, Error::kAbsolute>(values, scale, tensor, spec.ceiling);
+}
+
+constexpr int kSearchBelow = 2;
+constexpr int kSearchAbove = 6;
+
+// A scale this close below the ideal one misses it by float32 rounding alone, and does not count as clipping.
+constexpr float kClipTolerance = 1.0f - 0x1p-20f;
+
+// `error_of(BlockScale)` gives the error of the block, or of the whole tile. The earliest candidate wins a tie.
+template <class Convert, class ErrorOf>
+MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const TensorScale& tensor, ErrorOf error_of) {
+  const F32 ideal = spec.rule == Rule::kMax ? largest * (tensor.encode * (1.0f / kCodeMax))
+                                            : Convert::divide(largest, kCodeMax) * tensor.encode;
+  const U32 nearest = Convert::scale_byte(ideal);
+  U32 lowest{};
+  if (spec.rounding == Rounding::kUnbiased) {
+    const auto clips = (Convert::scale_value(nearest) < ideal * kClipTolerance) & (nearest < kScaleMaxByte);
+    lowest = clips ? nearest + 1u : nearest;
+  }
+  BlockScale best = block_scale<Convert>(nearest < lowest ? lowest : nearest, tensor);
+  if (spec.rule == Rule::kMax) return best;
+
+  F32 best_error = error_of(best);
+  // Unbiased rounding would raise the candidates below `nearest` to the first one, so it skips them.
+  const bool search = spec.rule == Rule::kSearch;
+  const int first = search && spec.rounding != Rounding::kUnbiased ? -kSearchBelow : 1;
+  for (int shift = first; shift <= (search ? kSearchAbove : 1); ++shift) {
+    if (shift == 0) continue;
+    U32 byte;
+    if (search) {
+      const I32 shifted = bit_cast<I32>(nearest) + shift;
+      byte = bit_cast<U32>(shifted < 0 ? I32{} : shifted);
+      byte = byte > kScaleMaxByte ? splat_bits(kScaleMaxByte) : byte;
+    } else {
+      byte = Convert::scale_byte(ideal * 1.5f);
+    }
+    const BlockScale candidate = block_scale<Convert>(byte < lowest ? lowest : byte, tensor);
+    const F32 error = error_of(candidate);
+    const auto better = error < best_error;
+    best = {better ? candidate.byte : best.byte, better ? candidate.value : best.value,
+            better ? candidate.factor : best.factor};
+    best_error = better ? error : best_error;
+  }
+  return best;
+}
+
+// Rounding to nearest after adding up to half a step of noise goes to each neighbour with the right probability.
+MEGAFP4_INLINE U32 random_codes(const F32* values, F32 factor, const U32 (&noise)[4]) {
+  U32 word{};
+  MEGAFP4_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const F32 clamped = minimum(magnitude(values[i]) * factor, splat(kCodeMax));
+    const F32 power = binade(clamped, 1.0f);
+    const U32 code = e2m1_code(add_exact_product(dither(noise[i / 2], i & 1), power, clamped) + e2m1_rounder(power));
+    word |= (code | ((to_bits(values[i]) >> 28) & 8u)) << (4 * i);
+  }
+  return word;
+}
+
+struct EncodedBlock {
+  U32 codes[2];
+  U32 scale;
+};
+
+template <class Convert>
+MEGAFP4_INLINE EncodedBlock encode_block(const Spec& spec, const F32 (&values)[kBlock], F32 largest,
+                                         const BlockScale& scale, const TensorScale& tensor, const NoisePlace& place) {
+  // E2M1 has no NaN, so non-finite input shows through the scale.
+  const auto finite = largest <= tensor.finite_limit;
+  EncodedBlock block;
+  block.scale = finite ? scale.byte : splat_bits(kScaleNanByte);
+  MEGAFP4_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    U32 codes;
+    if (spec.rounding == Rounding::kNearest) {
+      codes = Convert::nearest_codes(values + 8 * half, scale.factor);
+    } else {
+      U32 noise[4];
+      draw_noise(place, half, noise);
+      codes = random_codes(values + 8 * half, scale.factor, noise);
+    }
+    block.codes[half] = finite ? codes : U32{};
+  }
+  return block;
+}
+
+// A 1x16 block, start to finish.
+template <class Convert = SoftwareConvert>
+MEGAFP4_INLINE EncodedBlock quantize_block(const Spec& spec, const F32 (&values)[kBlock], F32 largest,
+                                           const TensorScale& tensor, const NoisePlace& place) {
+  const BlockScale scale = choose_scale<Convert>(spec, largest, tensor, [&](const BlockScale& candidate) {
+    return block_error<Convert>(spec, values, candidate, tensor);
+  });
+  return encode_block<Convert>(spec, values, largest, scale, tensor, place);
+}
+
+}  // namespace megafp4::MEGAFP4_ISA

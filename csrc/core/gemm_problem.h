@@ -1,0 +1,25 @@
+// Dense and both kinds of grouped GEMM, each as a list of plain products.
+#pragma once
+
+#include "core/groups.h"
+
+namespace megafp4 {
+
+struct GemmProblem {
+  int group;
+  int64_t m;
+  int64_t a_row;    // The first row of packed `a`.
+  int64_t out_row;  // The first row of `out`, and of a floating-point `a`.
+  int64_t first_block;
+  int64_t blocks;
+};
+
+MEGAFP4_INLINE GemmProblem gemm_problem(const GemmArgs& args, int group) {
+  const GroupExtent extent = group_extent(args.groups, group);
+  if (args.over_contraction) {
+    return {group, args.m, 0, group * args.m, extent.padded_start / kBlock, ceil_div(extent.rows, kBlock)};
+  }
+  return {group, extent.rows, extent.padded_start, extent.start, 0, args.blocks};
+}
+
+}  // namespace megafp4

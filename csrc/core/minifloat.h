@@ -1,0 +1,101 @@
+// E2M1, E4M3 and the 16-bit floats, in plain arithmetic.
+#pragma once
+
+#include "core/lanes.h"
+
+namespace megafp4::MEGAFP4_ISA {
+
+constexpr float kCodeMax = 6.0f;
+constexpr float kScaleMax = 448.0f;
+constexpr uint32_t kScaleMaxByte = 0x7e;
+constexpr uint32_t kScaleNanByte = 0x7f;
+constexpr uint32_t kNanBits = 0x7fc00000;
+
+// The power of two at or below a magnitude, but at least `lowest`.
+MEGAFP4_INLINE F32 binade(F32 value, float lowest) {
+  return maximum(from_bits(to_bits(value) & 0x7f800000u), splat(lowest));
+}
+
+// Adding this to a magnitude of that binade leaves one mantissa bit, so float addition does the E2M1 rounding.
+// The 6 in its mantissa cancels the exponent's bias in e2m1_code.
+MEGAFP4_INLINE F32 e2m1_rounder(F32 power) { return from_bits(to_bits(power) + ((22u << 23) + 6)); }
+
+MEGAFP4_INLINE U32 e2m1_code(F32 value_plus_rounder) {
+  const U32 bits = to_bits(value_plus_rounder);
+  return (bits + (bits >> 22)) & 7u;
+}
+
+MEGAFP4_INLINE F32 e2m1_value(U32 code) {
+  const U32 low = code & 7u;
+#ifdef MEGAFP4_AVX2
+  const F32 size = _mm256_permutevar8x32_ps(F32{0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, (__m256i)low);
+#else
+  const F32 size = low < 2u ? to_float(bit_cast<I32>(low)) * 0.5f : from_bits((low << 22) + (126u << 23));
+#endif
+  return from_bits(to_bits(size) | (code >> 3 << 31));
+}
+
+// For the bytes that a scale rule can choose: no sign, no NaN.
+MEGAFP4_INLINE F32 e4m3_magnitude(U32 byte) {
+  return byte < 8u ? to_float(bit_cast<I32>(byte)) * 0x1p-9f : from_bits((byte << 20) + (120u << 23));
+}
+
+MEGAFP4_INLINE F32 e4m3_value(U32 byte) {
+  const U32 low = byte & 0x7fu;
+  return from_bits(low == kScaleNanByte ? splat_bits(kNanBits) : to_bits(e4m3_magnitude(low)) | (byte >> 7 << 31));
+}
+
+MEGAFP4_INLINE F32 float16_value(U32 half) {
+  const U32 exponent = half & 0x7c00u;
+  const U32 normal = ((half & 0x7fffu) << 13) + (112u << 23);
+  const U32 subnormal = to_bits(from_bits(normal + (1u << 23)) - 0x1p-14f);
+  const U32 size = exponent == 0u ? subnormal : (exponent == 0x7c00u ? normal + (112u << 23) : normal);
+  return from_bits(size | (half >> 15 << 31));
+}
+
+// The conversions that some GPUs have an instruction for. The block arithmetic takes this, or a type derived from it.
+struct SoftwareConvert {
+  static MEGAFP4_INLINE U32 scale_byte(F32 value) {
+    const F32 clamped = minimum(value, splat(kScaleMax));
+    const U32 power = to_bits(binade(clamped, 0x1p-6f));
+    const U32 steps = to_bits(clamped + from_bits(power + (20u << 23))) & 0x1fu;
+    return steps + (power >> 20) - (121u << 3);
+  }
+
+  static MEGAFP4_INLINE F32 scale_value(U32 byte) { return e4m3_magnitude(byte); }
+
+  // Rounds two magnitudes to the nearest E2M1 values.
+  static MEGAFP4_INLINE void round_pair(F32 (&pair)[2]) {
+    MEGAFP4_UNROLL
+    for (F32& value : pair) {
+      const F32 clamped = minimum(value, splat(kCodeMax));
+      const F32 rounder = e2m1_rounder(binade(clamped, 1.0f));
+      value = (clamped + rounder) - rounder;
+    }
+  }
+
+  // The nearest codes of eight values times `factor`, the first in the lowest nibble.
+  static MEGAFP4_INLINE U32 nearest_codes(const F32* values, F32 factor) {
+    U32 word{};
+    MEGAFP4_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const F32 clamped = minimum(magnitude(values[i]) * factor, splat(kCodeMax));
+      const U32 code = e2m1_code(clamped + e2m1_rounder(binade(clamped, 1.0f)));
+      word |= (code | ((to_bits(values[i]) >> 28) & 8u)) << (4 * i);
+    }
+    return word;
+  }
+
+  // On a CPU, a NaN that came from bfloat16 values has no low mantissa bits, so the carry cannot destroy it.
+  static MEGAFP4_INLINE void round_pair_to_bfloat16(F32* pair) {
+    MEGAFP4_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const U32 bits = to_bits(pair[i]);
+      pair[i] = from_bits((bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u);
+    }
+  }
+
+  static MEGAFP4_INLINE F32 divide(F32 value, float divisor) { return value / divisor; }
+};
+
+}  // namespace megafp4::MEGAFP4_ISA

@@ -1,0 +1,36 @@
+// The CPU kernels of one instruction set, and the choice among the sets.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/args.h"
+
+namespace megafp4::cpu {
+
+// Every kernel takes its thread count, since OpenMP's own setting is not shared between Python threads.
+struct Kernels {
+  void (*amax)(const QuantizeArgs&, int threads);
+  void (*encode)(const QuantizeArgs&, int threads);
+  void (*dequantize)(const DequantizeArgs&, int threads);  // To float32.
+  void (*gemm)(const GemmArgs&, int threads);              // To float32, and from float32 where `a` is not packed.
+};
+
+// The instruction sets that this processor can run, the fastest first.
+std::vector<std::string> instruction_sets();
+const Kernels& kernels_for(const std::string& instruction_set);
+
+void pad_rows(const PadArgs& args, int threads);
+
+}  // namespace megafp4::cpu
+
+#define MEGAFP4_DECLARE_KERNELS(isa)                   \
+  namespace megafp4::isa {                             \
+  void amax(const QuantizeArgs&, int threads);         \
+  void encode(const QuantizeArgs&, int threads);       \
+  void dequantize(const DequantizeArgs&, int threads); \
+  void gemm(const GemmArgs&, int threads);             \
+  }
+
+MEGAFP4_DECLARE_KERNELS(portable)
+MEGAFP4_DECLARE_KERNELS(avx2)
