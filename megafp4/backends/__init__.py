@@ -1,0 +1,61 @@
+"""The backends, and the choice among them. No other package touches the native extensions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+
+import torch
+
+from megafp4.backends.base import Backend, Operand
+
+__all__ = ["Backend", "Operand", "backend_name", "describe", "get_backend", "use_backend"]
+
+_MODULES = {"reference": "reference", "cpu": "cpu"}
+
+# Process-wide, since autograd recomputes forward passes on threads of its own.
+_chosen: str | None = None
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    family, _, variant = name.partition(":")
+    if family not in _MODULES:
+        raise ValueError(f"unknown backend {name!r}; the backends are {', '.join(_MODULES)}")
+    return importlib.import_module(f"{__name__}.{_MODULES[family]}").create(family, variant or None)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run on this backend instead of the device's own. A suffix picks a code path, as in "cpu:portable"."""
+    global _chosen
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {type(name).__name__}")
+    _load(name)
+    outer, _chosen = _chosen, name
+    try:
+        yield
+    finally:
+        _chosen = outer
+
+
+def backend_name(device: torch.device | str) -> str:
+    """The backend that tensors on `device` run on now."""
+    return _chosen or torch.device(device).type
+
+
+def get_backend(device: torch.device, name: str = "") -> Backend:
+    name = name or backend_name(device)
+    if name == device.type and name not in _MODULES:
+        raise ValueError(f"no native backend runs on {name!r} tensors; use_backend('reference') runs on any device")
+    backend = _load(name)
+    if backend.device_type not in (None, device.type):
+        raise ValueError(f"the {name!r} backend takes {backend.device_type} tensors, got one on {device}")
+    return backend
+
+
+def describe(device: torch.device | str) -> str:
+    """The backend for `device` and the code path that it takes, for a log."""
+    return get_backend(torch.device(device)).description

@@ -1,0 +1,81 @@
+"""What a backend does. Its arguments are checked and its outputs allocated by `megafp4.ops`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+
+from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups
+
+
+class Operand(NamedTuple):
+    """One layout to measure or to encode. `amax` has the shape of `out.tensor_scale`."""
+
+    spec: QuantSpec
+    amax: torch.Tensor
+    out: Packed | None = None
+    key: int = 0
+
+
+class Backend(ABC):
+    #: The device type that it runs on; None for any.
+    device_type: str | None = None
+    description: str
+
+    def group_alignment(self, device: torch.device) -> int:
+        """The rows that its grouped GEMM needs each group padded to."""
+        return BLOCK
+
+    def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
+        """Fill `RowGroups.offsets` from splits that the host has not seen. The last group takes the spare capacity.
+
+        Splits that are negative or do not add up to `rows` make every group empty.
+        """
+        valid = ((splits >= 0) & (splits <= rows)).all() & (splits.sum() == rows)
+        splits = splits * valid
+        offsets[:, 0] = 0
+        offsets[0, 1:] = splits.cumsum(0)
+        offsets[1, 1:] = ((splits + align - 1) // align * align).cumsum(0)
+        offsets[1, -1] = capacity
+
+    @abstractmethod
+    def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
+        """Fill each operand's `amax`. A NaN is kept, with its sign cleared."""
+
+    @abstractmethod
+    def encode(
+        self,
+        x: torch.Tensor,
+        groups: RowGroups,
+        rowwise: Operand | None,
+        transposed: Operand | None,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        """Fill each operand's `out`. Its noise is keyed by `key + draw`."""
+
+    @abstractmethod
+    def dequantize(self, source: Packed, out: torch.Tensor) -> None:
+        """Decode one group into `out`, whose columns may end inside the last block."""
+
+    @abstractmethod
+    def gemm(
+        self,
+        a: Packed | torch.Tensor,
+        b: Packed,
+        groups: RowGroups,
+        over_contraction: bool,
+        out: torch.Tensor,
+        accumulate: bool,
+    ) -> None:
+        """Write or add a @ b.T to `out`.
+
+        Over rows, `b` is [groups, n, ...] (or [n, ...] for one group), `out` is [rows, n], and `a` may be floating
+        point. Over the contraction, both are transposed operands and `out` is [groups, m, n].
+        """
+
+    @abstractmethod
+    def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
+        """Copy a matrix's rows from the plain row space to the padded one, or back."""

@@ -1,0 +1,149 @@
+"""The reference backend: plain PyTorch on any device, one group at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+
+from megafp4.backends.base import Backend, Operand
+from megafp4.backends.reference.blocks import quantize_matrix, rotate, tensor_scale
+from megafp4.backends.reference.noise import dither
+from megafp4.format import BLOCK, Packed, Placement, RowGroups, block_count
+from megafp4.format.minifloat import e2m1_value, e4m3_value, pack_codes, unpack_codes
+
+
+def _padded_groups(x: torch.Tensor, groups: RowGroups) -> Iterator[tuple[int, slice, torch.Tensor]]:
+    for group, (plain, padded) in enumerate(groups.extents()):
+        rows = x[plain]
+        height = block_count(padded.stop - padded.start) * BLOCK
+        if height and x.shape[1]:
+            yield group, padded, F.pad(rows, (0, -x.shape[1] % BLOCK, 0, height - len(rows)))
+
+
+def _oriented(matrix: torch.Tensor, operand: Operand, transposed: bool) -> torch.Tensor:
+    matrix = matrix.t() if transposed else matrix
+    return rotate(matrix) if operand.spec.hadamard else matrix.float()
+
+
+def _own_amax(operand: Operand, transposed: bool, group: int, padded: slice) -> torch.Tensor:
+    by_padded_row = operand.spec.tensor_scale == "row" and not transposed
+    return operand.amax[0, padded] if by_padded_row else operand.amax[group]
+
+
+def _decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return e2m1_value(unpack_codes(codes)) * e4m3_value(scales).repeat_interleave(BLOCK, dim=-1)
+
+
+def _scale_column(operand: Packed, group: int, rows: slice) -> torch.Tensor:
+    scale = operand.tensor_scale[group if len(operand.tensor_scale) > 1 else 0]
+    return (scale if len(scale) == 1 else scale[rows]).unsqueeze(1)
+
+
+class ReferenceBackend(Backend):
+    description = "reference (plain PyTorch)"
+
+    def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
+        for operand, turn in ((rowwise, False), (transposed, True)):
+            if operand is None:
+                continue
+            operand.amax.zero_()
+            for group, padded, matrix in _padded_groups(x, groups):
+                of_rows = _oriented(matrix, operand, turn).abs().amax(dim=1)
+                amax = _own_amax(operand, turn, group, padded)
+                amax.copy_((of_rows[: len(amax)] if operand.spec.tensor_scale == "row" else of_rows.amax()).abs())
+
+    def encode(
+        self,
+        x: torch.Tensor,
+        groups: RowGroups,
+        rowwise: Operand | None,
+        transposed: Operand | None,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        for operand, turn in ((rowwise, False), (transposed, True)):
+            if operand is not None:
+                self._encode_operand(x, groups, operand, turn, draw, placement)
+
+    def _encode_operand(
+        self,
+        x: torch.Tensor,
+        groups: RowGroups,
+        operand: Operand,
+        transposed: bool,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        spec, out = operand.spec, operand.out
+        assert out is not None
+        out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
+        # Without the rotation both layouts hold the same tiles, so they are quantized as they lie and then turned.
+        turn_codes = transposed and spec.tiled and not spec.hadamard
+        turn_values = transposed and not turn_codes
+        for group, padded, matrix in _padded_groups(x, groups):
+            values = _oriented(matrix, operand, turn_values)
+            amax = _own_amax(operand, transposed, group, padded)
+            if spec.tensor_scale == "row":
+                amax = F.pad(amax, (0, len(values) - len(amax)))
+            noise = None
+            if spec.random:
+                rows = placement.rows.indices(matrix.shape[0], x.device)
+                cols = placement.cols.indices(matrix.shape[1], x.device)
+                key = operand.key if draw is None else draw + operand.key
+                noise = dither(key, placement.first_group + group, *((cols, rows) if turn_values else (rows, cols)))
+            codes, scales = quantize_matrix(values, spec, amax, noise)
+            if turn_codes:
+                codes, scales = codes.t(), scales[::BLOCK].t().repeat_interleave(BLOCK, dim=0)
+            if transposed:
+                first, end = padded.start // BLOCK, block_count(padded.stop)
+                out.codes[:, first * BLOCK // 2 : end * BLOCK // 2] = pack_codes(codes[: x.shape[1]])
+                out.scales[:, first:end] = scales[: x.shape[1]]
+            else:
+                out.codes[padded] = pack_codes(codes[: padded.stop - padded.start])
+                out.scales[padded] = scales[: padded.stop - padded.start]
+
+    def dequantize(self, source: Packed, out: torch.Tensor) -> None:
+        out.copy_(_decode(source.codes, source.scales)[:, : out.shape[1]] * source.tensor_scale.t())
+
+    def gemm(
+        self,
+        a: Packed | torch.Tensor,
+        b: Packed,
+        groups: RowGroups,
+        over_contraction: bool,
+        out: torch.Tensor,
+        accumulate: bool,
+    ) -> None:
+        every = slice(None)
+        for group, (plain, padded) in enumerate(groups.extents()):
+            if over_contraction:
+                first = padded.start // BLOCK
+                blocks = slice(first, first + block_count(plain.stop - plain.start))
+                code_bytes = slice(blocks.start * BLOCK // 2, blocks.stop * BLOCK // 2)
+                rows, target = every, out[group]
+                right = _decode(b.codes[:, code_bytes], b.scales[:, blocks])
+            else:
+                blocks = code_bytes = every
+                rows, target = slice(padded.start, padded.start + plain.stop - plain.start), out[plain]
+                right = _decode(b.codes[group], b.scales[group]) if b.codes.dim() == 3 else _decode(b.codes, b.scales)
+            left = _decode(a.codes[rows, code_bytes], a.scales[rows, blocks]) if isinstance(a, Packed) else a[plain]
+            # float64 keeps autocast and TF32 out of the definition.
+            product = (left.double() @ right.double().t()).float()
+            if isinstance(a, Packed):
+                product = product * _scale_column(a, group, rows)
+            product = product * _scale_column(b, group, every).t()
+            target.copy_(product + target if accumulate else product)
+
+    def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
+        out.zero_()
+        for plain, padded in groups.extents():
+            real = slice(padded.start, padded.start + plain.stop - plain.start)
+            out[real if to_padded else plain] = source[plain if to_padded else real]
+
+
+def create(name: str, variant: str | None) -> Backend:
+    if variant is not None:
+        raise ValueError(f"the {name!r} backend has one code path, got {variant!r}")
+    return ReferenceBackend()

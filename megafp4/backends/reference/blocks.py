@@ -1,0 +1,146 @@
+"""The definition of NVFP4 quantization, for one matrix whose sides are multiples of 16.
+
+All of it is float32, each operation rounded by itself. Every native kernel gives these bytes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from megafp4.format import BLOCK, QuantSpec
+from megafp4.format.minifloat import (
+    E2M1_MAX,
+    E4M3_MAX_BYTE,
+    E4M3_NAN_BYTE,
+    e2m1_code,
+    e2m1_round,
+    e2m1_step,
+    e4m3_byte,
+    e4m3_value,
+)
+
+HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
+SEARCH_SHIFTS = (-2, -1, 1, 2, 3, 4, 5, 6)
+# A scale this close below the ideal one misses it by float32 rounding alone, and does not count as clipping.
+CLIP_TOLERANCE = 1 - 2**-20
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def _divide(a: torch.Tensor | float, b: torch.Tensor | float, like: torch.Tensor) -> torch.Tensor:
+    # With a Python number on either side, PyTorch may multiply by a reciprocal instead, which rounds twice.
+    a, b = (value if isinstance(value, torch.Tensor) else like.new_full((), value) for value in (a, b))
+    return a / b
+
+
+def rotate(x: torch.Tensor) -> torch.Tensor:
+    """The Hadamard rotation of each run of 16 along the last dimension, as float32."""
+    values = x.float().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
+    values = values * values.new_tensor(HADAMARD_SIGNS)
+    for distance in (1, 2, 4, 8):
+        first, second = values.unflatten(-1, (BLOCK // 2 // distance, 2, distance)).unbind(-2)
+        values = torch.stack([first + second, first - second], dim=-2).flatten(-3)
+    values = (values * 0.25).flatten(-2)
+    return values.bfloat16().float() if x.dtype == torch.bfloat16 else values
+
+
+class TensorScale(NamedTuple):
+    amax: torch.Tensor
+    encode: torch.Tensor
+    decode: torch.Tensor
+
+
+def tensor_scale(spec: QuantSpec, amax: torch.Tensor) -> TensorScale:
+    full_range = E2M1_MAX * spec.ceiling
+    if spec.tensor_scale == "none":
+        amax = torch.full_like(amax, full_range)
+    encode = torch.where(amax == 0, 1.0, _divide(full_range, amax, amax).clamp(max=FLOAT32_MAX))
+    return TensorScale(amax, encode, torch.where(amax.isfinite(), _divide(1.0, encode, amax), torch.nan))
+
+
+def _scaled(magnitudes: torch.Tensor, scale_byte: torch.Tensor, tensor: TensorScale) -> torch.Tensor:
+    factor = _divide(1.0, e4m3_value(scale_byte) * tensor.decode, magnitudes).clamp(max=FLOAT32_MAX)
+    return (magnitudes * factor).clamp(max=E2M1_MAX)
+
+
+def _sum_in_order(terms: torch.Tensor) -> torch.Tensor:
+    total = terms[..., :1]
+    for index in range(1, BLOCK):
+        total = total + terms[..., index : index + 1]
+    return total
+
+
+def _block_error(spec: QuantSpec, magnitudes: torch.Tensor, byte: torch.Tensor, tensor: TensorScale) -> torch.Tensor:
+    scale, scaled = e4m3_value(byte), _scaled(magnitudes, byte, tensor)
+    if spec.rounding == "unbiased":
+        # The variance that random rounding would add. Choosing by the error of the noise drawn would be biased.
+        step = e2m1_step(scaled)
+        below = torch.floor(scaled / step) * step
+        return _sum_in_order((scaled - below) * (below + step - scaled)) * (scale * scale)
+    decoded = e2m1_round(scaled) * scale
+    if spec.fast_math:
+        difference = decoded - magnitudes * tensor.encode
+    else:
+        difference = _divide(decoded * tensor.amax, E2M1_MAX * spec.ceiling, decoded) - magnitudes
+    return _sum_in_order(difference * difference if spec.error == "mse" else difference.abs())
+
+
+def _over_tile(per_row: torch.Tensor, combine: str) -> torch.Tensor:
+    """Combine the 16 rows of each tile by halves, and give every row the result."""
+    rows = per_row.unflatten(0, (per_row.shape[0] // BLOCK, BLOCK))
+    while rows.shape[1] > 1:
+        rows = getattr(torch, combine)(*rows.chunk(2, dim=1))
+    return rows.squeeze(1).repeat_interleave(BLOCK, dim=0)
+
+
+def _candidates(spec: QuantSpec, largest: torch.Tensor, tensor: TensorScale) -> list[torch.Tensor]:
+    if spec.scale_rule == "max":
+        ideal = largest * (tensor.encode * (1 / E2M1_MAX))
+    else:
+        ideal = _divide(largest, E2M1_MAX, largest) * tensor.encode
+    nearest = e4m3_byte(ideal)
+    candidates = [nearest]
+    if spec.scale_rule == "4over6":
+        candidates.append(e4m3_byte(ideal * 1.5))
+    elif spec.scale_rule == "search":
+        candidates += [(nearest.int() + shift).clamp(0, E4M3_MAX_BYTE).to(torch.uint8) for shift in SEARCH_SHIFTS]
+    if spec.rounding == "unbiased":
+        clips = (e4m3_value(nearest) < ideal * CLIP_TOLERANCE) & (nearest < E4M3_MAX_BYTE)
+        candidates = [torch.maximum(candidate, nearest + clips) for candidate in candidates]
+    return candidates
+
+
+def _choose_scale(
+    spec: QuantSpec, magnitudes: torch.Tensor, largest: torch.Tensor, tensor: TensorScale
+) -> torch.Tensor:
+    def error_of(byte: torch.Tensor) -> torch.Tensor:
+        error = _block_error(spec, magnitudes, byte, tensor)
+        return _over_tile(error, "add") if spec.tiled else error
+
+    best, *others = _candidates(spec, largest, tensor)
+    if others:
+        best_error = error_of(best)
+        for candidate in others:
+            error = error_of(candidate)
+            better = error < best_error
+            best, best_error = torch.where(better, candidate, best), torch.where(better, error, best_error)
+    return best
+
+
+def quantize_matrix(
+    values: torch.Tensor, spec: QuantSpec, amax: torch.Tensor, dither: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One code for each element and one scale byte for each block. `amax` has one element, or one for each row."""
+    blocks = values.unflatten(1, (values.shape[1] // BLOCK, BLOCK))
+    magnitudes = blocks.abs()
+    tensor = tensor_scale(spec, amax.reshape(-1, 1, 1))
+    largest = magnitudes.amax(dim=-1, keepdim=True)
+    if spec.tiled:
+        largest = _over_tile(largest, "maximum")
+    scale = _choose_scale(spec, magnitudes, largest, tensor)
+    rounded = e2m1_round(_scaled(magnitudes, scale, tensor), None if dither is None else dither.view(blocks.shape))
+    # E2M1 has no NaN, so non-finite input shows through the scale.
+    finite = largest.isfinite() & tensor.amax.isfinite()
+    codes = torch.where(finite, e2m1_code(rounded, blocks.signbit()), 0)
+    return codes.flatten(1), torch.where(finite, scale, E4M3_NAN_BYTE).squeeze(-1)

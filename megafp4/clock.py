@@ -1,0 +1,105 @@
+"""Where training stands. The state is process-wide, since autograd runs backward passes on threads of its own."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from dataclasses import dataclass, field
+
+import torch
+
+
+def hash64(*parts: object) -> int:
+    """A signed 64-bit hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+@dataclass(frozen=True)
+class Position:
+    seed: int
+    step: int
+    microbatch: int
+
+    def draws(self) -> tuple[int, int]:
+        """The noise draw of the whole step, for weights, and that of the microbatch."""
+        return hash64(self.seed, self.step), hash64(self.seed, self.step, self.microbatch)
+
+
+@dataclass
+class _State:
+    seed: int = 0
+    restarts: int = 0
+    position: Position | None = None
+    device_draws: dict[torch.device, torch.Tensor] = field(default_factory=dict)
+
+
+state = _State()
+
+
+def manual_seed(seed: int) -> None:
+    """Restart the rounding noise of every layer. Use the same seed on every rank."""
+    state.seed = _whole_number("seed", seed)
+    state.restarts += 1
+
+
+def in_backward() -> bool:
+    """Whether autograd is running. A layer's forward pass then is an activation recompute."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def device_draws(device: torch.device) -> torch.Tensor:
+    """The position's draws in device memory, rewritten at each move, so that a CUDA graph replays with new noise."""
+    if device not in state.device_draws:
+        with torch.inference_mode(False):
+            state.device_draws[device] = torch.zeros(2, dtype=torch.int64, device=device)
+        _move_to(state.position)
+    return state.device_draws[device]
+
+
+def _move_to(position: Position | None) -> None:
+    state.position = position
+    if position is not None:
+        for draws in state.device_draws.values():
+            for slot, value in zip(draws, position.draws(), strict=True):
+                slot.fill_(value)
+
+
+def _whole_number(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
+
+
+class Step:
+    """The context that `step` returns."""
+
+    def __init__(self, position: Position) -> None:
+        self.position = position
+        self._outer: list[Position | None] = []
+
+    def __enter__(self) -> Step:
+        self._outer.append(state.position)
+        _move_to(self.position)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _move_to(self._outer.pop())
+
+    def follow(self, output: torch.Tensor) -> None:
+        """Run the backward pass from `output` at this position too, however much later it starts.
+
+        Pipelines need this to recompute activations, since other microbatches run in between.
+        """
+
+        def reenter(_gradient: torch.Tensor) -> None:
+            self.__enter__()
+            torch.autograd.Variable._execution_engine.queue_callback(self.__exit__)
+
+        if output.requires_grad:
+            output.register_hook(reenter)
+
+
+def step(step: int, microbatch: int = 0) -> Step:
+    """Key the noise and time the statistics, and promise that weights do not change while `step` stays the same."""
+    return Step(Position(state.seed, _whole_number("step", step), _whole_number("microbatch", microbatch)))

@@ -1,0 +1,84 @@
+"""How kernels see quantized data: packed bytes, groups of rows, and a shard's place in the whole tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+BLOCK = 16
+
+
+def block_count(size: int) -> int:
+    return (size + BLOCK - 1) // BLOCK
+
+
+class RowGroups(NamedTuple):
+    """Consecutive groups of rows. Quantized, each group starts on an aligned row, and zeros fill the gaps.
+
+    `offsets` is int64 [2, groups + 1]: the starts among the plain rows, then among the padded rows.
+    A dense tensor is one group without offsets or padding.
+    """
+
+    offsets: torch.Tensor | None
+    rows: int
+    padded_rows: int
+
+    @staticmethod
+    def dense(rows: int) -> RowGroups:
+        return RowGroups(None, rows, rows)
+
+    @property
+    def size(self) -> int:
+        """The number of groups."""
+        return 1 if self.offsets is None else self.offsets.shape[1] - 1
+
+    def extents(self) -> list[tuple[slice, slice]]:
+        """Each group's plain rows, and its padded rows with the padding. This waits for the device."""
+        plain, padded = ([0, self.rows], [0, self.padded_rows]) if self.offsets is None else self.offsets.tolist()
+        return [(slice(plain[i], plain[i + 1]), slice(padded[i], padded[i + 1])) for i in range(self.size)]
+
+
+class Packed(NamedTuple):
+    """One layout of a quantized matrix, blocked along its last dimension.
+
+    Row-wise, `codes` is uint8 [padded rows, blocks * 8]; transposed, [columns, blocks of padded rows * 8].
+    `scales` holds a uint8 E4M3 byte for each block. `tensor_scale` broadcasts to [groups, rows of `codes`].
+    """
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    tensor_scale: torch.Tensor
+
+    def stacked(self, count: int, rows: int, transposed: bool) -> Packed:
+        """View `count` groups that had `rows` rows each as [count, ...], one matrix for each group."""
+        codes, scales, tensor_scale = self
+        if transposed:
+            blocks = block_count(rows)
+            codes = codes.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., : blocks * BLOCK // 2]
+            scales = scales.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., :blocks]
+            return Packed(codes, scales, tensor_scale)
+        padded = (count, codes.shape[0] // count)
+        if tensor_scale.shape[1] != 1:
+            tensor_scale = tensor_scale.view(padded)[:, :rows]
+        return Packed(codes.unflatten(0, padded)[:, :rows], scales.unflatten(0, padded)[:, :rows], tensor_scale)
+
+
+class Axis(NamedTuple):
+    """A shard's index i lies at offset + i // segment * stride + i % segment, or with no segments at offset + i."""
+
+    offset: int = 0
+    segment: int = 0
+    stride: int = 0
+
+    def indices(self, count: int, device: torch.device) -> torch.Tensor:
+        local = torch.arange(count, device=device)
+        return self.offset + (local // self.segment * self.stride + local % self.segment if self.segment else local)
+
+
+class Placement(NamedTuple):
+    """Where a shard lies in the unsharded tensor. Rows count from the start of their group."""
+
+    rows: Axis = Axis()
+    cols: Axis = Axis()
+    first_group: int = 0

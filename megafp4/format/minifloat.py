@@ -1,0 +1,51 @@
+"""E2M1 codes and E4M3 scales, in plain PyTorch."""
+
+import torch
+
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+E2M1_SIGN = 8
+E4M3_MAX = 448.0
+E4M3_MAX_BYTE = 0x7E
+E4M3_NAN_BYTE = 0x7F
+
+
+def e2m1_step(magnitude: torch.Tensor) -> torch.Tensor:
+    """The distance between the two E2M1 values around a magnitude."""
+    return torch.where(magnitude < 2, 0.5, torch.where(magnitude < 4, 1.0, 2.0)).to(magnitude.dtype)
+
+
+def e2m1_round(magnitude: torch.Tensor, dither: torch.Tensor | None = None) -> torch.Tensor:
+    """The nearest E2M1 value, ties to the even code. `dither`, in steps, is added first."""
+    magnitude = magnitude.clamp(max=E2M1_MAX)
+    step = e2m1_step(magnitude)
+    if dither is not None:
+        magnitude = magnitude + dither * step
+    return torch.round(magnitude / step) * step
+
+
+def e2m1_code(rounded_magnitude: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+    code = torch.bucketize(rounded_magnitude.contiguous(), rounded_magnitude.new_tensor(E2M1_MAGNITUDES))
+    return (code + E2M1_SIGN * negative).to(torch.uint8)
+
+
+def e2m1_value(code: torch.Tensor) -> torch.Tensor:
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=code.device)
+    return torch.cat([magnitudes, -magnitudes])[code.long()]
+
+
+def e4m3_byte(value: torch.Tensor) -> torch.Tensor:
+    # PyTorch versions disagree on what lies beyond 448, so clamp first.
+    return value.clamp(max=E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def e4m3_value(byte: torch.Tensor) -> torch.Tensor:
+    return byte.view(torch.float8_e4m3fn).float()
+
+
+def pack_codes(codes: torch.Tensor) -> torch.Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_codes(packed: torch.Tensor) -> torch.Tensor:
+    return torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)

@@ -1,0 +1,77 @@
+"""The options of one quantization."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+# The order of each tuple is that of its enum in csrc/core/args.h.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "scale_rule": ("max", "4over6", "search"),
+    "error": ("mse", "mae"),
+    "fast_math": (False, True),
+    "block": ((1, 16), (16, 16)),
+    "rounding": ("nearest", "stochastic", "unbiased"),
+    "hadamard": (False, True),
+    "tensor_scale": ("tensor", "row", "none"),
+    "scale_ceiling": (None, 256, 448),
+}
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    """How to quantize one tensor. docs/format.md defines each option."""
+
+    scale_rule: str = "max"
+    error: str = "mse"
+    fast_math: bool = False
+    block: tuple[int, int] = (1, 16)
+    rounding: str = "nearest"
+    hadamard: bool = False
+    tensor_scale: str = "tensor"
+    scale_ceiling: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.block, list):
+            object.__setattr__(self, "block", tuple(self.block))
+        code = 0
+        for name, choices in reversed(CHOICES.items()):
+            value = getattr(self, name)
+            if value not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+            code = code * len(choices) + choices.index(value)
+        object.__setattr__(self, "_code", code)
+        if self.rounding == "stochastic" and self.scale_rule != "max":
+            raise ValueError(
+                f"rounding='stochastic' is biased with scale_rule={self.scale_rule!r}: use rounding='unbiased'"
+            )
+        if self.tiled and self.tensor_scale == "row":
+            raise ValueError("block=(16, 16) shares a scale between rows, so it cannot have tensor_scale='row'")
+
+    @property
+    def ceiling(self) -> float:
+        """The block scale that the tensor's largest value gets."""
+        return float(self.scale_ceiling or (448 if self.scale_rule == "max" else 256))
+
+    @property
+    def tiled(self) -> bool:
+        return self.block == (16, 16)
+
+    @property
+    def random(self) -> bool:
+        return self.rounding != "nearest"
+
+    @property
+    def code(self) -> int:
+        """The spec as one integer, which can pass through a `torch.library` op."""
+        return self.__dict__["_code"]
+
+    @staticmethod
+    @functools.cache
+    def from_code(code: int) -> QuantSpec:
+        options = {}
+        for name, choices in CHOICES.items():
+            code, index = divmod(code, len(choices))
+            options[name] = choices[index]
+        return QuantSpec(**options)

@@ -1,0 +1,98 @@
+"""The complete mixture-of-experts layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.experts import SwiGLUExperts
+from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss
+from megafp4.nn import Plan
+from megafp4.nn.core import layer_name
+from megafp4.nn.linear import Device
+from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor
+from megafp4.parallel import Group, rank_in, size_of
+from megafp4.recipe import Recipe, as_recipe
+
+
+class _Groups:
+    """Process groups, which a copied layer shares with the original."""
+
+    def __init__(self, ep_group: Group) -> None:
+        self.ep = ep_group
+
+    def __deepcopy__(self, memo: Any) -> _Groups:
+        return self
+
+
+class MoELayer(torch.nn.Module):
+    """A top-k router and SwiGLU experts in NVFP4: [..., hidden_size] in, the same shape out.
+
+    In training, the backward pass adds the gradient of `aux_loss_coeff` × the load-balancing loss by itself; scale
+    the coefficient as you scale your loss. `aux_loss` is the latest value, for logging.
+
+    The ranks of `ep_group` bring their own tokens and hold different experts. Those of `tp_group` bring the same
+    tokens and hold different parts of each expert. The router is replicated: seed all ranks alike, and reduce its
+    gradient over `ep_group` as for any data-parallel weight.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        recipe: Recipe | str,
+        ep_group: Group = None,
+        tp_group: Group = None,
+        aux_loss_coeff: float = 0.01,
+        name: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = as_integer("hidden_size", hidden_size, minimum=1)
+        self.num_experts = as_integer("num_experts", num_experts, minimum=1)
+        if as_integer("top_k", top_k, minimum=1) > num_experts:
+            raise ValueError(f"top_k must be at most num_experts={num_experts}, got {top_k}")
+        if num_experts % size_of(ep_group):
+            raise ValueError(f"num_experts={num_experts} must divide among the {size_of(ep_group)} ranks of ep_group")
+        recipe = as_recipe(recipe)
+        ffn_hidden_size = as_integer("ffn_hidden_size", ffn_hidden_size, minimum=1)
+        Plan("row", tp_group).shard_size("ffn_hidden_size", ffn_hidden_size, recipe.enabled)
+        self.name = layer_name(name, "moe")
+        self.aux_loss_coeff = aux_loss_coeff
+        self.aux_loss: torch.Tensor | None = None
+        self._groups = _Groups(ep_group)
+        self.router = TopKRouter(hidden_size, num_experts, top_k, device=device, dtype=dtype)
+        local = num_experts // size_of(ep_group)
+        self.experts = SwiGLUExperts(
+            local,
+            hidden_size,
+            ffn_hidden_size,
+            recipe=recipe,
+            name=f"{self.name}.experts",
+            first_expert=local * rank_in(ep_group),
+            total_experts=num_experts,
+            tp_group=tp_group,
+            device=device,
+            dtype=dtype,
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        check_float_tensor("x", x)
+        if x.shape[-1] != self.hidden_size:
+            raise ValueError(f"{self.name}: x must have {self.hidden_size} features, got shape {list(x.shape)}")
+        tokens = as_matrix(x)
+        routing = self.router(tokens)
+        dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep)
+        loss = balancing_loss(routing, dispatch.load)
+        self.aux_loss = loss.detach()
+        weights = routing.weights
+        if self.training and self.aux_loss_coeff:
+            weights = AttachLoss.apply(weights, loss * self.aux_loss_coeff)
+        outputs = dispatch.from_experts(self.experts(dispatch.to_experts(tokens), dispatch.m_splits))
+        return (outputs * weights.unsqueeze(-1)).sum(dim=1).to(outputs.dtype).view(x.shape)

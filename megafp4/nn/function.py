@@ -1,0 +1,169 @@
+"""The one autograd function behind every plain, tensor-parallel and grouped linear."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from megafp4 import clock
+from megafp4.format import Packed, RowGroups
+from megafp4.nn.noise import Draw, PassCounter, draws_at
+from megafp4.nn.operands import Quantizer, Source
+from megafp4.nn.plan import Plan
+from megafp4.nn.products import Operand, Products
+from megafp4.ops.checks import as_matrix
+from megafp4.ops.passes import Layouts
+from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
+from megafp4.stats import Collector
+
+
+@dataclass
+class QuantizedWeight:
+    """What is known of the weight. Under `mf.step`, a step's calls share one."""
+
+    amaxes: Layouts[torch.Tensor] | None = None
+    draw: Draw = Draw()  # noqa: RUF009
+    rowwise: Packed | None = None
+    transposed: Packed | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a layer. `local_tokens` groups this rank's input, and `products.tokens` all that the GEMMs see."""
+
+    quantizer: Quantizer
+    products: Products
+    local_tokens: RowGroups
+    position: clock.Position | None
+    passes: PassCounter
+    step_weight: QuantizedWeight | None
+    collector: Collector | None
+    grad_enabled: bool
+    fuse_main_grad: bool
+
+
+def _or_plain(operand: Packed | None, matrix: torch.Tensor) -> Operand:
+    return matrix if operand is None else operand
+
+
+def _sum_over_ranks(partial: torch.Tensor, plan: Plan, split: str) -> Pending[torch.Tensor]:
+    if not plan.exchanges(split):
+        return Pending(lambda: partial)
+    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group)
+
+
+def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
+    """The draws of the weight and of the input."""
+    recipe = call.quantizer.recipe
+    random = [bool(spec and spec.random) for spec in (recipe.input, recipe.weight, recipe.input_t, recipe.weight_t)]
+    if not any(random):
+        return Draw(), Draw()
+    if call.position is not None:
+        return draws_at(call.position, device)
+    draw = call.passes.forward(device, changes_output=any(random[:2]))
+    return draw, draw
+
+
+def _backward_draw(call: Call, source: Source) -> Draw:
+    if not any(spec and spec.random for spec in source.specs):
+        return Draw()
+    device = source.matrix.device
+    return call.passes.backward(device) if call.position is None else draws_at(call.position, device)[1]
+
+
+def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor) -> Operand:
+    spec, matrix = call.quantizer.recipe.weight_t, as_matrix(weight)
+    if spec is not None and known.transposed is None:
+        assert known.amaxes is not None
+        source = Source("weight", matrix, call.products.weights, (None, spec), known.amaxes)
+        transposed = call.quantizer.encode(source, known.draw)[1]
+        if call.step_weight is None:
+            return _or_plain(transposed, matrix)
+        known.transposed = transposed
+    return _or_plain(known.transposed, matrix)
+
+
+def _weight_gradient(
+    call: Call, owner: Any, weight: torch.Tensor, gradient: Operand, x: Operand
+) -> torch.Tensor | None:
+    if not call.fuse_main_grad:
+        out = torch.empty_like(weight, memory_format=torch.contiguous_format)
+        call.products.weight_gradient(gradient, x, out, accumulate=False)
+        return out
+    call.products.weight_gradient(gradient, x, owner.main_grad, accumulate=True)
+    if not hasattr(owner, "grad_added_to_main_grad"):
+        return None
+    # Megatron's DDP hook needs some gradient in order to fire, and reads it only where zero_out_wgrad is set.
+    owner.grad_added_to_main_grad = True
+    return torch.zeros_like(weight) if getattr(owner, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+class LinearFunction(torch.autograd.Function):
+    """x [tokens, in] times weight [out, in] or [groups, out, in]. Of the input, only `input_t` is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, call: Call) -> torch.Tensor:
+        quantizer, recipe = call.quantizer, call.quantizer.recipe
+        needs_dx, needs_dw = (call.grad_enabled and needed for needed in ctx.needs_input_grad[:2])
+        weight_draw, input_draw = _forward_draws(call, x.device)
+        inputs = Source("input", x, call.local_tokens, (recipe.input, recipe.input_t if needs_dw else None))
+        weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, recipe.weight_t))
+        known = call.step_weight or QuantizedWeight()
+
+        quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
+        x_operands = quantizer.encode(inputs, input_draw)
+        all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
+        if known.amaxes is None:
+            # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
+            weights.specs = (recipe.weight, recipe.weight_t if needs_dx and call.step_weight else None)
+            known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
+            known.amaxes, known.draw = weights.amaxes, weight_draw
+        if not clock.in_backward():
+            quantizer.record(call.collector, inputs, x_operands)
+            quantizer.record(call.collector, weights, (known.rowwise, None))
+
+        right = _or_plain(known.rowwise, weights.matrix)
+        out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
+
+        ctx.call, ctx.input_dtype = call, x.dtype
+        ctx.known = call.step_weight or dataclasses.replace(known, rowwise=None)
+        # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
+        ctx.weight_owner = weight if call.fuse_main_grad else None
+        ctx.save_for_backward(weight, *(x_operands[1] or [x] if needs_dw else []))
+        return _sum_over_ranks(out, quantizer.plan, "row").wait()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
+        call: Call = ctx.call
+        quantizer, recipe = call.quantizer, call.quantizer.recipe
+        needs_dx, needs_dw = ctx.needs_input_grad[:2]
+        weight, *saved = ctx.saved_tensors
+        dy = dy.contiguous()
+        groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
+        specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
+        gradients = Source("gradient", dy, groups, specs)
+
+        quantizer.measure([gradients])
+        operands = quantizer.encode(gradients, _backward_draw(call, gradients))
+        # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
+        if needs_dx:
+            dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)
+        if needs_dw:
+            same_tensor = needs_dx and specs == (None, None)
+            dy_columns = dy_rows if same_tensor else quantizer.gather("gradient", _or_plain(operands[1], dy), True)
+            x_columns = quantizer.gather("input", Packed(*saved) if len(saved) > 1 else saved[0], transposed=True)
+        quantizer.record(call.collector, gradients, operands)
+
+        dx = dw = None
+        if needs_dx:
+            right = _transposed_weight(call, ctx.known, weight)
+            partial = call.products.times_weight(dy_rows.wait(), right, True, ctx.input_dtype)
+            dx = _sum_over_ranks(partial, quantizer.plan, "column")
+        if needs_dw:
+            dw = _weight_gradient(call, ctx.weight_owner, weight, dy_columns.wait(), x_columns.wait())
+        return None if dx is None else dx.wait(), dw, None

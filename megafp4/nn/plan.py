@@ -1,0 +1,86 @@
+"""How a linear layer is sharded: what to gather, what to reduce, and where this shard sits in the whole."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from megafp4.format import BLOCK, Axis, Placement
+from megafp4.parallel import Group, rank_in, size_of
+
+#: A linear's three tensors, each a matrix: [tokens, in], [out, in] and [tokens, out].
+Role = Literal["input", "weight", "gradient"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`split` shards the output features ("column") or the input features ("row") over `group`.
+
+    Without `communicate`, the caller moves activations and gradients, and the layer reduces only amaxes.
+    `segments` is how many matrices are stacked along the output features and sharded apart, 2 for gate and up.
+    `first_expert` is the index of this rank's first expert among all `total_experts`.
+    """
+
+    split: Literal["column", "row"] | None = None
+    group: Group = None
+    sequence_parallel: bool = False
+    communicate: bool = True
+    segments: int = 1
+    first_expert: int = 0
+    total_experts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.split not in (None, "column", "row"):
+            raise ValueError(f"split must be 'column', 'row' or None, got {self.split!r}")
+
+    def __deepcopy__(self, memo: Any) -> Plan:
+        # A process group cannot be copied, and a copied layer stays in the same one.
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return size_of(self.group) if self.split else 1
+
+    def exchanges(self, split: str) -> bool:
+        """Whether this layer has that split, and does its own communication."""
+        return self.split == split and self.communicate and self.ranks > 1
+
+    def gathers(self, role: Role) -> bool:
+        """Whether each rank holds some of this tensor's tokens, and the GEMMs need them all."""
+        return self.sequence_parallel and role != "weight" and self.exchanges("column" if role == "input" else "row")
+
+    def sharded_axis(self, role: Role) -> int | None:
+        """0 where ranks hold different rows of this tensor, 1 for columns, None where it is replicated."""
+        if self.ranks == 1:
+            return None
+        if self.gathers(role):
+            return 0
+        return {("column", "weight"): 0, ("column", "gradient"): 1, ("row", "weight"): 1, ("row", "input"): 1}.get(
+            (str(self.split), role)
+        )
+
+    def placement(self, role: Role, rows: int, cols: int) -> Placement:
+        axis = self.sharded_axis(role)
+        if axis is None:
+            return Placement(first_group=self.first_expert)
+        segments = self.segments if self.split == "column" and role != "input" else 1
+        segment = (cols if axis else rows) // segments
+        offset = rank_in(self.group) * segment
+        shard = Axis(offset, segment, segment * self.ranks) if segments > 1 else Axis(offset)
+        return Placement(Axis(), shard, self.first_expert) if axis else Placement(shard, Axis(), self.first_expert)
+
+    def shard_size(self, name: str, size: int, quantized: bool) -> int:
+        """This rank's share of the split dimension. A shard boundary must not cut a block."""
+        if self.ranks == 1:
+            return size
+        unit = (BLOCK if quantized else 1) * (self.segments if self.split == "column" else 1)
+        step = unit * self.ranks
+        if size % step:
+            sizes = [str(near) for near in (size // step * step, (size // step + 1) * step) if near]
+            fitting = [str(ranks) for ranks in range(1, self.ranks + 1) if size % (unit * ranks) == 0 or ranks == 1]
+            reason = f"would cut a block of {BLOCK}" if quantized else "is uneven"
+            raise ValueError(
+                f"sharding {name}={size} over {self.ranks} ranks {reason}: use a multiple of {step}, "
+                f"such as {' or '.join(sizes)}, or a tensor-parallel size of {' or '.join(fitting)}"
+            )
+        return size // self.ranks

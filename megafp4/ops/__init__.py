@@ -1,0 +1,6 @@
+"""Quantize, pad and multiply, as `torch.library` ops behind checked functions."""
+
+from megafp4.ops.gemm import gemm, grouped_gemm, nvfp4_gemm
+from megafp4.ops.quantize import quantize, split_quantize
+
+__all__ = ["gemm", "grouped_gemm", "nvfp4_gemm", "quantize", "split_quantize"]

@@ -1,0 +1,81 @@
+"""From `m_splits` to `RowGroups`, and rows in and out of the padded row space."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from megafp4.backends import get_backend
+from megafp4.format import BLOCK, RowGroups
+from megafp4.ops import library
+from megafp4.ops.checks import as_integer
+
+Splits = Sequence[int] | torch.Tensor
+
+
+def round_up(size: int, align: int) -> int:
+    return (size + align - 1) // align * align
+
+
+def gemm_alignment(device: torch.device, backend: str = "") -> int:
+    return BLOCK if device.type == "meta" else get_backend(device, backend).group_alignment(device)
+
+
+def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch.Tensor:
+    """Checked sizes; or the int64 tensor, where reading it would make the host wait for a device."""
+    if isinstance(m_splits, torch.Tensor):
+        if m_splits.is_floating_point() or m_splits.is_complex() or m_splits.dtype == torch.bool:
+            raise TypeError(f"m_splits must hold integers, got {m_splits.dtype}")
+        if m_splits.dim() != 1:
+            raise ValueError(f"m_splits must have one dimension, got shape {list(m_splits.shape)}")
+    elif not isinstance(m_splits, Iterable) or isinstance(m_splits, str | bytes):
+        raise TypeError(f"m_splits must be a list or a tensor of integers, got {type(m_splits).__name__}")
+    splits: list[int] | torch.Tensor
+    if isinstance(m_splits, torch.Tensor) and m_splits.device.type != "cpu":
+        splits = m_splits.long()
+    else:
+        sizes = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
+        splits = [as_integer("each of m_splits", size, minimum=0) for size in sizes]
+    if len(splits) == 0 or count not in (None, len(splits)):
+        raise ValueError(f"m_splits must have {count or 'one or more'} entries, got {len(splits)}")
+    return splits
+
+
+def row_groups(
+    splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: str = ""
+) -> RowGroups:
+    """The groups of `rows` rows, from what `read_splits` gave."""
+    if isinstance(splits, torch.Tensor):
+        # Room for any splits, since no group needs a whole run of padding.
+        capacity = (rows // align + len(splits)) * align
+        return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align, backend), rows, capacity)
+    if sum(splits) != rows:
+        raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
+    plain = [0, *itertools.accumulate(splits)]
+    padded = [0, *itertools.accumulate(round_up(size, align) for size in splits)]
+    return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), rows, padded[-1])
+
+
+@functools.lru_cache(maxsize=256)
+def equal_groups(count: int, rows_each: int, device: torch.device) -> RowGroups:
+    """The groups of a stack of weights."""
+    with torch.inference_mode(False):
+        return row_groups([rows_each] * count, count * rows_each, BLOCK, device)
+
+
+def pad_rows(x: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
+    return x if groups.offsets is None else library.pad_rows(x, *groups, True, backend)
+
+
+def unpad_rows(padded: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
+    return padded if groups.offsets is None else library.pad_rows(padded, *groups, False, backend)
+
+
+def group_of_rows(groups: RowGroups, padded: bool) -> torch.Tensor:
+    """The group of each plain or padded row."""
+    assert groups.offsets is not None
+    rows = torch.arange(groups.padded_rows if padded else groups.rows, device=groups.offsets.device)
+    return torch.searchsorted(groups.offsets[int(padded), 1:-1], rows, right=True)

@@ -1,0 +1,202 @@
+"""The `torch.ops.megafp4` operators. They allocate outputs and call a backend; callers check the arguments.
+
+A spec travels as `QuantSpec.code`, or -1 for a layout that is not wanted. A backend of "" is the current one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from megafp4.backends import Operand, get_backend
+from megafp4.format import BLOCK, Axis, Packed, Placement, QuantSpec, RowGroups, block_count
+
+_library = torch.library.Library("megafp4", "DEF")
+
+
+def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
+    """Register an op whose outputs come from `allocate`, which doubles as its fake kernel."""
+
+    def run(*args: Any) -> Any:
+        outputs = allocate(*args)
+        fill(outputs, *args)
+        return outputs
+
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"megafp4::{name}", allocate, lib=_library)
+    return getattr(torch.ops.megafp4, name).default
+
+
+def scale_shape(spec: QuantSpec, groups: RowGroups, cols: int, transposed: bool) -> tuple[int, int]:
+    """The shape of an operand's amax and of its tensor scale."""
+    if spec.tensor_scale != "row":
+        return groups.size, 1
+    return (groups.size, cols) if transposed else (1, groups.padded_rows)
+
+
+def _wanted(specs: Sequence[int]) -> list[tuple[QuantSpec, bool]]:
+    return [(QuantSpec.from_code(code), bool(transposed)) for transposed, code in enumerate(specs) if code >= 0]
+
+
+def _by_layout(specs: Sequence[int], operands: list[Operand]) -> tuple[Operand | None, Operand | None]:
+    return operands[0] if specs[0] >= 0 else None, operands[-1] if specs[1] >= 0 else None
+
+
+def _allocate_amax(
+    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], _backend: str
+) -> list[torch.Tensor]:
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    return [
+        x.new_empty(scale_shape(spec, groups, x.shape[1], turn), dtype=torch.float32) for spec, turn in _wanted(specs)
+    ]
+
+
+def _fill_amax(
+    amaxes: list[torch.Tensor],
+    x: torch.Tensor,
+    offsets: torch.Tensor | None,
+    padded_rows: int,
+    specs: list[int],
+    backend: str,
+) -> None:
+    operands = [Operand(spec, amax) for (spec, _), amax in zip(_wanted(specs), amaxes, strict=True)]
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    get_backend(x.device, backend).amax(x.contiguous(), groups, *_by_layout(specs, operands))
+
+
+amax = _define(
+    "amax(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, str backend) -> Tensor[]",
+    _allocate_amax,
+    _fill_amax,
+)
+
+
+def _allocate_encoded(
+    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], *_: Any
+) -> list[torch.Tensor]:
+    groups, cols, outputs = RowGroups(offsets, x.shape[0], padded_rows), x.shape[1], []
+    for spec, transposed in _wanted(specs):
+        rows, blocks = (cols, block_count(padded_rows)) if transposed else (padded_rows, block_count(cols))
+        outputs += [
+            x.new_empty((rows, blocks * BLOCK // 2), dtype=torch.uint8),
+            x.new_empty((rows, blocks), dtype=torch.uint8),
+            x.new_empty(scale_shape(spec, groups, cols, transposed), dtype=torch.float32),
+        ]
+    return outputs
+
+
+def _fill_encoded(
+    outputs: list[torch.Tensor],
+    x: torch.Tensor,
+    offsets: torch.Tensor | None,
+    padded_rows: int,
+    specs: list[int],
+    amaxes: list[torch.Tensor],
+    keys: list[int],
+    draw: torch.Tensor | None,
+    place: list[int],
+    backend: str,
+) -> None:
+    operands = [
+        Operand(spec, amaxes[index], Packed(*outputs[3 * index : 3 * index + 3]), keys[transposed])
+        for index, (spec, transposed) in enumerate(_wanted(specs))
+    ]
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    placement = Placement(Axis(*place[:3]), Axis(*place[3:6]), place[6])
+    get_backend(x.device, backend).encode(x.contiguous(), groups, *_by_layout(specs, operands), draw, placement)
+
+
+encode = _define(
+    "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, Tensor[] amaxes, int[] keys, Tensor? draw, "
+    "SymInt[] placement, str backend) -> Tensor[]",
+    _allocate_encoded,
+    _fill_encoded,
+)
+
+
+def _fill_decoded(
+    out: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor, *rest: Any
+) -> None:
+    get_backend(out.device, rest[-1]).dequantize(Packed(codes, scales, scale), out)
+
+
+dequantize = _define(
+    "dequantize(Tensor codes, Tensor scales, Tensor tensor_scale, SymInt cols, ScalarType dtype, str backend) -> Tensor",
+    lambda codes, scales, tensor_scale, cols, dtype, backend: codes.new_empty((codes.shape[0], cols), dtype=dtype),
+    _fill_decoded,
+)
+
+
+def _fill_product(
+    _: None,
+    out: torch.Tensor,
+    a: list[torch.Tensor],
+    b: list[torch.Tensor],
+    offsets: torch.Tensor | None,
+    rows: int,
+    padded_rows: int,
+    over_contraction: bool,
+    accumulate: bool,
+    backend: str,
+) -> None:
+    kernels = get_backend(out.device, backend)
+    if out.numel() == 0 or b[0].shape[-1] == 0:
+        if not accumulate:
+            out.zero_()
+        return
+    left = Packed(*a) if len(a) > 1 else a[0].contiguous()
+    kernels.gemm(left, Packed(*b), RowGroups(offsets, rows, padded_rows), over_contraction, out, accumulate)
+
+
+gemm_into = _define(
+    "gemm_into(Tensor(a!) out, Tensor[] a, Tensor[] b, Tensor? offsets, SymInt rows, SymInt padded_rows, "
+    "bool over_contraction, bool accumulate, str backend) -> ()",
+    lambda *args: None,
+    _fill_product,
+)
+
+
+def _fill_repadded(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    offsets: torch.Tensor,
+    rows: int,
+    padded_rows: int,
+    to_padded: bool,
+    backend: str,
+) -> None:
+    get_backend(x.device, backend).pad_rows(x.contiguous(), out, RowGroups(offsets, rows, padded_rows), to_padded)
+
+
+pad_rows = _define(
+    "pad_rows(Tensor x, Tensor offsets, SymInt rows, SymInt padded_rows, bool to_padded, str backend) -> Tensor",
+    lambda x, offsets, rows, padded_rows, to_padded, backend: x.new_empty(
+        padded_rows if to_padded else rows, x.shape[1]
+    ),
+    _fill_repadded,
+)
+
+
+def _keep_padding(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, ctx.offsets, ctx.rows, ctx.padded_rows, ctx.to_padded, ctx.backend = inputs
+
+
+def _reverse_padding(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return pad_rows(gradient, ctx.offsets, ctx.rows, ctx.padded_rows, not ctx.to_padded, ctx.backend), *[None] * 5
+
+
+torch.library.register_autograd("megafp4::pad_rows", _reverse_padding, setup_context=_keep_padding, lib=_library)
+
+
+def _fill_offsets(out: torch.Tensor, splits: torch.Tensor, rows: int, capacity: int, align: int, backend: str) -> None:
+    get_backend(out.device, backend).group_offsets(splits.contiguous(), out, rows, capacity, align)
+
+
+group_offsets = _define(
+    "group_offsets(Tensor splits, SymInt rows, SymInt capacity, int align, str backend) -> Tensor",
+    lambda splits, *_: splits.new_empty(2, splits.shape[0] + 1),
+    _fill_offsets,
+)

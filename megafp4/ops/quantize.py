@@ -1,0 +1,91 @@
+"""`quantize` and `split_quantize`."""
+
+from __future__ import annotations
+
+import torch
+
+from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, Packed, QuantSpec, RowGroups
+from megafp4.ops import library
+from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
+from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
+from megafp4.ops.passes import encode, measure
+from megafp4.parallel import Group, reduce_amaxes
+
+
+def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, int], x: torch.Tensor) -> torch.Tensor:
+    if spec.tensor_scale == "none":
+        raise ValueError("amax has no meaning with tensor_scale='none'")
+    if not isinstance(amax, torch.Tensor | int | float):
+        raise TypeError(f"amax must be a number or a tensor, got {type(amax).__name__}")
+    amax = torch.as_tensor(amax, dtype=torch.float32).detach()
+    if amax.numel() not in (1, shape[1]):
+        raise ValueError(f"amax must have {shape[1]} element(s), one for each tensor scale, got {amax.numel()}")
+    if amax.device.type == "cpu" and (amax < 0).any():
+        raise ValueError(f"amax must not be negative, got {amax.min().item()}")
+    return amax.to(x.device).reshape(1, amax.numel()).expand(shape).contiguous().abs()
+
+
+def _quantize(
+    x: torch.Tensor,
+    groups: RowGroups,
+    spec: QuantSpec,
+    transpose: bool,
+    amax: torch.Tensor | float | None,
+    group: Group,
+    seed: int,
+) -> Packed:
+    check_type("spec", spec, QuantSpec)
+    key = (as_integer("seed", seed) + 2**63) % 2**64 - 2**63
+    specs = (None, spec) if transpose else (spec, None)
+    if amax is None:
+        found = measure(x, groups, specs)[transpose]
+    else:
+        found = _given_amax(amax, spec, library.scale_shape(spec, groups, x.shape[1], transpose), x)
+    if found is not None:
+        reduce_amaxes([found], group)
+    packed = encode(x, groups, specs, (found, found), (key, key))[transpose]
+    assert packed is not None
+    return packed
+
+
+def quantize(
+    x: torch.Tensor,
+    spec: QuantSpec = QuantSpec(),  # noqa: B008
+    transpose: bool = False,
+    amax: torch.Tensor | float | None = None,
+    group: Group = None,
+    seed: int = 0,
+) -> NVFP4Tensor:
+    """Quantize `x` along its last dimension; or with `transpose`, the transpose of `x` as a matrix of rows.
+
+    `amax` replaces the measured one. `group` is a process group to reduce it over. `seed` keys random rounding.
+    """
+    check_float_tensor("x", x)
+    matrix = as_matrix(x.detach()).contiguous()
+    codes, scales, tensor_scale = _quantize(
+        matrix, RowGroups.dense(len(matrix)), spec, bool(transpose), amax, group, seed
+    )
+    shape = matrix.shape[::-1] if transpose else x.shape
+    return NVFP4Tensor(
+        codes.view(*shape[:-1], codes.shape[1]),
+        scales.view(*shape[:-1], scales.shape[1]),
+        tensor_scale[0],
+        shape,
+        spec.hadamard,
+    )
+
+
+def split_quantize(
+    x: torch.Tensor,
+    m_splits: Splits,
+    spec: QuantSpec = QuantSpec(),  # noqa: B008
+    transpose: bool = False,
+    group: Group = None,
+    seed: int = 0,
+) -> GroupedNVFP4Tensor:
+    """Quantize consecutive groups of `m_splits` rows in one call, each with its own tensor scale and noise."""
+    check_float_tensor("x", x)
+    matrix = as_matrix(x.detach()).contiguous()
+    groups = row_groups(read_splits(m_splits), len(matrix), gemm_alignment(x.device), x.device)
+    packed = _quantize(matrix, groups, spec, bool(transpose), None, group, seed)
+    return GroupedNVFP4Tensor(packed, groups, x.shape[-1], bool(transpose), spec.tensor_scale == "row", spec.hadamard)

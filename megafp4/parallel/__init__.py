@@ -1,0 +1,28 @@
+"""Collectives, on process groups that are passed in. A group of None is this rank alone."""
+
+from megafp4.parallel.collectives import (
+    Group,
+    Pending,
+    all_gather_rows,
+    all_reduce,
+    gather_packed,
+    rank_in,
+    reduce_amaxes,
+    reduce_scatter_rows,
+    size_of,
+)
+from megafp4.parallel.differentiable import all_to_all, sum_gradient
+
+__all__ = [
+    "Group",
+    "Pending",
+    "all_gather_rows",
+    "all_reduce",
+    "all_to_all",
+    "gather_packed",
+    "rank_in",
+    "reduce_amaxes",
+    "reduce_scatter_rows",
+    "size_of",
+    "sum_gradient",
+]

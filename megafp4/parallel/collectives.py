@@ -1,0 +1,94 @@
+"""Amax reduction, and the asynchronous collectives of a tensor-parallel linear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Optional, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megafp4.format import Packed
+
+Group = Optional["dist.ProcessGroup"]
+T = TypeVar("T")
+
+# PyTorch 2.13 renames these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def size_of(group: Group) -> int:
+    if group is None:
+        return 1
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"a group must be a ProcessGroup that holds this rank, or None, got {type(group).__name__}")
+    return group.size()
+
+
+def rank_in(group: Group) -> int:
+    return 0 if group is None else group.rank()
+
+
+class Pending(Generic[T]):
+    """A result that is still being communicated."""
+
+    def __init__(self, finish: Callable[[], T], work: Any = None) -> None:
+        self._finish = finish
+        self._work = work
+
+    def wait(self) -> T:
+        if self._work is not None:
+            self._work.wait()
+        return self._finish()
+
+
+def reduce_amaxes(amaxes: Sequence[torch.Tensor], group: Group) -> None:
+    """Raise each amax to the largest over the group, in place, with one collective for them all."""
+    distinct = list({id(amax): amax for amax in amaxes}.values())
+    if not distinct or size_of(group) == 1:
+        return
+    joined = distinct[0].view(-1) if len(distinct) == 1 else torch.cat([amax.view(-1) for amax in distinct])
+    # Magnitudes order as integers with NaN on top, whereas a floating-point MAX may drop a NaN.
+    dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
+    if len(distinct) > 1:
+        for amax, reduced in zip(distinct, joined.split([amax.numel() for amax in distinct]), strict=True):
+            amax.view(-1).copy_(reduced)
+
+
+def all_reduce(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
+    """The sum over the group, in place."""
+    return Pending(lambda: x, dist.all_reduce(x, group=group, async_op=True))
+
+
+def reduce_scatter_rows(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
+    out = x.new_empty(len(x) // size_of(group), *x.shape[1:])
+    return Pending(lambda: out, _reduce_scatter(out, x, group=group, async_op=True))
+
+
+def all_gather_rows(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
+    out = x.new_empty(len(x) * size_of(group), *x.shape[1:])
+    return Pending(lambda: out, _all_gather(out, x.contiguous(), group=group, async_op=True))
+
+
+def gather_packed(shard: Packed, group: Group, transposed: bool, per_row: bool) -> Pending[Packed]:
+    """Gather the ranks' tokens in 4 bits, with one collective. Tokens are rows, or columns if `transposed`."""
+    ranks = size_of(group)
+    parts = [shard.codes, shard.scales]
+    # Otherwise the ranks reduced their amax, and already agree on the tensor scale.
+    gather_tensor_scale = per_row and not transposed
+    if gather_tensor_scale:
+        parts.append(shard.tensor_scale.view(torch.uint8))
+    gathered = all_gather_rows(torch.cat([part.view(1, part.numel()) for part in parts], dim=1), group)
+
+    def finish() -> Packed:
+        pieces = gathered.wait().split([part.numel() for part in parts], dim=1)
+        whole = [
+            torch.cat([piece.view(part.shape) for piece in by_rank], dim=int(transposed))
+            for part, by_rank in zip(parts, pieces, strict=True)
+        ]
+        if gather_tensor_scale:
+            return Packed(whole[0], whole[1], whole[2].view(torch.float32).view(1, ranks * len(shard.codes)))
+        return Packed(whole[0], whole[1], shard.tensor_scale)
+
+    return Pending(finish)

@@ -1,0 +1,44 @@
+"""Collectives that autograd can run backwards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megafp4.parallel.collectives import Group, all_reduce
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, send: list[int], receive: list[int], group: Group) -> torch.Tensor:
+        ctx.reverse = (receive, send, group)
+        out = x.new_empty(sum(receive), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), receive, send, group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _AllToAll.apply(gradient, *ctx.reverse), None, None, None
+
+
+def all_to_all(x: torch.Tensor, send: list[int], receive: list[int], group: Group) -> torch.Tensor:
+    """Send `send[r]` rows to each rank r, and receive `receive[r]` from it."""
+    return _AllToAll.apply(x, send, receive, group)
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return all_reduce(gradient.clone(memory_format=torch.contiguous_format), ctx.group).wait(), None
+
+
+def sum_gradient(x: torch.Tensor, group: Group) -> torch.Tensor:
+    """`x` itself, for a replicated tensor that each rank applies to its own tokens."""
+    return _SumGradient.apply(x, group)

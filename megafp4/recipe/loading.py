@@ -1,0 +1,84 @@
+"""Recipes from YAML files and dictionaries."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from megafp4.format import QuantSpec
+from megafp4.paths import config_dir
+from megafp4.recipe.recipe import OPERANDS, Recipe
+
+
+def _check_keys(where: str, options: object, schema: type) -> None:
+    if not isinstance(options, Mapping):
+        raise ValueError(f"{where} must be a mapping of options, got {options!r}")
+    known = [field.name for field in dataclasses.fields(schema)]
+    for key in options:
+        if key not in known:
+            raise ValueError(f"unknown key {where}.{key}; the keys are {', '.join(known)}")
+
+
+def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
+    _check_keys("recipe", options, Recipe)
+    fields = dict(options)
+    for operand in OPERANDS:
+        if fields.get(operand) is not None:
+            _check_keys(f"recipe.{operand}", fields[operand], QuantSpec)
+            try:
+                fields[operand] = QuantSpec(**fields[operand])
+            except ValueError as error:
+                raise ValueError(f"recipe.{operand}: {error}") from None
+    try:
+        return Recipe(**fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"recipe: {error}") from None
+
+
+def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+    """A shipped recipe by name, or a YAML file by path, with overrides such as "weight.scale_rule=4over6"."""
+    # Imported here to keep `import megafp4` quick, and usable where only PyTorch is installed.
+    import yaml
+
+    if not isinstance(name, str | Path):
+        raise TypeError(f"name must be a recipe's name or a path, got {type(name).__name__}")
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list of 'key=value' strings, got the string {overrides!r}")
+    shipped = {path.stem: path for path in (config_dir() / "recipe").glob("*.yaml")}
+    path = shipped.get(str(name), Path(name))
+    if not path.is_file():
+        raise ValueError(f"unknown recipe {str(name)!r}: give a YAML file, or one of {', '.join(sorted(shipped))}")
+    try:
+        options = yaml.safe_load(path.read_bytes())
+        _check_keys("recipe", options, Recipe)
+        for override in overrides:
+            key, equals, value = override.partition("=")
+            if not equals:
+                raise ValueError(f"an override must look like 'weight.scale_rule=4over6', got {override!r}")
+            operand, dot, option = key.lstrip("+").removeprefix("recipe.").partition(".")
+            parsed = yaml.safe_load(value)
+            if dot:
+                spec = options.get(operand)
+                parsed = {**(spec if isinstance(spec, Mapping) else {}), option: parsed}
+            options[operand] = parsed
+    except yaml.YAMLError as error:
+        raise ValueError(f"the recipe {str(name)!r} or an override of it is not valid YAML: {error}") from None
+    return recipe_from_dict({"name": path.stem, **options})
+
+
+@functools.cache
+def _shipped_recipe(name: str) -> Recipe:
+    return load_recipe(name)
+
+
+def as_recipe(recipe: Recipe | str | Path) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str | Path):
+        raise TypeError(f"recipe must be a Recipe or a recipe's name, got {type(recipe).__name__}")
+    # A model asks once for each layer. Users' own files may change, so those are read each time.
+    shipped = isinstance(recipe, str) and (config_dir() / "recipe" / f"{recipe}.yaml").is_file()
+    return _shipped_recipe(recipe) if shipped else load_recipe(recipe)

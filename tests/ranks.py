@@ -1,0 +1,52 @@
+"""Runs a test function on real gloo processes."""
+
+import datetime
+import inspect
+import multiprocessing.connection
+import runpy
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = datetime.timedelta(minutes=5)
+
+
+def _rank_main(rank, world_size, folder, source, name, args):
+    torch.set_num_threads(1)
+    try:
+        function = runpy.run_path(source)[name]
+        dist.init_process_group(
+            "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size, timeout=TIMEOUT
+        )
+        torch.save(function(*args), Path(folder, f"{rank}.pt"))
+        dist.barrier()
+        dist.destroy_process_group()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        raise
+
+
+def run_ranks(world_size, function, *args):
+    """Call a module-level `function(*args)` on each rank of a new process group. Returns each rank's result."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "megafp4"])
+    with tempfile.TemporaryDirectory() as folder:
+        job = (world_size, folder, inspect.getsourcefile(function), function.__name__, args)
+        processes = [context.Process(target=_rank_main, args=(rank, *job)) for rank in range(world_size)]
+        for process in processes:
+            process.start()
+        try:
+            while running := [process.sentinel for process in processes if process.is_alive()]:
+                multiprocessing.connection.wait(running)
+                if any(process.exitcode for process in processes):
+                    break
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        errors = [f"rank {path.stem}: {path.read_text()}" for path in sorted(Path(folder).glob("*.error"))]
+        assert not any(process.exitcode for process in processes), "\n".join(errors) or "a rank crashed"
+        return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)]
