@@ -1,0 +1,151 @@
+"""Where rows of metrics go: a JSON Lines file, and wandb. A row is a flat mapping with a `step`."""
+
+import abc
+import json
+import math
+import netrc
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlparse
+
+_WANDB_CONNECT_SECONDS = 20
+
+
+class Sink(abc.ABC):
+    """Takes rows. As a context manager, it closes itself."""
+
+    @abc.abstractmethod
+    def write(self, row: Mapping[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def close(self, failed: bool = False) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(failed=error_type is not None)
+
+
+class JsonLinesSink(Sink):
+    """Appends one JSON object a row, flushed at once. JSON has no NaN or infinity, so those are written as null.
+
+    With `keep_through_step`, the file's later rows are dropped first, as a resumed run will write them again.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], keep_through_step: int | None = None) -> None:
+        self.path = Path(path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self.path.exists():
+            os.truncate(self.path, self._bytes_to_keep(keep_through_step))
+        self._file = self.path.open("a", encoding="utf-8")
+
+    def _bytes_to_keep(self, last_step: int | None) -> int:
+        size = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n"):  # cut short by a kill
+                    break
+                try:
+                    if last_step is not None and json.loads(line)["step"] > last_step:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    raise ValueError(f"{self.path}, line {number}: not a JSON object with a step") from None
+                size += len(line)
+        return size
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        finite = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+        }
+        self._file.write(json.dumps(finite) + "\n")
+        self._file.flush()
+
+    def close(self, failed: bool = False) -> None:
+        self._file.close()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class WandbSink(Sink):
+    """Logs to a wandb run whose files are under `directory`/wandb. The same `run_id` continues a run.
+
+    `mode` is "online", "offline", "disabled", or "auto": WANDB_MODE if set, else online only with a login. It never
+    prompts. A failure in wandb gives a warning, and is not raised: it must not cost a training run.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        mode: str = "auto",
+        project: str = "megafp4",
+        entity: str | None = None,
+        name: str | None = None,
+        run_id: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        if mode == "auto":
+            mode = os.environ.get("WANDB_MODE") or ("online" if has_wandb_login() else "offline")
+        if mode not in ("online", "offline", "disabled"):
+            raise ValueError(f"the wandb mode must be auto, online, offline or disabled, not {mode!r}")
+        if mode == "online" and not has_wandb_login():
+            raise ValueError("wandb cannot log online without a login: run `wandb login`, or choose the offline mode")
+        self.mode = mode
+        self._run: Any = None
+        options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
+        while self._run is None and self.mode != "disabled":
+            try:
+                self._run = self._start(options)
+            except Exception as error:
+                self._step_down("offline" if self.mode == "online" else "disabled", error)
+
+    def _start(self, options: dict[str, Any]) -> Any:
+        if self.mode == "offline":
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or it would still use the network
+        import wandb
+
+        Path(options["dir"]).mkdir(parents=True, exist_ok=True)
+        settings = wandb.Settings(silent=True, console="off", init_timeout=_WANDB_CONNECT_SECONDS)
+        if self.mode == "online":
+            return wandb.init(mode="online", resume="allow", reinit="create_new", settings=settings, **options)
+        return wandb.init(mode="offline", reinit="create_new", settings=settings, **options)
+
+    def _step_down(self, mode: str, error: Exception) -> None:
+        warnings.warn(f"wandb failed, and is now {mode}: {error}", RuntimeWarning, stacklevel=3)
+        self.mode = mode
+        self._run = None
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        if self._run is None:
+            return
+        try:
+            self._run.log({key: value for key, value in row.items() if key != "step"}, step=row["step"], commit=True)
+        except Exception as error:
+            self._step_down("disabled", error)
+
+    def close(self, failed: bool = False) -> None:
+        if self._run is None:
+            return
+        try:
+            self._run.finish(exit_code=int(failed))
+            self._run = None
+        except Exception as error:
+            self._step_down("disabled", error)
+
+    def __str__(self) -> str:
+        return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
+
+
+def has_wandb_login() -> bool:
+    """Whether wandb would find credentials. Asking wandb itself can prompt, or wait for the network."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
