@@ -1,0 +1,128 @@
+"""Runs Megatron-Core, which assumes CUDA, on the CPU with gloo.
+
+Megatron's modules are handed a view of `torch` in which CUDA means the CPU. All other code keeps the real one.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import token_dispatcher
+
+_CPU = torch.device("cpu")
+
+
+class _ModuleView(ModuleType):
+    """A module with some of its attributes replaced."""
+
+    def __init__(self, original: ModuleType, **replacements: Any) -> None:
+        super().__init__(original.__name__)
+        self.__dict__.update(replacements, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _ImmediateStream:
+    """Stands for a CUDA stream and its events. CPU work is done when its call returns, so nothing has to wait."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_stream(self, other: "_ImmediateStream") -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def record_event(self) -> "_ImmediateStream":
+        return self
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _all_gather_uneven(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None) -> None:
+    """`all_gather` for tensors that differ in their number of rows, which gloo refuses."""
+    rows = [len(output) for output in outputs]
+    padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    gathered = [torch.empty_like(padded) for _ in outputs]
+    dist.all_gather(gathered, padded, group=group)
+    for output, received in zip(outputs, gathered, strict=True):
+        output.copy_(received[: len(output)])
+
+
+def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+    if async_op or all(output.shape == tensor.shape for output in outputs):
+        return dist.all_gather(outputs, tensor, group=group, async_op=async_op)
+    return _all_gather_uneven(outputs, tensor, group)
+
+
+def _splits_to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    # Megatron's version converts CUDA tensors only, and the collectives do not take tensors as split sizes.
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _replace_for_megatron(method_name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a tensor method for calls made from Megatron's code: a module view cannot reach methods."""
+    original = getattr(torch.Tensor, method_name)
+
+    def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+            return replacement(original, tensor, *args, **kwargs)
+        return original(tensor, *args, **kwargs)
+
+    setattr(torch.Tensor, method_name, method)
+
+
+def _cuda_type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    # The optimizers tell precisions apart by comparing `tensor.type()` with names like "torch.cuda.FloatTensor".
+    result = original(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@functools.cache
+def _install() -> ModuleType:
+    """Make the one-time replacements, and return the view of `torch` for Megatron's modules."""
+    _replace_for_megatron("type", _cuda_type_name)
+    _replace_for_megatron("cuda", lambda original, tensor, *args, **kwargs: tensor)
+    megatron_random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    megatron_random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    token_dispatcher.maybe_move_tensor_to_cpu = _splits_to_host
+    cuda = _ModuleView(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=lambda *args, **kwargs: None,
+        Stream=_ImmediateStream,
+        current_stream=_ImmediateStream,
+        default_stream=_ImmediateStream,
+        stream=contextlib.nullcontext,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=torch.get_rng_state,
+    )
+    factories = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")}
+    return _ModuleView(torch, cuda=cuda, distributed=_ModuleView(dist, all_gather=_all_gather), **factories)
+
+
+def run_megatron_on_cpu() -> None:
+    """Make the Megatron-Core modules imported so far use the CPU, for the rest of the process.
+
+    Call it after your imports and before `initialize_model_parallel`. A second call covers modules imported since.
+    """
+    torch_view = _install()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = torch_view

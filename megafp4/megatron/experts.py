@@ -1,0 +1,157 @@
+"""A rank's routed experts as two grouped NVFP4 linears. Checkpoints interchange with Megatron's `SequentialMLP`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.utils import divide
+
+from megafp4.megatron.linear import RecipeLinear
+from megafp4.nn import Plan
+
+# (axis, this shard's index on it, the number of shards on it), as Megatron's checkpoints describe a shard.
+ShardOffsets = tuple[tuple[int, int, int], ...]
+
+
+class ExpertsLinear(RecipeLinear, torch.nn.Module):
+    """One projection of all local experts. `weight` is [experts, out, in], sharded over the expert-TP group."""
+
+    def __init__(
+        self,
+        num_local_experts: int,
+        in_features: int,
+        out_features: int,
+        *,
+        plan: Plan,
+        init_method: Callable[[torch.Tensor], Any],
+        config: TransformerConfig,
+        groups: Any,
+    ) -> None:
+        super().__init__()
+        self.plan = plan
+        self.groups = groups
+        self.sharded_axis = 0 if plan.split == "column" else 1
+        whole_shape = (out_features, in_features)
+        shard_shape = list(whole_shape)
+        shard_shape[self.sharded_axis] = divide(whole_shape[self.sharded_axis], groups.expt_tp.size())
+        device = None if config.use_cpu_initialization else torch.cuda.current_device()
+        self.weight = torch.nn.Parameter(
+            torch.empty(num_local_experts, *shard_shape, dtype=config.params_dtype, device=device)
+        )
+        tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, self.sharded_axis + 1, plan.segments)
+        # Gradients are reduced over the experts' own data-parallel group. Stock layers ask for that only when
+        # EP > 1, which is wrong if expert-TP differs from TP.
+        vars(self.weight)["allreduce"] = False
+        if config.perform_initialization:
+            with tensor_parallel.get_cuda_rng_tracker().fork(tensor_parallel.get_expert_parallel_rng_tracker_name()):
+                init_method(self.weight)
+
+    def forward(self, x: torch.Tensor, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+        return self.multiply(x, self.weight, m_splits=tokens_per_expert)
+
+    def sharded_entries(self, prefix: str, checkpoint_prefix: str, layer_offsets: ShardOffsets) -> dict[str, Any]:
+        """State under `prefix`, stored under `checkpoint_prefix` as [layers, experts, out, in]."""
+        num_local_experts, segments = len(self.weight), self.plan.segments
+        tp_rank, tp_size = self.groups.expt_tp.rank(), self.groups.expt_tp.size()
+        dp_rank = self.groups.expt_dp.rank()
+        expert_axis = len(layer_offsets)
+        num_experts = num_local_experts * self.groups.ep.size()
+        expert_offsets = [
+            (*layer_offsets, (expert_axis, self.plan.first_expert + expert, num_experts))
+            for expert in range(num_local_experts)
+        ]
+
+        def split(key: str, stacked: torch.Tensor, replica_id: Any, flattened_range: Any) -> list[ShardedTensor]:
+            # Gate and up are sharded apart, so each is a shard of its own.
+            return [
+                ShardedTensor.from_rank_offsets(
+                    key,
+                    piece,
+                    *offsets,
+                    (expert_axis + 1 + self.sharded_axis, segment * tp_size + tp_rank, segments * tp_size),
+                    replica_id=replica_id,
+                    prepend_axis_num=expert_axis + 1,
+                )
+                for offsets, matrix in zip(expert_offsets, stacked.detach(), strict=True)
+                for segment, piece in enumerate(matrix.chunk(segments))
+            ]
+
+        def merge(pieces: list[torch.Tensor]) -> torch.Tensor:
+            return torch.cat(pieces).view(self.weight.shape)
+
+        weight = ShardedTensorFactory(f"{checkpoint_prefix}weight", self.weight, split, merge, (0, 0, dp_rank))
+        entries: dict[str, Any] = {f"{prefix}weight": weight}
+        # Stock experts look for one `_extra_state` object for each expert's linear.
+        for expert, offsets in enumerate(expert_offsets):
+            _, index, shape = zip(*offsets, strict=True)
+            entries[f"{prefix}_extra_state{expert}"] = ShardedObject(
+                f"{checkpoint_prefix}_extra_state", None, shape, index, replica_id=(0, tp_rank, dp_rank)
+            )
+        return entries
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for expert in range(len(self.weight)):
+            state_dict.pop(f"{prefix}_extra_state{expert}", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class GroupedExperts(MegatronModule):
+    """The experts of one MoE layer. Megatron's dispatcher moves the tokens, so only amaxes are reduced here."""
+
+    def __init__(
+        self, num_local_experts: int, config: TransformerConfig, submodules: Any = None, *, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config=config)
+        for option in ("add_bias_linear", "moe_apply_probs_on_input", "moe_latent_size", "activation_func_clamp_value"):
+            if getattr(config, option):
+                raise ValueError(f"NVFP4 experts do not support {option}={getattr(config, option)}")
+        segments = 2 if config.gated_linear_unit else 1
+        shared: dict[str, Any] = {
+            "group": pg_collection.expt_tp,
+            "communicate": False,
+            "first_expert": pg_collection.ep.rank() * num_local_experts,
+        }
+        self.linear_fc1 = ExpertsLinear(
+            num_local_experts,
+            config.hidden_size,
+            segments * config.moe_ffn_hidden_size,
+            plan=Plan(split="column", segments=segments, **shared),
+            init_method=config.init_method,
+            config=config,
+            groups=pg_collection,
+        )
+        self.linear_fc2 = ExpertsLinear(
+            num_local_experts,
+            config.moe_ffn_hidden_size,
+            config.hidden_size,
+            plan=Plan(split="row", **shared),
+            init_method=config.output_layer_init_method,
+            config=config,
+            groups=pg_collection,
+        )
+
+    def forward(
+        self, x: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
+    ) -> tuple[torch.Tensor, None]:
+        hidden = self.linear_fc1(x, tokens_per_expert)
+        if self.config.gated_linear_unit:
+            gate, up = hidden.chunk(2, dim=-1)
+            offset = self.config.glu_linear_offset
+            hidden = self.config.activation_func(gate) * (up + offset if offset else up)
+        else:
+            hidden = self.config.activation_func(hidden)
+        hidden = (hidden * probs.unsqueeze(-1)).to(x.dtype)
+        return self.linear_fc2(hidden, tokens_per_expert), None
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: ShardOffsets = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        if (metadata or {}).get("singleton_local_shards"):
+            raise ValueError("NVFP4 experts do not support checkpoints with singleton_local_shards")
+        entries: dict[str, Any] = {}
+        for name, linear in (("linear_fc1", self.linear_fc1), ("linear_fc2", self.linear_fc2)):
+            entries |= linear.sharded_entries(f"{prefix}{name}.", f"{prefix}experts.{name}.", sharded_offsets)
+        return entries
