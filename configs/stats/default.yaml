@@ -1,0 +1,1 @@
+every: 10  # steps; 0: never

@@ -1,0 +1,34 @@
+# The trainer's settings. Each is described in docs/training.md.
+defaults:
+  - model: tiny_moe
+  - recipe: 4over6
+  - parallel: default
+  - data: bytes
+  - optimizer: adamw
+  - stats: default
+  - _self_
+
+train:
+  steps: 200
+  seed: 0
+  global_batch_size: 8    # sequences a step, over all ranks
+  micro_batch_size: null  # null: a data-parallel rank's share, cut into one microbatch a pipeline stage
+  dtype: null             # null: bfloat16 on a GPU, float32 on a CPU
+  max_skipped_steps: 10   # stop after this many non-finite steps in a row
+
+validation:
+  every: 100  # and after the last step; 0: never
+  batches: 16
+
+checkpoint:
+  every: 100  # and after the last step; 0: never
+  keep: 3
+
+run:
+  dir: null  # null: runs/<model>-<recipe>-<digest of the settings>
+  print_every: 10
+
+wandb:
+  mode: auto  # auto: online with a login, else offline. Or online, offline, disabled
+  project: megafp4
+  entity: null

@@ -1,0 +1,69 @@
+"""The command line of one rank."""
+
+import argparse
+import ctypes
+import dataclasses
+import logging
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from megafp4.recipe import recipe_from_dict
+from megafp4.train.config import load_config
+from megafp4.train.layout import plan_layout
+
+_SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
+_PR_SET_PDEATHSIG = 1
+
+
+def parse_overrides(arguments: Sequence[str] | None, program: str) -> list[str]:
+    """The Hydra overrides among `arguments`. With --help, prints the settings that they lead to, and exits."""
+    parser = argparse.ArgumentParser(prog=program, description="Train a model in NVFP4.", add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; see docs/training.md")
+    parser.add_argument("-h", "--help", action="store_true", help="show this and every setting")
+    parsed = parser.parse_intermixed_args(arguments)
+    if parsed.help:
+        print(parser.format_help(), OmegaConf.to_yaml(dataclasses.asdict(load_config(parsed.overrides))), sep="\n")
+        parser.exit()
+    return parsed.overrides
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _end_with_torchrun()
+    try:
+        config = load_config(parse_overrides(arguments, "torchrun -m megafp4.train"))
+        recipe = recipe_from_dict(config.recipe)
+        layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
+
+        # Megatron is slow to import, so bad settings are refused first.
+        _silence_megatron()
+        from megafp4.train.loop import train
+
+        train(config, recipe, layout)
+    except (ValueError, FloatingPointError) as error:
+        if os.environ.get("MEGAFP4_TRACEBACK"):
+            raise
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Usually every rank has the same error. torchrun ends this one once the first has reported it.
+            time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 1
+    return 0
+
+
+def _end_with_torchrun() -> None:
+    """torchrun starts each rank in a session of its own, so killing it would leave the ranks holding the run folder."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def _silence_megatron() -> None:
+    """On every rank it warns of each optional package that is missing, and of the old PyTorch calls that it makes."""
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\..*` is deprecated", category=FutureWarning)
+    logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -1,0 +1,99 @@
+"""Reads the settings: configs/train.yaml and its Hydra groups, with the user's overrides."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megafp4.paths import config_dir
+from megafp4.train.schema import Config
+
+_PATH_KEYS = ("data.path", "run.dir")
+
+# What a value must be, its test, and the keys that it holds for. A null is left for the trainer to choose.
+_VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "above 0",
+        lambda value: 0 < value < math.inf,
+        """model.num_layers model.hidden_size model.ffn_hidden_size model.num_attention_heads model.num_query_groups
+        model.head_dim model.rope_base model.norm_eps model.init_std parallel.tp parallel.pp parallel.ep parallel.dp
+        parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps train.steps
+        train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches checkpoint.keep
+        run.print_every""",
+    ),
+    (
+        "0 or more",
+        lambda value: 0 <= value < math.inf,
+        """model.num_experts model.top_k model.load_balancing_weight optimizer.weight_decay optimizer.max_grad_norm
+        stats.every validation.every checkpoint.every""",
+    ),
+    ("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
+    ("at least 256, one token for each byte", lambda value: value >= 256, "model.vocab_size"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.beta1 optimizer.beta2 optimizer.warmup_share"),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
+    ("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
+    ("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
+    (
+        "auto, online, offline or disabled",
+        lambda value: value in ("auto", "online", "offline", "disabled"),
+        "wandb.mode",
+    ),
+    ("a path", bool, " ".join(_PATH_KEYS)),
+]
+
+
+def load_config(overrides: Sequence[str] = ()) -> Config:
+    """The settings under Hydra's `overrides`. An unknown key or a bad value raises `ValueError`."""
+    try:
+        with initialize_config_dir(str(config_dir()), version_base="1.3"):
+            composed = compose("train", overrides=[_quote_path(override) for override in overrides])
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ValueError(_summarize(error)) from None
+    for requirement, holds, keys in _VALUE_RULES:
+        for key in keys.split():
+            value = operator.attrgetter(key)(config)
+            if value is not None and not holds(value):
+                raise ValueError(f"{key} must be {requirement}, not {value!r}")
+    return config
+
+
+def run_directory(config: Config) -> Path:
+    """`run.dir`, or a folder named for the settings, so that a command resumes its own run and no other."""
+    if config.run.dir is not None:
+        return Path(config.run.dir).expanduser()
+    digest = hashlib.sha256(json.dumps(dataclasses.asdict(config), sort_keys=True).encode()).hexdigest()
+    return Path("runs") / f"{config.model.name}-{config.recipe['name']}-{digest[:8]}"
+
+
+def _quote_path(override: str) -> str:
+    """Hydra's grammar refuses accents, brackets and commas in a bare value, and paths have them."""
+    key, _, value = override.partition("=")
+    if key not in _PATH_KEYS or value == "null" or value.startswith(("'", '"')):
+        return override
+    escaped = value.replace("'", "\\'")
+    return f"{key}='{escaped}'"
+
+
+def _summarize(error: Exception) -> str:
+    """One line from Hydra's and OmegaConf's many, whose advice to add a key with + does not apply to a schema."""
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"there is no config {error.missing_cfg_file}; choose from {', '.join(error.options)}"
+    first_line = str(error).splitlines()[0]
+    if unknown := re.match(r"Could not override '(.+?)'", first_line):
+        return f"unknown setting {unknown[1]}; --help lists them all"
+    if key := getattr(error, "full_key", None):
+        return f"{key}: {first_line}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read the override {error.override!r}; write key=value"
+    return first_line

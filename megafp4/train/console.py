@@ -1,0 +1,63 @@
+"""What a run prints. Only rank 0 does."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from megafp4.train.layout import Layout
+
+
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def say_fact(label: str, value: object) -> None:
+    say(f"{label:<15}{value}")
+
+
+def say_layout(layout: Layout) -> None:
+    text = f"tp={layout.tp} pp={layout.pp} dp={layout.dp} ep={layout.ep}"
+    if layout.expert_tp != layout.tp:
+        text += f" expert_tp={layout.expert_tp}"
+    if layout.sequence_parallel:
+        text += ", sequence parallel"
+    say_fact("layout", f"{text}, microbatches of {layout.micro_batch_size}")
+
+
+def say_precisions(in_nvfp4: Mapping[str, bool]) -> None:
+    quantized = _fold_layers([name for name, enabled in in_nvfp4.items() if enabled])
+    others = _fold_layers([name for name, enabled in in_nvfp4.items() if not enabled])
+    others.append("embedding, norms, routers, output layer")
+    for label, lines in (("NVFP4", quantized or ["no layers"]), ("high precision", others)):
+        for number, line in enumerate(lines):
+            say_fact("" if number else label, line)
+
+
+def say_progress(row: Mapping[str, Any], steps: int) -> None:
+    line = (
+        f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}  lr {row['lr']:.2e}  "
+        f"grad norm {row['grad_norm']:.2f}  {row['tokens_per_second']:,.0f} tokens/s"
+    )
+    if "val_loss" in row:
+        line += f"  validation loss {row['val_loss']:.4f}"
+    if row.get("skipped"):
+        line += "  skipped: not finite"
+    say(line)
+
+
+def _fold_layers(names: list[str]) -> list[str]:
+    """Fold `decoder.layers.0.x`, `decoder.layers.1.x` and so on into `decoder.layers.{0-3}.x`."""
+    indices_by_path: dict[str, list[int]] = {}
+    for name in names:
+        index, _, path = name.removeprefix("decoder.layers.").partition(".")
+        indices_by_path.setdefault(path, []).append(int(index))
+    return [f"decoder.layers.{{{_ranges(indices)}}}.{path}" for path, indices in indices_by_path.items()]
+
+
+def _ranges(indices: list[int]) -> str:
+    groups = itertools.groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
+    runs = [[index for _, index in group] for _, group in groups]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,58 @@
+"""Joins the job's process groups: NCCL on GPUs, and gloo on the CPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megafp4.megatron import run_megatron_on_cpu
+from megafp4.train.layout import Layout
+
+
+def choose_device() -> torch.device:
+    # Megatron's overlap of communication and compute relies on kernels starting in the order of their launch.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if local_ranks > gpus:
+        raise ValueError(
+            f"this node has {local_ranks} ranks but {gpus} GPUs: use fewer, or CUDA_VISIBLE_DEVICES= for the CPU"
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
+def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
+    """Make Megatron's process groups and generators, within a default process group that exists."""
+    if device.type == "cpu":
+        run_megatron_on_cpu()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.expert_tp,
+        distributed_timeout_minutes=timeout / timedelta(minutes=1),
+    )
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+@contextlib.contextmanager
+def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
+    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout, device_id=device_id)
+    else:  # started without torchrun
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device_id)
+    start_model_parallel(layout, device, seed, timeout)
+    yield
+    # Not after an error: the other ranks may be waiting in a collective, and tearing down would wait for them.
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

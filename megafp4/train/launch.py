@@ -1,0 +1,59 @@
+"""Starts the trainer on this machine, with as many ranks as its layout needs. scripts/train.sh runs this."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from megafp4.recipe import recipe_from_dict
+from megafp4.train.cli import parse_overrides
+from megafp4.train.config import load_config
+from megafp4.train.layout import plan_layout, ranks_needed
+
+_LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.pp", "parallel.ep", "parallel.dp"}
+
+
+def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
+    """The number of ranks, and the overrides to give them: two tensor-parallel ranks, unless a layout is asked for."""
+    asks_for_layout = any(override.partition("=")[0].lstrip("+") in _LAYOUT_KEYS for override in overrides)
+    overrides = list(overrides) if asks_for_layout or gpus == 1 else ["parallel.tp=2", *overrides]
+    config = load_config(overrides)
+    ranks = ranks_needed(config)
+    plan_layout(config, ranks, nvfp4=recipe_from_dict(config.recipe).enabled)
+    if 0 < gpus < ranks:
+        raise ValueError(f"this layout needs {ranks} GPUs, and there are {gpus}; CUDA_VISIBLE_DEVICES= uses the CPU")
+    return ranks, overrides
+
+
+def main() -> int:
+    try:
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), gpus)
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    # torchrun would give each rank one thread, however many cores there are.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    # A rank that fails says why. torchrun's account of ending the others would bury that.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    try:
+        torchrun.main(
+            ["--standalone", "--local-addr=localhost", f"--nproc-per-node={ranks}", "-m", "megafp4.train", *overrides]
+        )
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
+        return 1
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

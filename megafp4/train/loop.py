@@ -1,0 +1,141 @@
+"""A training run, from top to bottom."""
+
+import contextlib
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import megafp4 as mf
+from megafp4.megatron import apply_recipe
+from megafp4.recipe import Recipe
+from megafp4.stats import Collector
+from megafp4.stats.sinks import Sink
+from megafp4.train import console, run_folder
+from megafp4.train.checkpoint import Progress, list_checkpoints, load_checkpoint, save_checkpoint
+from megafp4.train.config import run_directory
+from megafp4.train.corpus import describe_source
+from megafp4.train.data import load_sequences
+from megafp4.train.distributed import choose_device, process_groups
+from megafp4.train.layout import Layout
+from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
+from megafp4.train.optimizer import build_optimizer, describe_optimizer, learning_rate, update_weights
+from megafp4.train.schema import Config
+from megafp4.train.step import run_batch
+
+
+def train(config: Config, recipe: Recipe, layout: Layout) -> None:
+    """Train to `train.steps`, from the run folder's newest checkpoint if it has one."""
+    device = choose_device()
+    folder = run_directory(config)
+    with contextlib.ExitStack() as stack:
+        timeout = timedelta(seconds=config.parallel.timeout_seconds)
+        stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
+        trainer = Trainer(config, recipe, layout, device)
+
+        if dist.get_rank() == 0:
+            stack.enter_context(run_folder.claim(folder, config))
+        dist.barrier()
+        trainer.resume()
+        if trainer.progress.step >= config.train.steps:
+            console.say(f"This run has reached step {trainer.progress.step}. Raise train.steps or change run.dir.")
+            return
+
+        sinks: list[Sink] = []
+        if dist.get_rank() == 0:
+            sinks = stack.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
+            console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
+        trainer.run(sinks)
+
+
+class Trainer:
+    def __init__(self, config: Config, recipe: Recipe, layout: Layout, device: torch.device) -> None:
+        self.config = config
+        self.layout = layout
+        self.device = device
+        self.folder = run_directory(config)
+        self.progress = Progress()
+        self.training_data, self.validation_data = load_sequences(config)
+
+        dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+        self.gpt = build_gpt(config, transformer_config(config.model, layout, device, getattr(torch, dtype_name)))
+        in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
+        self.model = wrap_for_training(self.gpt, device)
+        self.optimizer = build_optimizer(config.optimizer, self.model)
+        mf.manual_seed(config.train.seed)
+
+        console.say_fact("model", f"{config.model.name}, {dtype_name}, {describe_optimizer(self.optimizer)}")
+        console.say_fact("recipe", recipe.name)
+        console.say_precisions(in_nvfp4)
+        console.say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
+        console.say_layout(layout)
+        counts = f"{len(self.training_data):,} sequences, and {len(self.validation_data):,} held out"
+        console.say_fact("data", f"{describe_source(config.data)}: {counts}")
+
+    def resume(self) -> None:
+        checkpoints = list_checkpoints(self.folder / "checkpoints")
+        if checkpoints:
+            self.progress = load_checkpoint(checkpoints[-1], self.gpt, self.optimizer)
+            console.say_fact("resumed from", checkpoints[-1])
+        elif (self.folder / "metrics.jsonl").exists():
+            console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
+        if dist.get_rank() == 0:
+            for change in run_folder.changed_settings(self.folder, self.config):
+                console.say_fact("changed", change)
+
+    def run(self, sinks: list[Sink]) -> None:
+        config = self.config
+        first_step = self.progress.step + 1
+        collector = Collector(every=config.stats.every)
+        skipped_in_a_row = 0
+        for step in range(first_step, config.train.steps + 1):
+            with collector:
+                row = self.train_step(step)
+            if collector.due(step):
+                row |= collector.reduce()
+            if self.is_due(step, config.validation.every):
+                row["val_loss"] = self.validate(step)
+
+            # The row goes out before the checkpoint, so that a resumed run has a row for every step.
+            for sink in sinks:
+                sink.write(row)
+            if step == first_step or self.is_due(step, config.run.print_every) or row.keys() & {"val_loss", "skipped"}:
+                console.say_progress(row, config.train.steps)
+
+            skipped_in_a_row = skipped_in_a_row + 1 if "skipped" in row else 0
+            if skipped_in_a_row == config.train.max_skipped_steps:
+                raise FloatingPointError(
+                    f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row"
+                )
+            # Weights that give a non-finite loss must not push the good checkpoints out.
+            if self.is_due(step, config.checkpoint.every) and not skipped_in_a_row:
+                directory = self.folder / "checkpoints"
+                save_checkpoint(directory, self.gpt, self.optimizer, self.progress, config.checkpoint.keep)
+
+    def train_step(self, step: int) -> dict[str, Any]:
+        config = self.config
+        started = time.perf_counter()
+        batch = self.training_data.batch(self.progress.sequences, config.train.global_batch_size)
+        self.optimizer.zero_grad()
+        loss = run_batch(self.model, batch.to(self.device), self.layout, step, backward=True)
+        lr = learning_rate(config.optimizer, step, config.train.steps)
+        grad_norm, updated = update_weights(self.optimizer, config.optimizer, lr, loss)
+        self.progress = Progress(step, self.progress.sequences + len(batch))
+        speed = len(batch) * config.data.sequence_length / (time.perf_counter() - started)
+        row = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_second": speed}
+        return row if updated else row | {"skipped": True}
+
+    def validate(self, step: int) -> float:
+        size = self.config.train.global_batch_size
+        count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
+        batches = (self.validation_data.batch(index * size, size).to(self.device) for index in range(count))
+        self.model.eval()
+        # The update has changed the weights, and quantized weights are cached by step: these are the next step's.
+        losses = [run_batch(self.model, batch, self.layout, step + 1, backward=False) for batch in batches]
+        self.model.train()
+        return sum(losses) / count
+
+    def is_due(self, step: int, every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == self.config.train.steps)

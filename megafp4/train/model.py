@@ -1,0 +1,86 @@
+"""Builds this rank's part of Megatron-Core's GPT model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+from megafp4.megatron import gpt_block_spec, initialize_weights
+from megafp4.train.layout import Layout
+from megafp4.train.schema import Config, ModelConfig
+
+
+def transformer_config(
+    model: ModelConfig, layout: Layout, device: torch.device, dtype: torch.dtype
+) -> TransformerConfig:
+    experts: dict[str, Any] = {}
+    if model.num_experts:
+        experts = {
+            "num_moe_experts": model.num_experts,
+            "moe_ffn_hidden_size": model.ffn_hidden_size,
+            "moe_router_topk": model.top_k,
+            # A softmax over one chosen expert is constant, and would leave the router without a gradient.
+            "moe_router_pre_softmax": model.top_k == 1,
+            "moe_router_dtype": "fp32",
+            # Balanced within each sequence, the loss does not depend on how a batch is cut into microbatches.
+            "moe_router_load_balancing_type": "seq_aux_loss",
+            "moe_aux_loss_coeff": model.load_balancing_weight,
+            "moe_token_dispatcher_type": "alltoall",
+        }
+    return TransformerConfig(
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_hidden_size,
+        num_attention_heads=model.num_attention_heads,
+        num_query_groups=model.num_query_groups,
+        kv_channels=model.head_dim,
+        qk_layernorm=model.qk_norm,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        init_method_std=model.init_std,
+        use_cpu_initialization=device.type == "cpu",
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.expert_tp,
+        sequence_parallel=layout.sequence_parallel,
+        finalize_model_grads_func=finalize_model_grads,
+        **experts,
+    )
+
+
+def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = None) -> GPTModel:
+    """The model with its initial weights, from our layers unless `spec` gives others."""
+    gpt = GPTModel(
+        megatron_config,
+        spec or gpt_block_spec(megatron_config),
+        vocab_size=config.model.vocab_size,
+        max_sequence_length=config.data.sequence_length,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        position_embedding_type="rope",
+        rotary_base=config.model.rope_base,
+    )
+    initialize_weights(gpt, config.train.seed)
+    return gpt
+
+
+def wrap_for_training(gpt: GPTModel, device: torch.device) -> DistributedDataParallel:
+    """Add float32 gradient buffers, reduced over the data-parallel ranks."""
+    module = gpt.to(device)
+    if gpt.config.bf16:
+        module = Float16Module(gpt.config, module)
+    return DistributedDataParallel(gpt.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), module)

@@ -1,0 +1,60 @@
+"""Megatron's AdamW, its learning-rate schedule, and an update that skips non-finite gradients."""
+
+import math
+from typing import Any
+
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+
+from megafp4.train.schema import OptimizerConfig
+
+
+def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
+    settings = megatron_optimizer.OptimizerConfig(
+        optimizer="adam",
+        lr=config.lr,
+        adam_beta1=config.beta1,
+        adam_beta2=config.beta2,
+        adam_eps=config.eps,
+        weight_decay=config.weight_decay,
+        clip_grad=config.max_grad_norm,
+        bf16=model.config.bf16,
+        params_dtype=model.config.params_dtype,
+    )
+    return megatron_optimizer.get_megatron_optimizer(settings, [model])
+
+
+def describe_optimizer(optimizer: Any) -> str:
+    """Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first."""
+    adam = type(optimizer.chained_optimizers[0].optimizer)
+    return f"{adam.__name__} from {adam.__module__.partition('.')[0]}"
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Linear warm-up, then cosine decay. Steps count from 1."""
+    warmup_steps = round(config.warmup_share * steps)
+    if step <= warmup_steps:
+        return config.lr * step / warmup_steps
+    cosine = (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
+    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * cosine)
+
+
+def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: float) -> tuple[float, bool]:
+    """Clip the gradients and step. Returns their norm, and whether the step was made.
+
+    Megatron's own `step` looks for non-finite gradients under float16 only. The norm and the loss are the same on
+    all ranks, so all skip together.
+    """
+    optimizer.prepare_grads()
+    grad_norm = float(optimizer.get_grad_norm())
+    if not (math.isfinite(grad_norm) and math.isfinite(loss)):
+        return grad_norm, False
+    if config.max_grad_norm:
+        for part in optimizer.chained_optimizers:
+            clip_grad_by_total_norm_fp32(part.get_parameters(), config.max_grad_norm, grad_norm)
+    # All are set on every step, because loading a checkpoint brings back the values that it was saved with.
+    for group in optimizer.param_groups:
+        weight_decay = config.weight_decay * group["wd_mult"]  # Megatron exempts norms
+        group.update(lr=lr, weight_decay=weight_decay, betas=(config.beta1, config.beta2), eps=config.eps)
+    optimizer.step_with_ready_grads()
+    return grad_norm, True

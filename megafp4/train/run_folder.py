@@ -1,0 +1,77 @@
+"""A run's folder: who may use it, and what is written there besides checkpoints. Rank 0 alone does this."""
+
+import contextlib
+import dataclasses
+import fcntl
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink
+from megafp4.train.schema import Config
+
+
+@contextlib.contextmanager
+def claim(folder: Path, config: Config) -> Iterator[None]:
+    """Hold `folder` for this job. One that is in use, or holds another model's run, is refused and left as it is."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise ValueError(f"run.dir: cannot write to {folder} ({error.strerror})") from None
+    with lock:
+        try:
+            # The system drops this lock with the process, so a killed job leaves none behind.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"{folder} is in use by another job: stop that one, or choose another run.dir") from None
+        if changes := [change for change in changed_settings(folder, config) if change.startswith("model.")]:
+            raise ValueError(f"{folder} holds a run of another model ({changes[0]}): choose another run.dir")
+        yield
+
+
+def changed_settings(folder: Path, config: Config) -> list[str]:
+    """How `config` differs from the one that the folder was last run with."""
+    path = folder / "config.yaml"
+    if not path.exists():
+        return []
+    before, now = _flatten(OmegaConf.to_container(OmegaConf.load(path))), _flatten(dataclasses.asdict(config))
+    return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
+
+
+@contextlib.contextmanager
+def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list[Sink]]:
+    """Record the settings and open the logs, dropping the rows that came after the checkpoint."""
+    settings = dataclasses.asdict(config)
+    _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))
+    run_id_path = folder / "wandb_run_id"
+    if not run_id_path.exists():
+        _write_atomically(run_id_path, uuid.uuid4().hex[:12])
+    with (
+        JsonLinesSink(folder / "metrics.jsonl", keep_through_step=resumed_step) as json_lines,
+        WandbSink(
+            folder,
+            mode=config.wandb.mode,
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            name=folder.resolve().name,
+            run_id=run_id_path.read_text().strip(),
+            config=settings,
+        ) as wandb,
+    ):
+        yield [json_lines, wandb]
+
+
+def _flatten(value: Any, key: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {key.removeprefix("."): value}
+    return {path: leaf for name, child in value.items() for path, leaf in _flatten(child, f"{key}.{name}").items()}
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,54 @@
+"""Runs one global batch through Megatron's pipeline schedule."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+import megafp4 as mf
+from megafp4.train.layout import Layout
+
+
+def run_batch(model: Any, batch: torch.Tensor, layout: Layout, step: int, backward: bool) -> float:
+    """The mean loss of `batch`, on every rank. With `backward`, the model's gradient buffers get its gradient.
+
+    Every rank passes the whole batch, [sequences, length + 1], and takes its own microbatches from it.
+    """
+    microbatches = list(enumerate(batch.split(layout.micro_batch_size)))
+    own_microbatches = microbatches[parallel_state.get_data_parallel_rank() :: layout.dp]
+
+    def forward(remaining: Iterator[tuple[int, torch.Tensor]], stage: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+        # The index in the whole batch keys the rounding noise, so data-parallel ranks draw different noise.
+        index, tokens = next(remaining)
+        with mf.step(step, microbatch=index) as position:
+            output = stage(tokens[:, :-1].contiguous(), None, None, labels=tokens[:, 1:].contiguous())
+            position.follow(output)
+        return output, _mean_loss
+
+    if backward:
+        model.zero_grad_buffer()
+    with torch.set_grad_enabled(backward):
+        losses = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(own_microbatches),
+            model=[model],
+            num_microbatches=layout.microbatches,
+            seq_length=batch.shape[1] - 1,
+            micro_batch_size=layout.micro_batch_size,
+            forward_only=not backward,
+        )
+
+    # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
+    total = torch.zeros((), dtype=torch.float64, device=batch.device)
+    if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
+        total += torch.stack(losses).double().sum()
+    dist.all_reduce(total)
+    return total.item() / len(microbatches)
+
+
+def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    loss = token_losses.float().mean()
+    return loss, loss.detach().clone()  # the schedule scales the first in place

@@ -1,0 +1,125 @@
+"""The trainer as a user runs it."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+from wandb.proto.wandb_internal_pb2 import Record
+
+SMALL = ["model.num_layers=2", "data.sequence_length=32", "validation.batches=2"]
+ONE_RANK = [sys.executable, "-m", "megafp4.train"]
+LAUNCHER = [sys.executable, "-m", "megafp4.train.launch"]
+
+
+@pytest.fixture(autouse=True)
+def cpu_without_wandb_login(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", str(tmp_path / "no netrc"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def run(*command):
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900)
+
+
+def succeed(*command):
+    result = run(*command)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def read_rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_wandb_history(path):
+    """The rows in a .wandb file: a LevelDB log of protobuf records, in blocks of 32 KiB after a 7-byte header."""
+    data, position, payload, rows = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if 0 < (left_in_block := -position % 32768) < 7:
+            position += left_in_block
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        payload += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or the last piece of one
+            if items := Record.FromString(payload).history.item:
+                rows.append({item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items})
+            payload = b""
+    return rows
+
+
+def test_default_launch_learns_and_logs_statistics_to_offline_wandb(tmp_path):
+    folder = tmp_path / "my run (é)"
+    output = succeed(*LAUNCHER, *SMALL, "train.steps=20", f"run.dir={folder}")
+    for expected in ("tiny_moe", "4over6", "tp=2", "tokens/s", "backend        cpu", "wandb (offline)"):
+        assert expected in output
+    assert "decoder.layers.{0-1}.mlp.experts.linear_fc1" in output.partition("high precision")[0]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["parallel"]["tp"] == 2
+
+    rows = read_rows(folder)
+    assert [row["step"] for row in rows] == list(range(1, 21))
+    assert rows[-1]["val_loss"] < 0.7 * rows[0]["loss"]
+    key = "stats/decoder.layers.1.mlp.experts.linear_fc2/gradient/underflows%"
+    assert [row["step"] for row in rows if key in row] == [10, 20]
+    assert 0 < rows[9][key] < 100
+
+    (wandb_file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    for logged, row in zip(read_wandb_history(wandb_file), rows, strict=True):
+        assert logged["_step"] == row.pop("step")
+        assert {key: value for key, value in logged.items() if not key.startswith("_")} == row
+
+
+def test_a_killed_run_resumes_with_the_same_losses(tmp_path):
+    corpus = tmp_path / "corpus.jsonl"
+    corpus.write_text("".join(json.dumps({"text": f"{n} squared is {n * n}."}) + "\n" for n in range(500)))
+    command = [*LAUNCHER, *SMALL, f"data.path={corpus}", "train.steps=24", "checkpoint.every=4", "checkpoint.keep=2"]
+    straight, killed = tmp_path / "straight", tmp_path / "killed"
+    succeed(*command, f"run.dir={straight}")
+    metrics = killed / "metrics.jsonl"
+    with subprocess.Popen([*command, f"run.dir={killed}"], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 8):
+            time.sleep(0.005)
+        process.kill()  # row 8 is written just before its checkpoint, so this tends to land in mid-save
+    assert metrics.read_text().count("\n") < 24
+    assert "resumed from" in succeed(*command, f"run.dir={killed}")
+
+    for row, expected in zip(read_rows(killed), read_rows(straight), strict=True):
+        assert row | {"tokens_per_second": 0} == expected | {"tokens_per_second": 0}
+    assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step_00000020", "step_00000024"]
+    assert len({path.name for path in killed.glob("wandb/offline-run-*/*.wandb")}) == 1
+
+
+@pytest.mark.slow
+def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
+    command = [*ONE_RANK, *SMALL, "model=tiny_dense", "train.steps=2", f"run.dir={tmp_path}"]
+    succeed(*command)
+    rows = read_rows(tmp_path)
+    assert "has reached step 2" in succeed(*command)
+    assert read_rows(tmp_path) == rows
+    succeed(*command, "train.steps=3")
+    assert read_rows(tmp_path)[:-1] == rows
+
+
+def test_bad_settings_give_one_line_and_no_run_folder(tmp_path):
+    result = run(*LAUNCHER, "model.ffn_hidden_size=144", f"run.dir={tmp_path / 'run'}")
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: model.ffn_hidden_size is 144") and "128 or 160" in line
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_default_run_ends_within_five_percent_of_high_precision(tmp_path):
+    losses = {}
+    for recipe in ("none", "4over6"):
+        succeed(*LAUNCHER, f"recipe={recipe}", f"run.dir={tmp_path / recipe}")
+        losses[recipe] = read_rows(tmp_path / recipe)[-1]["val_loss"]
+    assert losses["none"] < 2.3
+    assert losses["4over6"] == pytest.approx(losses["none"], rel=0.05)

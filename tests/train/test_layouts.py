@@ -1,0 +1,159 @@
+"""Whole training steps in each parallel layout, against one rank."""
+
+import json
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from ranks import run_ranks
+
+from megafp4.recipe import recipe_from_dict
+from megafp4.stats.sinks import JsonLinesSink
+from megafp4.train.checkpoint import list_checkpoints
+from megafp4.train.config import load_config
+from megafp4.train.distributed import start_model_parallel
+from megafp4.train.layout import plan_layout
+from megafp4.train.loop import Trainer
+
+SMALL = "model.num_layers=2 data.sequence_length=32 train.steps=4 validation.batches=2 checkpoint.every=2 stats.every=2"
+
+
+def make_trainer(folder, overrides):
+    config = load_config([*SMALL.split(), *overrides.split(), f"run.dir={folder}"])
+    recipe = recipe_from_dict(config.recipe)
+    layout = plan_layout(config, dist.get_world_size(), recipe.enabled)
+    parallel_state.destroy_model_parallel()
+    start_model_parallel(layout, torch.device("cpu"), config.train.seed, timedelta(minutes=2))
+    return Trainer(config, recipe, layout, torch.device("cpu"))
+
+
+def run(trainer):
+    trainer.resume()
+    if dist.get_rank() == 0:
+        with JsonLinesSink(trainer.folder / "metrics.jsonl") as sink:
+            trainer.run([sink])
+    else:
+        trainer.run([])
+
+
+def train_each(runs):
+    for folder, overrides in runs:
+        run(make_trainer(folder, overrides))
+
+
+def read_rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss"), first_step=1):
+    rows, expected_rows = read_rows(folder), read_rows(expected_folder)[first_step - 1 :]
+    assert [row["step"] for row in rows] == list(range(first_step, 5))
+    for row, expected in zip(rows, expected_rows, strict=True):
+        for key in expected.keys() & keys:
+            assert row[key] == pytest.approx(expected[key], rel=tolerance, abs=0), (folder.name, row["step"], key)
+
+
+def branch_at_step_2(source, folder):
+    (folder / "checkpoints").mkdir(parents=True)
+    (folder / "checkpoints/step_00000002").symlink_to(source / "checkpoints/step_00000002")
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    root = tmp_path_factory.mktemp("one_rank")
+    runs = {
+        "moe": "recipe=none",
+        "dense": "recipe=none model=tiny_dense",
+        "nvfp4": "recipe=4over6",
+        "bfloat16": "recipe=4over6 train.dtype=bfloat16",
+    }
+    run_ranks(1, train_each, [(root / name, overrides) for name, overrides in runs.items()])
+    return root
+
+
+def test_two_rank_layouts_train_and_resume_like_one_rank(one_rank, tmp_path):
+    runs = {
+        "tp": ("moe", "parallel.tp=2"),
+        "pp": ("moe", "parallel.pp=2"),
+        "ep": ("moe", "parallel.ep=2"),
+        "dp": ("moe", "train.micro_batch_size=2"),
+        "whole_experts": ("moe", "parallel.tp=2 parallel.expert_tp=1"),
+        "no_sequence_parallel": ("dense", "model=tiny_dense parallel.tp=2 parallel.sequence_parallel=false"),
+    }
+    resumed = {"resumed_tp": "parallel.tp=2", "resumed_ep": "parallel.ep=2", "resumed_pp": "parallel.pp=2"}
+    for name in resumed:
+        branch_at_step_2(one_rank / "moe", tmp_path / name)
+    all_runs = {name: overrides for name, (_, overrides) in runs.items()} | resumed
+    run_ranks(2, train_each, [(tmp_path / name, f"recipe=none {overrides}") for name, overrides in all_runs.items()])
+    for name, (baseline, _) in runs.items():
+        assert_same_run(tmp_path / name, one_rank / baseline, 1e-4)
+    for name in resumed:
+        assert_same_run(tmp_path / name, one_rank / "moe", 1e-4, first_step=3)
+
+    for name in ("tp", "ep", "pp"):
+        branch_at_step_2(tmp_path / name, tmp_path / f"from_{name}")
+    run_ranks(1, train_each, [(tmp_path / f"from_{name}", "recipe=none") for name in ("tp", "ep", "pp")])
+    for name in ("tp", "ep", "pp"):
+        assert_same_run(tmp_path / f"from_{name}", one_rank / "moe", 1e-4, first_step=3)
+
+
+def test_nvfp4_layouts_stay_close_to_one_rank(one_rank, tmp_path):
+    runs = {"tp": "parallel.tp=2", "pp": "parallel.pp=2", "ep": "parallel.ep=2"}
+    runs["bfloat16"] = "parallel.tp=2 train.dtype=bfloat16"
+    run_ranks(2, train_each, [(tmp_path / name, f"recipe=4over6 {overrides}") for name, overrides in runs.items()])
+    expected = read_rows(one_rank / "nvfp4")[1]
+    statistics = {key: value for key, value in expected.items() if key.startswith("stats/")}
+    assert len(statistics) == 2 * 4 * 3 * 2
+    for name in runs:
+        assert_same_run(tmp_path / name, one_rank / "nvfp4", 1e-2, keys=("loss", "val_loss"))
+        row = read_rows(tmp_path / name)[1]
+        assert {key for key in row if key.startswith("stats/")} == statistics.keys()
+        for key in statistics:
+            if "/weight/" in key:
+                assert row[key] == pytest.approx(expected[key], rel=0.1), (name, key)
+    assert read_rows(one_rank / "nvfp4")[0]["loss"] != read_rows(one_rank / "moe")[0]["loss"]
+
+
+@pytest.mark.slow
+def test_four_rank_layouts_train_like_one_rank(one_rank, tmp_path):
+    layouts = ["tp=4", "ep=4", "tp=2 pp=2", "tp=2 ep=2", "pp=2 ep=2", "tp=2 dp=2", "tp=2 ep=4 expert_tp=1"]
+    runs = [
+        (tmp_path / layout, " ".join(["recipe=none", *(f"parallel.{size}" for size in layout.split())]))
+        for layout in layouts
+    ]
+    run_ranks(4, train_each, runs)
+    for folder, _ in runs:
+        assert_same_run(folder, one_rank / "moe", 1e-4)
+
+
+def test_bfloat16_resumes_exactly_and_neither_validation_nor_statistics_change_a_run(one_rank, tmp_path):
+    branch_at_step_2(one_rank / "bfloat16", tmp_path / "resumed")
+    runs = [(tmp_path / "resumed", "train.dtype=bfloat16"), (tmp_path / "watched", "validation.every=1 stats.every=0")]
+    run_ranks(1, train_each, runs)
+    assert_same_run(tmp_path / "resumed", one_rank / "bfloat16", 0, first_step=3)
+    assert_same_run(tmp_path / "watched", one_rank / "nvfp4", 0)
+
+
+def check_non_finite_steps(folder):
+    trainer = make_trainer(folder / "once", "parallel.pp=2")
+    before = [parameter.clone() for parameter in trainer.gpt.parameters()]
+    layer = trainer.gpt.decoder.layers[0].input_layernorm
+    poison = layer.weight.register_hook(lambda gradient: gradient * (torch.nan if dist.get_rank() == 0 else 1))
+    assert trainer.train_step(1)["skipped"]
+    assert all(map(torch.equal, before, trainer.gpt.parameters()))
+    poison.remove()
+    assert "skipped" not in trainer.train_step(2)
+    assert not all(map(torch.equal, before, trainer.gpt.parameters()))
+
+    trainer = make_trainer(folder / "always", "parallel.tp=2 train.max_skipped_steps=3")
+    trainer.gpt.decoder.layers[1].self_attention.linear_qkv.weight.data[0, 0] = torch.inf
+    with pytest.raises(FloatingPointError, match="3 steps in a row"):
+        run(trainer)
+
+
+def test_non_finite_steps_are_skipped_on_all_ranks_and_a_run_of_them_stops(tmp_path):
+    run_ranks(2, check_non_finite_steps, tmp_path)
+    assert [(row["loss"], row["skipped"]) for row in read_rows(tmp_path / "always")] == [(None, True)] * 3
+    assert list_checkpoints(tmp_path / "always/checkpoints") == []

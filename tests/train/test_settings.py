@@ -1,0 +1,112 @@
+"""Settings, layouts and run folders that are refused, and the layouts that the launcher chooses."""
+
+import pytest
+
+from megafp4.train import run_folder
+from megafp4.train.config import load_config, run_directory
+from megafp4.train.launch import plan_launch
+from megafp4.train.layout import plan_layout
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=3", "unknown setting train.stepz"),
+        ("+train.stepz=3", "train.stepz"),
+        ("recipe.nmae=x", "unknown setting recipe.nmae"),
+        ("train.steps=many", "train.steps"),
+        ("train.steps=0", "train.steps must be above 0"),
+        ("train.steps", "write key=value"),
+        ("optimizer.lr=nan", "optimizer.lr must be above 0"),
+        ("train.dtype=float16", "float32 or bfloat16"),
+        ("recipe=fourover6", "choose from .*4over6"),
+        ("model=huge", "choose from .*tiny_dense, tiny_moe"),
+    ],
+)
+def test_bad_setting_is_refused_in_one_line(override, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load_config([override])
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("path", ["a b/c.txt", "données (1), l'été.jsonl", "2024", "x=y/[z].txt"])
+def test_paths_need_no_hydra_quoting(path):
+    assert load_config([f"data.path={path}"]).data.path == path
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "message"),
+    [
+        ("parallel.tp=2", 1, "needs a multiple of 2 ranks, and the job has 1"),
+        ("parallel.tp=2 parallel.ep=2", 2, "needs a multiple of 4 ranks"),
+        ("parallel.dp=2", 4, "needs 2 ranks"),
+        ("parallel.dp=1 parallel.ep=2", 1, "raise parallel.dp"),
+        ("parallel.tp=3", 3, r"num_query_groups is 4 .* parallel.tp to one of \[1, 2, 4\]"),
+        ("parallel.pp=3", 3, r"num_layers is 4 .* use 3 or 6"),
+        ("parallel.ep=3", 3, "num_experts is 4"),
+        ("model=tiny_dense parallel.ep=2", 2, "tiny_dense has none"),
+        ("parallel.sequence_parallel=true", 1, "needs parallel.tp above 1"),
+        ("parallel.tp=2 parallel.sequence_parallel=false", 2, "only with parallel.sequence_parallel"),
+        ("model.top_k=5", 1, "top_k must be from 1 to"),
+        ("train.global_batch_size=6", 4, "use 4 or 8"),
+    ],
+)
+def test_layout_that_does_not_fit_is_refused(overrides, ranks, message):
+    with pytest.raises(ValueError, match=message):
+        plan_layout(load_config(overrides.split()), ranks, nvfp4=False)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.hidden_size=120", "use 112 or 128"),
+        ("model.ffn_hidden_size=48", r"use 32 or 64, or set parallel.tp to one of \[1\]"),
+        ("model.head_dim=6", "head_dim is 48 but must be a multiple of 32"),
+        ("data.sequence_length=20 train.micro_batch_size=2", "use 16 or 32"),
+    ],
+)
+def test_shards_that_cut_a_block_are_refused_in_nvfp4_only(overrides, message):
+    config = load_config(["parallel.tp=2", *overrides.split()])
+    assert plan_layout(config, 2, nvfp4=False).tp == 2
+    with pytest.raises(ValueError, match=message):
+        plan_layout(config, 2, nvfp4=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "ranks", "tp"),
+    [
+        ("", 0, 2, 2),
+        ("", 1, 1, 1),
+        ("", 8, 2, 2),
+        ("parallel.tp=1", 0, 1, 1),
+        ("parallel.ep=2", 2, 2, 1),
+        ("parallel.tp=2 parallel.pp=2", 0, 4, 2),
+        ("parallel.tp=2 parallel.dp=4", 8, 8, 2),
+    ],
+)
+def test_launcher_starts_the_ranks_that_the_layout_needs(overrides, gpus, ranks, tp):
+    planned_ranks, planned_overrides = plan_launch(overrides.split(), gpus)
+    assert (planned_ranks, load_config(planned_overrides).parallel.tp) == (ranks, tp)
+
+
+def test_launcher_refuses_more_ranks_than_gpus():
+    with pytest.raises(ValueError, match="needs 2 GPUs"):
+        plan_launch(["parallel.tp=2"], gpus=1)
+
+
+def test_default_folder_follows_the_settings():
+    first, again, other = (run_directory(load_config([f"train.seed={seed}"])) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_folder_in_use_or_of_another_model_is_refused_and_unharmed(tmp_path):
+    config = load_config(["wandb.mode=disabled"])
+    with run_folder.claim(tmp_path, config), run_folder.open_sinks(tmp_path, config, resumed_step=0) as sinks:
+        sinks[0].write({"step": 1, "loss": 2.0})
+        with pytest.raises(ValueError, match="in use by another job"), run_folder.claim(tmp_path, config):
+            pass
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    other = load_config(["model.num_experts=8"])
+    with pytest.raises(ValueError, match="num_experts was 4, now 8"), run_folder.claim(tmp_path, other):
+        pass
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
