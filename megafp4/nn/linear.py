@@ -115,10 +115,10 @@ class _ParallelLinear(_LinearModule):
         super().__init__((), in_features, out_features, bias, core, device=device, dtype=dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        plan, bias = self.core.plan, self.bias
-        if bias is not None and plan.gathers("gradient"):
-            bias = sum_gradient(bias, plan.group)
-        return self.core(x, self.weight, bias)
+        plan = self.core.plan
+        if self.bias is not None and plan.gathers("gradient"):
+            return self.core(x, self.weight, sum_gradient(self.bias, plan.group))
+        return self.core(x, self.weight, self.bias)
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -124,7 +124,8 @@ def _fill_decoded(
 
 
 dequantize = _define(
-    "dequantize(Tensor codes, Tensor scales, Tensor tensor_scale, SymInt cols, ScalarType dtype, str backend) -> Tensor",
+    "dequantize(Tensor codes, Tensor scales, Tensor tensor_scale, SymInt cols, ScalarType dtype, str backend) "
+    "-> Tensor",
     lambda codes, scales, tensor_scale, cols, dtype, backend: codes.new_empty((codes.shape[0], cols), dtype=dtype),
     _fill_decoded,
 )

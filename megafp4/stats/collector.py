@@ -69,7 +69,7 @@ class Collector:
             # Pipeline stages hold different layers, so the names travel with the sums.
             local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
             dist.all_gather_object(by_rank, local, group=group)
-        values = {}
+        values: dict[str, float] = {}
         for layer, tensor in sorted({key for sums in by_rank for key in sums}):
             parts = [sums[layer, tensor] for sums in by_rank if (layer, tensor) in sums]
             total = [sum(column) for column in zip(*parts, strict=True)]
