@@ -32,7 +32,7 @@ def _rank_main(rank, world_size, folder, source, name, args):
 def run_ranks(world_size, function, *args):
     """Call a module-level `function(*args)` on each rank of a new process group. Returns each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "megafp4"])
+    context.set_forkserver_preload(["torch", "megafp4", "megatron.core"])
     with tempfile.TemporaryDirectory() as folder:
         job = (world_size, folder, inspect.getsourcefile(function), function.__name__, args)
         processes = [context.Process(target=_rank_main, args=(rank, *job)) for rank in range(world_size)]
