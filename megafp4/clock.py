@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -71,35 +73,12 @@ def _whole_number(name: str, value: int) -> int:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
 
 
-class Step:
-    """The context that `step` returns."""
-
-    def __init__(self, position: Position) -> None:
-        self.position = position
-        self._outer: list[Position | None] = []
-
-    def __enter__(self) -> Step:
-        self._outer.append(state.position)
-        _move_to(self.position)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _move_to(self._outer.pop())
-
-    def follow(self, output: torch.Tensor) -> None:
-        """Run the backward pass from `output` at this position too, however much later it starts.
-
-        Pipelines need this to recompute activations, since other microbatches run in between.
-        """
-
-        def reenter(_gradient: torch.Tensor) -> None:
-            self.__enter__()
-            torch.autograd.Variable._execution_engine.queue_callback(self.__exit__)
-
-        if output.requires_grad:
-            output.register_hook(reenter)
-
-
-def step(step: int, microbatch: int = 0) -> Step:
+@contextlib.contextmanager
+def step(step: int, microbatch: int = 0) -> Iterator[None]:
     """Key the noise and time the statistics, and promise that weights do not change while `step` stays the same."""
-    return Step(Position(state.seed, _whole_number("step", step), _whole_number("microbatch", microbatch)))
+    outer = state.position
+    _move_to(Position(state.seed, _whole_number("step", step), _whole_number("microbatch", microbatch)))
+    try:
+        yield
+    finally:
+        _move_to(outer)

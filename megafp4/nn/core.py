@@ -11,6 +11,7 @@ from megafp4 import clock
 from megafp4.backends import backend_name
 from megafp4.format import RowGroups
 from megafp4.nn.function import Call, LinearFunction, QuantizedWeight
+from megafp4.nn.history import History
 from megafp4.nn.noise import PassCounter, capturing
 from megafp4.nn.operands import Quantizer
 from megafp4.nn.plan import Plan
@@ -50,17 +51,11 @@ class LinearCore:
         self.plan = plan
         self.fuse_main_grad = fuse_main_grad
         self._passes = PassCounter()
-        self._latest_position: clock.Position | None = None
+        self._history = History()
         self._step_weight: tuple[tuple[Any, ...], QuantizedWeight] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_step_weight": None}
-
-    def _position(self) -> clock.Position | None:
-        # A recompute may run after its `mf.step` block has ended.
-        if clock.state.position is not None or not clock.in_backward():
-            self._latest_position = clock.state.position
-        return self._latest_position
+        return {**self.__dict__, "_step_weight": None, "_history": History()}
 
     def _weight_of_step(
         self, position: clock.Position | None, weight: torch.Tensor, quantizer: Quantizer
@@ -116,13 +111,14 @@ class LinearCore:
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else x.dtype
 
-        position = self._position()
+        forward_pass = self._history.begin()
+        position = forward_pass.position
         quantizer = Quantizer(self.name, self.recipe, plan, backend)
         call = Call(
             quantizer,
             Products(tokens, weights, out_features, in_features, dtype, backend),
             local_tokens,
-            position,
+            forward_pass,
             self._passes,
             self._weight_of_step(position, weight, quantizer),
             collector_at(position),
@@ -131,7 +127,9 @@ class LinearCore:
         )
         out = LinearFunction.apply(matrix, weight, call)
         if bias is not None:
-            out = out + (bias if m_splits is None else bias[group_of_rows(tokens, padded=False)]).to(dtype)
+            # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
+            rows = bias if m_splits is None else bias.float().index_select(0, group_of_rows(tokens, padded=False))
+            out = out + rows.to(dtype)
         leading = list(x.shape[:-1])
         if plan.gathers("input"):
             leading[0] *= plan.ranks

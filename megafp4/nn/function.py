@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megafp4 import clock
 from megafp4.format import Packed, RowGroups
+from megafp4.nn.history import ForwardPass
 from megafp4.nn.noise import Draw, PassCounter, draws_at
 from megafp4.nn.operands import Quantizer, Source
 from megafp4.nn.plan import Plan
@@ -38,7 +39,7 @@ class Call:
     quantizer: Quantizer
     products: Products
     local_tokens: RowGroups
-    position: clock.Position | None
+    forward_pass: ForwardPass
     passes: PassCounter
     step_weight: QuantizedWeight | None
     collector: Collector | None
@@ -62,17 +63,21 @@ def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
     random = [bool(spec and spec.random) for spec in (recipe.input, recipe.weight, recipe.input_t, recipe.weight_t)]
     if not any(random):
         return Draw(), Draw()
-    if call.position is not None:
-        return draws_at(call.position, device)
-    draw = call.passes.forward(device, changes_output=any(random[:2]))
-    return draw, draw
+    this = call.forward_pass
+    if this.position is not None:
+        return draws_at(this.position, device)
+    if not any(random[:2]):
+        draw = call.passes.upcoming_backward(device)
+        return draw, draw
+    this.draw = this.draw or call.passes.forward(device)
+    return this.draw, this.draw
 
 
 def _backward_draw(call: Call, source: Source) -> Draw:
     if not any(spec and spec.random for spec in source.specs):
         return Draw()
-    device = source.matrix.device
-    return call.passes.backward(device) if call.position is None else draws_at(call.position, device)[1]
+    device, position = source.matrix.device, call.forward_pass.position
+    return call.passes.backward(device) if position is None else draws_at(position, device)[1]
 
 
 def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor) -> Operand:
@@ -114,6 +119,9 @@ class LinearFunction(torch.autograd.Function):
         weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, recipe.weight_t))
         known = call.step_weight or QuantizedWeight()
 
+        quantizer.check_tokens("input", inputs.groups.rows, inputs.specs)
+        gradient_specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
+        quantizer.check_tokens("gradient", len(x) // quantizer.plan.ranks, gradient_specs)
         quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
         x_operands = quantizer.encode(inputs, input_draw)
         all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
@@ -129,7 +137,7 @@ class LinearFunction(torch.autograd.Function):
         right = _or_plain(known.rowwise, weights.matrix)
         out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
 
-        ctx.call, ctx.input_dtype = call, x.dtype
+        ctx.call, ctx.input_dtype, ctx.gradient_specs = call, x.dtype, gradient_specs
         ctx.known = call.step_weight or dataclasses.replace(known, rowwise=None)
         # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
         ctx.weight_owner = weight if call.fuse_main_grad else None
@@ -140,12 +148,11 @@ class LinearFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
         call: Call = ctx.call
-        quantizer, recipe = call.quantizer, call.quantizer.recipe
+        quantizer, specs = call.quantizer, ctx.gradient_specs
         needs_dx, needs_dw = ctx.needs_input_grad[:2]
         weight, *saved = ctx.saved_tensors
         dy = dy.contiguous()
         groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
-        specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
         gradients = Source("gradient", dy, groups, specs)
 
         quantizer.measure([gradients])

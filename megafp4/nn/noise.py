@@ -69,13 +69,11 @@ class PassCounter:
             count += 1
         return Draw(clock.hash64(clock.state.seed, "passes", direction), count.clone())
 
-    def forward(self, device: torch.device, changes_output: bool) -> Draw:
-        """Noise that only the backward pass sees follows the backward count, which an evaluation does not move.
+    def forward(self, device: torch.device) -> Draw:
+        return self._draw(0, device, advance=True)
 
-        A recompute repeats the latest draw.
-        """
-        if changes_output:
-            return self._draw(0, device, advance=not clock.in_backward())
+    def upcoming_backward(self, device: torch.device) -> Draw:
+        """For noise that only the backward pass sees. An evaluation or a recompute does not move it."""
         return self._draw(1, device, advance=False)
 
     def backward(self, device: torch.device) -> Draw:

@@ -52,17 +52,15 @@ class Quantizer:
         """Fill in the sources' amaxes, with at most one collective."""
         shared = []
         for source in sources:
-            self._check_tokens(source)
             source.amaxes = passes.measure(source.matrix, source.groups, source.specs, self.backend)
             for transposed, (spec, amax) in enumerate(zip(source.specs, source.amaxes, strict=True)):
                 if spec is not None and amax is not None and self._shares_amax(source.role, spec, bool(transposed)):
                     shared.append(amax)
         reduce_amaxes(shared, self.plan.group)
 
-    def _check_tokens(self, source: Source) -> None:
-        rowwise, transposed = source.specs
-        tokens = source.groups.rows
-        if tokens % BLOCK and self.plan.gathers(source.role) and (transposed or (rowwise and rowwise.tiled)):
+    def check_tokens(self, role: Role, tokens: int, specs: Layouts[QuantSpec]) -> None:
+        rowwise, transposed = specs
+        if tokens % BLOCK and self.plan.gathers(role) and (transposed or (rowwise and rowwise.tiled)):
             raise ValueError(
                 f"{self.name}: sequence parallelism with {tokens} tokens on each rank would cut a block of {BLOCK}: "
                 f"use a multiple of {BLOCK * self.plan.ranks} tokens in all"

@@ -9,7 +9,7 @@ from megafp4.ops import library
 from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 from megafp4.ops.passes import encode, measure
-from megafp4.parallel import Group, reduce_amaxes
+from megafp4.parallel import Group, reduce_amaxes, sizes_agree
 
 
 def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, int], x: torch.Tensor) -> torch.Tensor:
@@ -17,7 +17,7 @@ def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, i
         raise ValueError("amax has no meaning with tensor_scale='none'")
     if not isinstance(amax, torch.Tensor | int | float):
         raise TypeError(f"amax must be a number or a tensor, got {type(amax).__name__}")
-    amax = torch.as_tensor(amax, dtype=torch.float32).detach()
+    amax = torch.as_tensor(amax, dtype=torch.float32, device=getattr(amax, "device", "cpu")).detach()
     if amax.numel() not in (1, shape[1]):
         raise ValueError(f"amax must have {shape[1]} element(s), one for each tensor scale, got {amax.numel()}")
     if amax.device.type == "cpu" and (amax < 0).any():
@@ -42,6 +42,8 @@ def _quantize(
     else:
         found = _given_amax(amax, spec, library.scale_shape(spec, groups, x.shape[1], transpose), x)
     if found is not None:
+        if spec.tensor_scale == "row" and not sizes_agree(found.numel(), group, x.device):
+            raise ValueError("with tensor_scale='row', every rank of group must hold a part of the same rows")
         reduce_amaxes([found], group)
     packed = encode(x, groups, specs, (found, found), (key, key))[transpose]
     assert packed is not None

@@ -10,6 +10,7 @@ from megafp4.parallel.collectives import (
     reduce_amaxes,
     reduce_scatter_rows,
     size_of,
+    sizes_agree,
 )
 from megafp4.parallel.differentiable import all_to_all, sum_gradient
 
@@ -24,5 +25,6 @@ __all__ = [
     "reduce_amaxes",
     "reduce_scatter_rows",
     "size_of",
+    "sizes_agree",
     "sum_gradient",
 ]

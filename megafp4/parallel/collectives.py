@@ -56,6 +56,15 @@ def reduce_amaxes(amaxes: Sequence[torch.Tensor], group: Group) -> None:
             amax.view(-1).copy_(reduced)
 
 
+def sizes_agree(size: int, group: Group, device: torch.device) -> bool:
+    """Whether every rank passed the same size. It waits for the device."""
+    if size_of(group) == 1:
+        return True
+    extremes = torch.tensor([size, -size], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    return int(extremes.sum()) == 0
+
+
 def all_reduce(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
     """The sum over the group, in place."""
     return Pending(lambda: x, dist.all_reduce(x, group=group, async_op=True))
@@ -76,7 +85,7 @@ def gather_packed(shard: Packed, group: Group, transposed: bool, per_row: bool) 
     ranks = size_of(group)
     parts = [shard.codes, shard.scales]
     # Otherwise the ranks reduced their amax, and already agree on the tensor scale.
-    gather_tensor_scale = per_row and not transposed
+    gather_tensor_scale = per_row and not transposed and len(shard.codes) > 0
     if gather_tensor_scale:
         parts.append(shard.tensor_scale.view(torch.uint8))
     gathered = all_gather_rows(torch.cat([part.view(1, part.numel()) for part in parts], dim=1), group)

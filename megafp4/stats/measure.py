@@ -19,11 +19,18 @@ def error_sums(
 ) -> torch.Tensor:
     """float64 [elements, underflows, squared error] of an operand made from the matrix `x`. Padding adds nothing."""
     decoded = decode_blocks(operand, groups, transposed, backend)
-    original = pad_rows(x, groups, backend)
-    original = original.t() if transposed else original
-    original = F.pad(original, (0, decoded.shape[1] - original.shape[1]))
-    original = rotate(original) if hadamard else original.float()
-    underflows = ((decoded == 0) & (original != 0)).sum(dtype=torch.float64)
+
+    def as_operand(matrix: torch.Tensor) -> torch.Tensor:
+        matrix = pad_rows(matrix, groups, backend)
+        matrix = matrix.t() if transposed else matrix
+        return F.pad(matrix, (0, decoded.shape[1] - matrix.shape[1]))
+
+    original = rotate(as_operand(x)) if hadamard else as_operand(x).float()
+    lost = (decoded == 0) & (original != 0)
+    if hadamard:
+        # The rotation spreads values into the padding.
+        lost &= as_operand(torch.ones_like(x, dtype=torch.bool))
+    underflows = lost.sum(dtype=torch.float64)
     squared_error = torch.linalg.vector_norm(decoded - original, dtype=torch.float64).square()
     return torch.stack([torch.full_like(underflows, x.numel()), underflows, squared_error])
 

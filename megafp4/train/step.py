@@ -23,9 +23,8 @@ def run_batch(model: Any, batch: torch.Tensor, layout: Layout, step: int, backwa
     def forward(remaining: Iterator[tuple[int, torch.Tensor]], stage: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
         # The index in the whole batch keys the rounding noise, so data-parallel ranks draw different noise.
         index, tokens = next(remaining)
-        with mf.step(step, microbatch=index) as position:
+        with mf.step(step, microbatch=index):
             output = stage(tokens[:, :-1].contiguous(), None, None, labels=tokens[:, 1:].contiguous())
-            position.follow(output)
         return output, _mean_loss
 
     if backward:

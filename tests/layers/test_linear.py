@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -208,19 +210,29 @@ def test_recompute_repeats_the_noise(recipe, reentrant, stepped):
     assert all_equal(gradients(model), gradients(lambda x: checkpoint(model, x, use_reentrant=reentrant)))
 
 
-def test_pipelined_recompute_follows_its_microbatch():
-    layer, x = mf.nn.Linear(32, 16, recipe=ALL_RANDOM), torch.randn(32, 32, requires_grad=True)
+@pytest.mark.parametrize("recipe", ["nvidia", ALL_RANDOM])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stepped", [False, True])
+def test_pipelined_recompute_finds_its_microbatch(recipe, reentrant, stepped):
+    layer, x = mf.nn.Linear(32, 16, recipe=recipe), torch.randn(32, 32, requires_grad=True)
 
-    def gradients(forward):
+    def gradients(wrap):
+        mf.manual_seed(0)
         layer.zero_grad()
         outputs = []
-        for microbatch in range(2):
-            with mf.step(0, microbatch) as position:
-                outputs.append(forward(x).square().sum())
-                position.follow(outputs[-1])
+        for microbatch in range(3):
+            with mf.step(0, microbatch) if stepped else contextlib.nullcontext():
+                outputs.append(wrap(lambda x: layer(x).tanh(), x).sum())
+            with torch.no_grad():
+                layer(x)
         for output in outputs:
             output.backward()
         return layer.weight.grad
 
-    assert torch.equal(gradients(layer), gradients(lambda x: checkpoint(layer, x, use_reentrant=True)))
-    assert mf.clock.state.position is None
+    assert torch.equal(gradients(lambda f, x: f(x)), gradients(functools.partial(checkpoint, use_reentrant=reentrant)))
+
+
+def test_a_narrow_grouped_bias_gradient_does_not_stall():
+    layer = mf.nn.GroupedLinear(2, 16, 16, bias=True, recipe="nvidia", dtype=torch.bfloat16)
+    layer(torch.randn(1024, 16).bfloat16(), [1000, 24]).sum().backward()
+    assert layer.bias.grad[:, 0].tolist() == [1000, 24]

@@ -23,6 +23,11 @@ def test_a_rotated_operand_is_compared_with_the_rotated_input():
     assert mf.tensor_stats(x, mf.quantize(x, QuantSpec(hadamard=True)))["mse"] == pytest.approx(9.06e-3, rel=0.05)
 
 
+def test_rotated_padding_is_no_underflow():
+    x = torch.tensor([[1e3]] + [[1e-9]] * 3)
+    assert mf.tensor_stats(x, mf.quantize(x, QuantSpec(hadamard=True)))["underflows%"] == 75
+
+
 def direct(parts, spec):
     x, decoded = torch.cat(parts), torch.cat([mf.quantize(part, spec).dequantize() for part in parts])
     return {

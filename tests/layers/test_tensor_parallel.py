@@ -78,6 +78,13 @@ def share_amaxes():
     layer = mf.nn.ColumnParallelLinear(32, 32, recipe="nvidia", tp_group=world, sequence_parallel=True)
     with pytest.raises(ValueError, match="8 tokens on each rank"):
         layer(torch.ones(8, 32))
+    layer = mf.nn.RowParallelLinear(32, 32, recipe=RECIPES[4], tp_group=world, sequence_parallel=True)
+    with pytest.raises(ValueError, match="17 tokens on each rank"):
+        layer(torch.ones(34, 16))
+    layer(torch.ones(0, 16, requires_grad=True)).sum().backward()
+    assert not layer.weight.grad.any()
+    with pytest.raises(ValueError, match="the same rows"):
+        mf.quantize(torch.ones(rank, 16), mf.QuantSpec(tensor_scale="row"), group=world)
 
 
 def test_amaxes_are_shared_and_cut_blocks_refused():

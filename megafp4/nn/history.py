@@ -1,0 +1,42 @@
+"""Telling which earlier call an activation recompute repeats, so that it gets the same noise."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+
+from megafp4 import clock
+from megafp4.nn.noise import Draw
+
+# Far more calls than a pipeline keeps waiting for their backward pass.
+_REMEMBERED_CALLS = 256
+
+
+@dataclass
+class ForwardPass:
+    """`order` is the number that autograd would give its next node. `draw` is set only outside `mf.step`."""
+
+    order: int
+    position: clock.Position | None
+    draw: Draw | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self._passes: deque[ForwardPass] = deque(maxlen=_REMEMBERED_CALLS)
+
+    def begin(self) -> ForwardPass:
+        """A new forward pass; or during a backward pass, the one that is being recomputed."""
+        new = ForwardPass(torch._C._autograd._get_sequence_nr(), clock.state.position)
+        node = torch._C._current_autograd_node()
+        if node is None:
+            self._passes.append(new)
+            return new
+        # A reentrant checkpoint's node is made before the calls that it repeats. Any other kind of recompute is set
+        # off by a node that came after them.
+        order = node._sequence_nr()
+        before = next((earlier for earlier in reversed(self._passes) if earlier.order <= order), None)
+        after = next((later for later in self._passes if later.order > order), None)
+        return (after or before if "Checkpoint" in node.name() else before or after) or new
