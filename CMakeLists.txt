@@ -15,6 +15,7 @@ include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra>")
 
 include(csrc/cpu/build.cmake)
+include(csrc/cuda/build.cmake)
 
 if(NOT SKBUILD_STATE STREQUAL "editable")
   install(DIRECTORY configs DESTINATION megafp4)

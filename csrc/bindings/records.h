@@ -28,7 +28,7 @@ inline void bind_records(py::module_& module) {
   record<Groups, const int64_t*, int, int64_t, int64_t>(module, "Groups");
   record<Axis, uint32_t, uint32_t, uint32_t>(module, "Axis");
   record<Placement, Axis, Axis, uint32_t>(module, "Placement");
-  record<Operand, bool, Spec, float*, uint8_t*, uint8_t*, float*, uint64_t>(module, "Operand");
+  record<Operand, bool, Spec, float*, uint8_t*, uint8_t*, float*, uint8_t*, uint64_t>(module, "Operand");
   record<QuantizeArgs, Matrix, Groups, Operand, Operand, const int64_t*, Placement>(module, "QuantizeArgs");
   record<Strided<uint8_t>, const uint8_t*, int64_t, int64_t>(module, "Bytes");
   record<Strided<float>, const float*, int64_t, int64_t>(module, "Floats");
@@ -36,6 +36,8 @@ inline void bind_records(py::module_& module) {
   record<DequantizeArgs, Packed, Matrix>(module, "DequantizeArgs");
   record<GemmArgs, Packed, Matrix, Packed, Groups, bool, int64_t, int64_t, int64_t, Matrix, bool>(module, "GemmArgs");
   record<PadArgs, const uint8_t*, uint8_t*, int64_t, Groups, bool>(module, "PadArgs");
+  record<OffsetsArgs, const int64_t*, int64_t*, int, int64_t, int64_t, int64_t>(module, "OffsetsArgs");
+  record<SwizzleArgs, Strided<uint8_t>, uint8_t*, int, int64_t, int64_t>(module, "SwizzleArgs");
 }
 
 }  // namespace megafp4::bindings

@@ -4,9 +4,11 @@
 #include <cstdint>
 
 #ifdef __CUDACC__
-#define MEGAFP4_INLINE __host__ __device__ __forceinline__
+#define MEGAFP4_INLINE __device__ __forceinline__
+#define MEGAFP4_HOST_DEVICE __host__ __device__ __forceinline__
 #else
 #define MEGAFP4_INLINE inline __attribute__((always_inline))
+#define MEGAFP4_HOST_DEVICE MEGAFP4_INLINE
 #endif
 
 namespace megafp4 {
@@ -20,6 +22,8 @@ enum class Rule { kMax, kFourOverSix, kSearch };
 enum class Error { kSquared, kAbsolute };
 enum class Rounding { kNearest, kStochastic, kUnbiased };
 enum class Scaling { kTensor, kRow, kNone };
+
+MEGAFP4_HOST_DEVICE constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 struct Spec {
   Rule rule;
@@ -71,6 +75,7 @@ struct Operand {
   uint8_t* codes;
   uint8_t* scales;
   float* tensor_scale;
+  uint8_t* swizzled;  // If not null, a second copy of the scales goes here, in the tensor cores' order.
   uint64_t key;
 };
 
@@ -127,6 +132,24 @@ struct PadArgs {
   int64_t row_bytes;
   Groups groups;
   bool to_padded;
+};
+
+// Fills Groups::offsets. Splits that are negative or do not add up to `rows` make every group empty.
+struct OffsetsArgs {
+  const int64_t* splits;
+  int64_t* offsets;
+  int count;
+  int64_t rows;
+  int64_t capacity;  // Where the last group's padding ends.
+  int64_t align;
+};
+
+struct SwizzleArgs {
+  Strided<uint8_t> scales;
+  uint8_t* out;
+  int count;
+  int64_t rows;
+  int64_t blocks;
 };
 
 }  // namespace megafp4

@@ -38,7 +38,7 @@ struct BlockScale {
 template <class Convert>
 MEGAFP4_INLINE BlockScale block_scale(U32 byte, const TensorScale& tensor) {
   const F32 value = Convert::scale_value(byte);
-  return {byte, value, minimum(1.0f / (value * tensor.decode), splat(FLT_MAX))};
+  return {byte, value, Convert::factor(byte, value, tensor.decode)};
 }
 
 // The variance that random rounding would add, which does not depend on the noise drawn.
@@ -58,6 +58,7 @@ MEGAFP4_INLINE F32 rounding_variance(const F32 (&values)[kBlock], const BlockSca
 template <class Convert, bool kFastMath, Error kError>
 MEGAFP4_INLINE F32 nearest_error(const F32 (&values)[kBlock], const BlockScale& scale, const TensorScale& tensor,
                                  float ceiling) {
+  [[maybe_unused]] const float range = kCodeMax * ceiling;
   F32 sum{};
   MEGAFP4_UNROLL
   for (int i = 0; i < kBlock; i += 2) {
@@ -66,9 +67,14 @@ MEGAFP4_INLINE F32 nearest_error(const F32 (&values)[kBlock], const BlockScale& 
     MEGAFP4_UNROLL
     for (int j = 0; j < 2; ++j) {
       const F32 original = magnitude(values[i + j]);
-      const F32 difference = kFastMath
-                                 ? add_exact_product(codes[j], scale.value, -(original * tensor.encode))
-                                 : Convert::divide(codes[j] * scale.value * tensor.amax, kCodeMax * ceiling) - original;
+      F32 difference;
+      if constexpr (kFastMath) {
+        difference = add_exact_product(codes[j], scale.value, -(original * tensor.encode));
+      } else if constexpr (kError == Error::kSquared) {
+        difference = Convert::divide_before_squaring(codes[j] * scale.value * tensor.amax, range) - original;
+      } else {
+        difference = codes[j] * scale.value * tensor.amax / range - original;
+      }
       sum += kError == Error::kSquared ? difference * difference : magnitude(difference);
     }
   }
@@ -97,8 +103,8 @@ constexpr float kClipTolerance = 1.0f - 0x1p-20f;
 // `error_of(BlockScale)` gives the error of the block, or of the whole tile. The earliest candidate wins a tie.
 template <class Convert, class ErrorOf>
 MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const TensorScale& tensor, ErrorOf error_of) {
-  const F32 ideal = spec.rule == Rule::kMax ? largest * (tensor.encode * (1.0f / kCodeMax))
-                                            : Convert::divide(largest, kCodeMax) * tensor.encode;
+  const F32 ideal =
+      spec.rule == Rule::kMax ? largest * (tensor.encode * (1.0f / kCodeMax)) : largest / kCodeMax * tensor.encode;
   const U32 nearest = Convert::scale_byte(ideal);
   U32 lowest{};
   if (spec.rounding == Rounding::kUnbiased) {

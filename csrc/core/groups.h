@@ -5,9 +5,9 @@
 
 namespace megafp4 {
 
-MEGAFP4_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-MEGAFP4_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-MEGAFP4_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+MEGAFP4_HOST_DEVICE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+MEGAFP4_HOST_DEVICE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+MEGAFP4_HOST_DEVICE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 struct GroupExtent {
   int64_t start;
@@ -22,17 +22,27 @@ MEGAFP4_INLINE GroupExtent group_extent(const Groups& groups, int group) {
 }
 
 // The last group that starts at or before `row`, so empty groups are passed over.
-MEGAFP4_INLINE int find_group(const int64_t* starts, int count, int64_t row) {
+template <class StartOf>
+MEGAFP4_INLINE int last_at_or_before(int count, int64_t row, StartOf start_of) {
   int low = 0, high = count - 1;
   while (low < high) {
     const int middle = (low + high + 1) / 2;
-    if (starts[middle] <= row) {
+    if (start_of(middle) <= row) {
       low = middle;
     } else {
       high = middle - 1;
     }
   }
   return low;
+}
+
+MEGAFP4_INLINE int find_group(const int64_t* starts, int count, int64_t row) {
+  return last_at_or_before(count, row, [=](int group) { return starts[group]; });
+}
+
+// False after splits that only the device saw, and that did not add up.
+MEGAFP4_INLINE bool splits_valid(const Groups& groups) {
+  return !groups.offsets || groups.offsets[groups.count] == groups.rows;
 }
 
 // What lies at a padded row.
@@ -55,7 +65,7 @@ MEGAFP4_INLINE uint32_t global_index(const Axis& axis, uint32_t index) {
 }
 
 // How many amaxes and tensor scales an operand has.
-MEGAFP4_INLINE int64_t scale_count(const QuantizeArgs& args, bool transposed) {
+MEGAFP4_HOST_DEVICE int64_t scale_count(const QuantizeArgs& args, bool transposed) {
   const Operand& operand = transposed ? args.transposed : args.rowwise;
   if (!operand.wanted) return 0;
   if (operand.spec.scaling != Scaling::kRow) return args.groups.count;

@@ -15,6 +15,10 @@
 
 #ifdef __CUDACC__
 #define MEGAFP4_UNROLL _Pragma("unroll")
+#define MEGAFP4_KEEP_ROLLED _Pragma("unroll 1")
+#elif defined(MEGAFP4_EMULATED)
+#define MEGAFP4_UNROLL
+#define MEGAFP4_KEEP_ROLLED
 #else
 #define MEGAFP4_UNROLL _Pragma("GCC unroll 16")
 #endif

@@ -64,6 +64,10 @@ struct SoftwareConvert {
 
   static MEGAFP4_INLINE F32 scale_value(U32 byte) { return e4m3_magnitude(byte); }
 
+  static MEGAFP4_INLINE F32 factor(U32 /*byte*/, F32 scale, F32 tensor_scale) {
+    return minimum(1.0f / (scale * tensor_scale), splat(FLT_MAX));
+  }
+
   // Rounds two magnitudes to the nearest E2M1 values.
   static MEGAFP4_INLINE void round_pair(F32 (&pair)[2]) {
     MEGAFP4_UNROLL
@@ -95,7 +99,7 @@ struct SoftwareConvert {
     }
   }
 
-  static MEGAFP4_INLINE F32 divide(F32 value, float divisor) { return value / divisor; }
+  static MEGAFP4_INLINE F32 divide_before_squaring(F32 value, float range) { return value / range; }
 };
 
 }  // namespace megafp4::MEGAFP4_ISA

@@ -45,8 +45,6 @@ MEGAFP4_INLINE void load_transposed(const uint8_t* source, int64_t stride, U32* 
 #endif
 }
 
-constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-
 // From an element's bits in the low end of each lane.
 template <DType kType>
 MEGAFP4_INLINE F32 element_value(U32 bits) {

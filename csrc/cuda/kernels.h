@@ -1,0 +1,28 @@
+// The CUDA kernels' host entry points. None waits for the device, and each throws if its launch fails.
+#pragma once
+
+#include <cstdint>
+
+#include "core/args.h"
+
+namespace megafp4::cuda {
+
+struct Target {
+  int device;
+  void* stream;
+};
+
+void amax(const QuantizeArgs& args, const Target& target);
+void encode(const QuantizeArgs& args, const Target& target);
+void dequantize(const DequantizeArgs& args, const Target& target);
+void swizzle_scales(const SwizzleArgs& args, const Target& target);
+void pad_rows(const PadArgs& args, const Target& target);
+void group_offsets(const OffsetsArgs& args, const Target& target);
+
+// Packed times packed on bfloat16 tensor cores, and on the FP4 ones of sm_120 and sm_121.
+void gemm_decoding(const GemmArgs& args, const Target& target);
+void gemm_block_scaled(const GemmArgs& args, const Target& target);
+// Floating point times packed, for few rows in each group.
+void gemm_few_rows(const GemmArgs& args, const Target& target);
+
+}  // namespace megafp4::cuda
