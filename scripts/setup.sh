@@ -30,7 +30,7 @@ PYTHON
 }
 
 _install() {
-  local tier=$1 venv=$MEGAFP4_ROOT/.venv packages sources
+  local tier=$1 venv=$MEGAFP4_ROOT/.venv packages sources gpus
   packages=$(_digest pyproject.toml constraints.txt)
   if ! _is_current dev "$packages" && ! _is_current "$tier" "$packages"; then
     echo "Installing dependencies into $venv" >&2
@@ -38,12 +38,16 @@ _install() {
     _logged python -m pip install -c "$MEGAFP4_ROOT/constraints.txt" -r "$venv/requirements.txt"
     _mark_current "$tier" "$packages"
   fi
-  sources=$(_digest pyproject.toml CMakeLists.txt csrc)
-  if ! _is_current build "$sources"; then
+  # Training needs only this machine's GPUs. The tests build every architecture, and the emulator.
+  local archs=${MEGAFP4_CUDA_ARCHS:-} emulator=ON
+  [ "$tier" = dev ] || archs=${archs:-native} emulator=OFF
+  sources="$(_digest pyproject.toml CMakeLists.txt csrc) ${MEGAFP4_CUDA_ARCHS:-} $(command -v nvcc || true)"
+  gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -u || true)
+  if ! _is_current build "dev $sources $gpus" && ! _is_current build "$tier $sources $gpus"; then
     echo "Building the kernels" >&2
     _logged python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir="$MEGAFP4_ROOT/build/dev" \
-      -e "$MEGAFP4_ROOT"
-    _mark_current build "$sources"
+      -Ccmake.define.MEGAFP4_CUDA_ARCHS="$archs" -Ccmake.define.MEGAFP4_EMULATOR=$emulator -e "$MEGAFP4_ROOT"
+    _mark_current build "$tier $sources $gpus"
   fi
 }
 

@@ -5,8 +5,19 @@ import torch
 
 import megafp4 as mf
 
+BACKENDS = [
+    "reference",
+    "cpu",
+    "cpu:portable",
+    "cuda_emulated:sm_80",
+    "cuda_emulated:sm_90,reversed",
+    "cuda_emulated:sm_100",
+    "cuda_emulated:sm_120",
+]
+
 
 def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", help="run the backend tests on this one only; may be repeated")
     parser.addoption("--full", action="store_true", help="also run the tests marked slow")
 
 
@@ -25,14 +36,25 @@ def seeded():
         torch.set_num_threads(1)
 
 
-BACKENDS = ["reference", "cpu", "cpu:portable"]
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--backend")
+        metafunc.parametrize(
+            "device", chosen or BACKENDS + ["cuda", "cuda:safe"] * torch.cuda.is_available(), indirect=True
+        )
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
 def device(request):
     """Runs the test on each backend, and gives the device that its tensors belong on."""
     with mf.use_backend(request.param):
-        yield torch.device("cpu")
+        yield torch.device("cuda" if request.param.partition(":")[0] == "cuda" else "cpu")
+
+
+@pytest.fixture
+def grouped_tolerance(device):
+    """PyTorch's grouped FP4 product gives bfloat16."""
+    return 2**-7 if mf.backends.get_backend(device).swizzles(device) else 1e-5
 
 
 @pytest.fixture

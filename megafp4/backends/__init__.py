@@ -13,7 +13,7 @@ from megafp4.backends.base import Backend, Operand
 
 __all__ = ["Backend", "Operand", "backend_name", "describe", "get_backend", "use_backend"]
 
-_MODULES = {"reference": "reference", "cpu": "cpu"}
+_MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
 
 # Process-wide, since autograd recomputes forward passes on threads of its own.
 _chosen: str | None = None
@@ -58,4 +58,5 @@ def get_backend(device: torch.device, name: str = "") -> Backend:
 
 def describe(device: torch.device | str) -> str:
     """The backend for `device` and the code path that it takes, for a log."""
-    return get_backend(torch.device(device)).description
+    device = torch.device(device)
+    return get_backend(device).describe(device)

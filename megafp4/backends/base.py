@@ -22,7 +22,14 @@ class Operand(NamedTuple):
 class Backend(ABC):
     #: The device type that it runs on; None for any.
     device_type: str | None = None
-    description: str
+
+    @abstractmethod
+    def describe(self, device: torch.device) -> str:
+        """Its name and the code path that it takes, for a log."""
+
+    def swizzles(self, device: torch.device) -> bool:
+        """Whether its GEMM wants `Packed.swizzled`."""
+        return False
 
     def group_alignment(self, device: torch.device) -> int:
         """The rows that its grouped GEMM needs each group padded to."""

@@ -23,7 +23,10 @@ class CpuBackend(NativeBackend):
         super().__init__(importlib.import_module("megafp4.backends._cpu"))
         instruction_set = instruction_set or self._extension.instruction_sets()[0]
         self._kernels = self._extension.Kernels(instruction_set)
-        self.description = f"cpu ({instruction_set})"
+        self._instruction_set = instruction_set
+
+    def describe(self, device: torch.device) -> str:
+        return f"cpu ({self._instruction_set})"
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         getattr(self._kernels, kernel)(args, torch.get_num_threads())

@@ -23,7 +23,7 @@ class NativeBackend(Backend):
     def __init__(self, extension: ModuleType) -> None:
         self._extension = extension
         self._specs: dict[int, Any] = {}
-        self._no_operand = extension.Operand(False, self._spec(QuantSpec()), 0, 0, 0, 0, 0)
+        self._no_operand = extension.Operand(False, self._spec(QuantSpec()), 0, 0, 0, 0, 0, 0)
         self._no_matrix = extension.Matrix(0, 0, 0, 0)
         self._no_packed = extension.Packed(*[extension.Bytes(0, 0, 0)] * 2, extension.Floats(0, 0, 0))
         self._unsharded = self._placement(Placement())
@@ -57,22 +57,19 @@ class NativeBackend(Backend):
     def _operand(self, operand: Operand | None) -> Any:
         if operand is None:
             return self._no_operand
-        outputs = (0, 0, 0) if operand.out is None else (tensor.data_ptr() for tensor in operand.out)
+        outputs = map(_address, operand.out or (None,) * 4)
         return self._extension.Operand(
             True, self._spec(operand.spec), operand.amax.data_ptr(), *outputs, operand.key & _UINT64
         )
 
+    def _bytes(self, tensor: torch.Tensor) -> Any:
+        return self._extension.Bytes(tensor.data_ptr(), tensor.stride(0) * (tensor.dim() == 3), tensor.stride(-2))
+
     def _packed(self, packed: Packed) -> Any:
-        codes, scales, tensor_scale = packed
-        stacked = codes.dim() == 3
-        scale_strides = (
-            stride * (size > 1) for size, stride in zip(tensor_scale.shape, tensor_scale.stride(), strict=True)
-        )
-        return self._extension.Packed(
-            self._extension.Bytes(codes.data_ptr(), codes.stride(0) * stacked, codes.stride(-2)),
-            self._extension.Bytes(scales.data_ptr(), scales.stride(0) * stacked, scales.stride(-2)),
-            self._extension.Floats(tensor_scale.data_ptr(), *scale_strides),
-        )
+        scale = packed.tensor_scale
+        strides = (stride * (size > 1) for size, stride in zip(scale.shape, scale.stride(), strict=True))
+        floats = self._extension.Floats(scale.data_ptr(), *strides)
+        return self._extension.Packed(self._bytes(packed.codes), self._bytes(packed.scales), floats)
 
     def _quantize_args(
         self,

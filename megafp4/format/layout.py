@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from megafp4.format.spec import QuantSpec
+
 BLOCK = 16
+# Blackwell's tensor cores read scales in atoms of this size.
+SWIZZLE_ROWS, SWIZZLE_BLOCKS = 128, 4
+
+
+def round_up(size: int, align: int) -> int:
+    return (size + align - 1) // align * align
+
+
+def swizzled_size(rows: int, blocks: int) -> int:
+    return round_up(rows, SWIZZLE_ROWS) * round_up(blocks, SWIZZLE_BLOCKS)
 
 
 def block_count(size: int) -> int:
@@ -28,6 +42,24 @@ class RowGroups(NamedTuple):
     def dense(rows: int) -> RowGroups:
         return RowGroups(None, rows, rows)
 
+    @staticmethod
+    def of_sizes(sizes: Sequence[int], align: int, device: torch.device) -> RowGroups:
+        plain = [0, *itertools.accumulate(sizes)]
+        padded = [0, *itertools.accumulate(round_up(size, align) for size in sizes)]
+        return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), plain[-1], padded[-1])
+
+    def group_of_rows(self, padded: bool) -> torch.Tensor:
+        """The group of each plain or padded row."""
+        assert self.offsets is not None
+        rows = torch.arange(self.padded_rows if padded else self.rows, device=self.offsets.device)
+        return torch.searchsorted(self.offsets[int(padded), 1:-1], rows, right=True)
+
+    def scale_shape(self, spec: QuantSpec, cols: int, transposed: bool) -> tuple[int, int]:
+        """The shape of an operand's amax and of its tensor scale."""
+        if spec.tensor_scale != "row":
+            return self.size, 1
+        return (self.size, cols) if transposed else (1, self.padded_rows)
+
     @property
     def size(self) -> int:
         """The number of groups."""
@@ -44,24 +76,46 @@ class Packed(NamedTuple):
 
     Row-wise, `codes` is uint8 [padded rows, blocks * 8]; transposed, [columns, blocks of padded rows * 8].
     `scales` holds a uint8 E4M3 byte for each block. `tensor_scale` broadcasts to [groups, rows of `codes`].
+    `swizzled` is a flat copy of the scales in the tensor cores' order, on the backends that want one.
     """
 
     codes: torch.Tensor
     scales: torch.Tensor
     tensor_scale: torch.Tensor
+    swizzled: torch.Tensor | None = None
+
+    @staticmethod
+    def empty(x: torch.Tensor, groups: RowGroups, spec: QuantSpec, transposed: bool, swizzle: bool) -> Packed:
+        """Room for one layout of the matrix `x`."""
+        cols = x.shape[1]
+        rows, blocks = (
+            (cols, block_count(groups.padded_rows)) if transposed else (groups.padded_rows, block_count(cols))
+        )
+        return Packed(
+            x.new_empty((rows, blocks * BLOCK // 2), dtype=torch.uint8),
+            x.new_empty((rows, blocks), dtype=torch.uint8),
+            x.new_empty(groups.scale_shape(spec, cols, transposed), dtype=torch.float32),
+            x.new_empty(swizzled_size(rows, blocks), dtype=torch.uint8) if swizzle else None,
+        )
+
+    def tensors(self) -> list[torch.Tensor]:
+        """`Packed(*packed.tensors())` is `packed` again."""
+        return [tensor for tensor in self if tensor is not None]
 
     def stacked(self, count: int, rows: int, transposed: bool) -> Packed:
         """View `count` groups that had `rows` rows each as [count, ...], one matrix for each group."""
-        codes, scales, tensor_scale = self
+        codes, scales, tensor_scale, swizzled = self
         if transposed:
             blocks = block_count(rows)
             codes = codes.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., : blocks * BLOCK // 2]
             scales = scales.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., :blocks]
-            return Packed(codes, scales, tensor_scale)
+            return Packed(codes, scales, tensor_scale, swizzled)
         padded = (count, codes.shape[0] // count)
         if tensor_scale.shape[1] != 1:
             tensor_scale = tensor_scale.view(padded)[:, :rows]
-        return Packed(codes.unflatten(0, padded)[:, :rows], scales.unflatten(0, padded)[:, :rows], tensor_scale)
+        return Packed(
+            codes.unflatten(0, padded)[:, :rows], scales.unflatten(0, padded)[:, :rows], tensor_scale, swizzled
+        )
 
 
 class Axis(NamedTuple):

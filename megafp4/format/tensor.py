@@ -89,7 +89,7 @@ class NVFP4Tensor:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
         direct = dtype if dtype in FLOAT_DTYPES else torch.float32
-        return torch.ops.megafp4.dequantize(*self.packed(), self.shape[-1], direct, "").view(self.shape).to(dtype)
+        return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct, "").view(self.shape).to(dtype)
 
     def to(self, device: torch.device | str) -> NVFP4Tensor:
         device = torch.device(device)
@@ -132,7 +132,7 @@ class GroupedNVFP4Tensor:
             raise IndexError(f"group {index} is out of range for {len(self)} groups")
         plain, padded = self._extents[index]
         rows = plain.stop - plain.start
-        codes, scales, tensor_scale = self.packed
+        codes, scales, tensor_scale, _ = self.packed
         if self.transposed:
             first, end = padded.start // BLOCK, padded.start // BLOCK + block_count(rows)
             codes = codes[:, first * BLOCK // 2 : end * BLOCK // 2]

@@ -17,7 +17,7 @@ from megafp4.nn.operands import Quantizer
 from megafp4.nn.plan import Plan
 from megafp4.nn.products import Products
 from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
-from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, group_of_rows, read_splits, row_groups
+from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, read_splits, row_groups
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.stats.collector import collector_at
 
@@ -104,9 +104,9 @@ class LinearCore:
         if m_splits is None:
             local_tokens, weights = RowGroups.dense(len(matrix)), RowGroups.dense(out_features)
         else:
-            splits = read_splits(m_splits, len(weight))
-            local_tokens = row_groups(splits, len(matrix), gemm_alignment(device, backend), device, backend)
-            weights = equal_groups(len(weight), out_features, device)
+            splits, align = read_splits(m_splits, len(weight)), gemm_alignment(device, backend)
+            local_tokens = row_groups(splits, len(matrix), align, device, backend)
+            weights = equal_groups(len(weight), out_features, align, device)
         tokens = RowGroups.dense(len(matrix) * plan.ranks) if plan.gathers("input") else local_tokens
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else x.dtype
@@ -128,7 +128,7 @@ class LinearCore:
         out = LinearFunction.apply(matrix, weight, call)
         if bias is not None:
             # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
-            rows = bias if m_splits is None else bias.float().index_select(0, group_of_rows(tokens, padded=False))
+            rows = bias if m_splits is None else bias.float().index_select(0, tokens.group_of_rows(padded=False))
             out = out + rows.to(dtype)
         leading = list(x.shape[:-1])
         if plan.gathers("input"):

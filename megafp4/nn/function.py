@@ -141,7 +141,8 @@ class LinearFunction(torch.autograd.Function):
         ctx.known = call.step_weight or dataclasses.replace(known, rowwise=None)
         # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
         ctx.weight_owner = weight if call.fuse_main_grad else None
-        ctx.save_for_backward(weight, *(x_operands[1] or [x] if needs_dw else []))
+        kept = [x] if x_operands[1] is None else x_operands[1].tensors()
+        ctx.save_for_backward(weight, *(kept if needs_dw else []))
         return _sum_over_ranks(out, quantizer.plan, "row").wait()
 
     @staticmethod

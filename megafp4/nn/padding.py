@@ -6,8 +6,9 @@ import torch
 
 from megafp4.backends import backend_name
 from megafp4.format import RowGroups
+from megafp4.format.layout import round_up
 from megafp4.ops.checks import as_integer, check_type
-from megafp4.ops.groups import Splits, pad_rows, read_splits, round_up, row_groups, unpad_rows
+from megafp4.ops.groups import Splits, pad_rows, read_splits, row_groups, unpad_rows
 
 DEFAULT_ALIGNMENT = 32
 

@@ -18,7 +18,7 @@ def multiply_rows(
     out = b.codes.new_empty((groups.rows, b.codes.shape[-2]), dtype=dtype)
     if isinstance(a, torch.Tensor) and a.shape[1] % BLOCK:
         a = F.pad(a, (0, -a.shape[1] % BLOCK))
-    library.gemm_into(out, list(a) if isinstance(a, Packed) else [a], list(b), *groups, False, False, backend)
+    library.gemm_into(out, a.tensors() if isinstance(a, Packed) else [a], b.tensors(), *groups, False, False, backend)
     return out
 
 
@@ -26,7 +26,7 @@ def multiply_contracted(
     a: Packed, b: Packed, groups: RowGroups, out: torch.Tensor, accumulate: bool, backend: str = ""
 ) -> torch.Tensor:
     """Write or add to `out` [groups, m, n] the product of two transposed operands, over each group's rows."""
-    library.gemm_into(out, list(a), list(b), *groups, True, accumulate, backend)
+    library.gemm_into(out, a.tensors(), b.tensors(), *groups, True, accumulate, backend)
     return out
 
 
@@ -80,7 +80,7 @@ def _stacked_weights(b: GroupedNVFP4Tensor) -> tuple[Packed, int]:
     rows = b.groups.rows // count
     if b.m_splits != [rows] * count:
         raise ValueError(f"b must have groups of equal size to be grouped over rows, got {b.m_splits}")
-    codes, scales, tensor_scale = b.packed
+    codes, scales, tensor_scale, _ = b.packed
     # Splits that stayed on a GPU leave spare rows at the end.
     used = count * b.groups.extents()[0][1].stop if count > 1 else b.groups.padded_rows
     if b.transposed:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -14,10 +13,6 @@ from megafp4.ops import library
 from megafp4.ops.checks import as_integer
 
 Splits = Sequence[int] | torch.Tensor
-
-
-def round_up(size: int, align: int) -> int:
-    return (size + align - 1) // align * align
 
 
 def gemm_alignment(device: torch.device, backend: str = "") -> int:
@@ -54,16 +49,14 @@ def row_groups(
         return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align, backend), rows, capacity)
     if sum(splits) != rows:
         raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
-    plain = [0, *itertools.accumulate(splits)]
-    padded = [0, *itertools.accumulate(round_up(size, align) for size in splits)]
-    return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), rows, padded[-1])
+    return RowGroups.of_sizes(splits, align, device)
 
 
 @functools.lru_cache(maxsize=256)
-def equal_groups(count: int, rows_each: int, device: torch.device) -> RowGroups:
+def equal_groups(count: int, rows_each: int, align: int, device: torch.device) -> RowGroups:
     """The groups of a stack of weights."""
     with torch.inference_mode(False):
-        return row_groups([rows_each] * count, count * rows_each, BLOCK, device)
+        return RowGroups.of_sizes([rows_each] * count, align, device)
 
 
 def pad_rows(x: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
@@ -72,10 +65,3 @@ def pad_rows(x: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Ten
 
 def unpad_rows(padded: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
     return padded if groups.offsets is None else library.pad_rows(padded, *groups, False, backend)
-
-
-def group_of_rows(groups: RowGroups, padded: bool) -> torch.Tensor:
-    """The group of each plain or padded row."""
-    assert groups.offsets is not None
-    rows = torch.arange(groups.padded_rows if padded else groups.rows, device=groups.offsets.device)
-    return torch.searchsorted(groups.offsets[int(padded), 1:-1], rows, right=True)

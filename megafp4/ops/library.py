@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from megafp4.backends import Operand, get_backend
-from megafp4.format import BLOCK, Axis, Packed, Placement, QuantSpec, RowGroups, block_count
+from megafp4.format import Axis, Packed, Placement, QuantSpec, RowGroups
 
 _library = torch.library.Library("megafp4", "DEF")
 
@@ -30,13 +30,6 @@ def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]
     return getattr(torch.ops.megafp4, name).default
 
 
-def scale_shape(spec: QuantSpec, groups: RowGroups, cols: int, transposed: bool) -> tuple[int, int]:
-    """The shape of an operand's amax and of its tensor scale."""
-    if spec.tensor_scale != "row":
-        return groups.size, 1
-    return (groups.size, cols) if transposed else (1, groups.padded_rows)
-
-
 def _wanted(specs: Sequence[int]) -> list[tuple[QuantSpec, bool]]:
     return [(QuantSpec.from_code(code), bool(transposed)) for transposed, code in enumerate(specs) if code >= 0]
 
@@ -50,7 +43,7 @@ def _allocate_amax(
 ) -> list[torch.Tensor]:
     groups = RowGroups(offsets, x.shape[0], padded_rows)
     return [
-        x.new_empty(scale_shape(spec, groups, x.shape[1], turn), dtype=torch.float32) for spec, turn in _wanted(specs)
+        x.new_empty(groups.scale_shape(spec, x.shape[1], turn), dtype=torch.float32) for spec, turn in _wanted(specs)
     ]
 
 
@@ -75,17 +68,10 @@ amax = _define(
 
 
 def _allocate_encoded(
-    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], *_: Any
+    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], swizzle: bool, *_: Any
 ) -> list[torch.Tensor]:
-    groups, cols, outputs = RowGroups(offsets, x.shape[0], padded_rows), x.shape[1], []
-    for spec, transposed in _wanted(specs):
-        rows, blocks = (cols, block_count(padded_rows)) if transposed else (padded_rows, block_count(cols))
-        outputs += [
-            x.new_empty((rows, blocks * BLOCK // 2), dtype=torch.uint8),
-            x.new_empty((rows, blocks), dtype=torch.uint8),
-            x.new_empty(scale_shape(spec, groups, cols, transposed), dtype=torch.float32),
-        ]
-    return outputs
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    return [part for spec, turn in _wanted(specs) for part in Packed.empty(x, groups, spec, turn, swizzle).tensors()]
 
 
 def _fill_encoded(
@@ -94,14 +80,16 @@ def _fill_encoded(
     offsets: torch.Tensor | None,
     padded_rows: int,
     specs: list[int],
+    swizzle: bool,
     amaxes: list[torch.Tensor],
     keys: list[int],
     draw: torch.Tensor | None,
     place: list[int],
     backend: str,
 ) -> None:
+    parts = 3 + swizzle
     operands = [
-        Operand(spec, amaxes[index], Packed(*outputs[3 * index : 3 * index + 3]), keys[transposed])
+        Operand(spec, amaxes[index], Packed(*outputs[parts * index : parts * (index + 1)]), keys[transposed])
         for index, (spec, transposed) in enumerate(_wanted(specs))
     ]
     groups = RowGroups(offsets, x.shape[0], padded_rows)
@@ -110,8 +98,8 @@ def _fill_encoded(
 
 
 encode = _define(
-    "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, Tensor[] amaxes, int[] keys, Tensor? draw, "
-    "SymInt[] placement, str backend) -> Tensor[]",
+    "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, bool swizzle, Tensor[] amaxes, int[] keys, "
+    "Tensor? draw, SymInt[] placement, str backend) -> Tensor[]",
     _allocate_encoded,
     _fill_encoded,
 )

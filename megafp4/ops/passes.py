@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import torch
 
+from megafp4.backends import get_backend
 from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups
 from megafp4.ops import library
-from megafp4.ops.groups import group_of_rows, unpad_rows
+from megafp4.ops.groups import unpad_rows
 
 T = TypeVar("T")
 #: Something for the row-wise layout and for the transposed one; None where a layout is not wanted.
@@ -52,17 +53,21 @@ def encode(
         if spec is not None
     ]
     place = [*placement.rows, *placement.cols, placement.first_group]
-    outputs = library.encode(x, groups.offsets, groups.padded_rows, _codes(specs), given, keys, draw, place, backend)
-    return Packed(*outputs[:3]) if specs[0] else None, Packed(*outputs[-3:]) if specs[1] else None
+    swizzle = not x.is_meta and get_backend(x.device, backend).swizzles(x.device)
+    outputs = library.encode(
+        x, groups.offsets, groups.padded_rows, _codes(specs), swizzle, given, keys, draw, place, backend
+    )
+    parts = 3 + swizzle
+    return Packed(*outputs[:parts]) if specs[0] else None, Packed(*outputs[-parts:]) if specs[1] else None
 
 
 def decode_blocks(operand: Packed, groups: RowGroups, transposed: bool, backend: str = "") -> torch.Tensor:
     """Every element of an operand as it lies, padding included, in float32."""
-    codes, scales, tensor_scale = operand
+    codes, scales, tensor_scale, _ = operand
     cols = scales.shape[1] * BLOCK
     if len(tensor_scale) == 1:
         return library.dequantize(codes, scales, tensor_scale, cols, torch.float32, backend)
-    of_rows = tensor_scale[group_of_rows(groups, padded=True)]
+    of_rows = tensor_scale[groups.group_of_rows(padded=True)]
     if not transposed:
         return library.dequantize(codes, scales, of_rows.t(), cols, torch.float32, backend)
     return library.dequantize(codes, scales, tensor_scale.new_ones(1, 1), cols, torch.float32, backend) * of_rows.t()

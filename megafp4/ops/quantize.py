@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, Packed, QuantSpec, RowGroups
-from megafp4.ops import library
 from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 from megafp4.ops.passes import encode, measure
@@ -40,7 +39,7 @@ def _quantize(
     if amax is None:
         found = measure(x, groups, specs)[transpose]
     else:
-        found = _given_amax(amax, spec, library.scale_shape(spec, groups, x.shape[1], transpose), x)
+        found = _given_amax(amax, spec, groups.scale_shape(spec, x.shape[1], transpose), x)
     if found is not None:
         if spec.tensor_scale == "row" and not sizes_agree(found.numel(), group, x.device):
             raise ValueError("with tensor_scale='row', every rank of group must hold a part of the same rows")
@@ -64,7 +63,7 @@ def quantize(
     """
     check_float_tensor("x", x)
     matrix = as_matrix(x.detach()).contiguous()
-    codes, scales, tensor_scale = _quantize(
+    codes, scales, tensor_scale, _ = _quantize(
         matrix, RowGroups.dense(len(matrix)), spec, bool(transpose), amax, group, seed
     )
     shape = matrix.shape[::-1] if transpose else x.shape

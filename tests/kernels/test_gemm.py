@@ -79,7 +79,7 @@ def test_a_nan_reaches_the_result(device):
 
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize(("n", "k"), [(24, 40), (160, 96)])
-def test_grouped_in_all_three_directions(device, dirty_memory, spec, n, k):
+def test_grouped_in_all_three_directions(device, dirty_memory, grouped_tolerance, spec, n, k):
     count, rows = len(SPLITS), sum(SPLITS)
     x, dy, weight = (randn(*shape, device=device) for shape in ((rows, k), (rows, n), (count, n, k)))
     splits = torch.tensor(SPLITS, device=device)
@@ -89,13 +89,13 @@ def test_grouped_in_all_three_directions(device, dirty_memory, spec, n, k):
 
     for activation, transpose in ((x, False), (dy, True)):
         a, b = mf.split_quantize(activation, splits, spec), mf.split_quantize(weight, [n] * count, spec, transpose)
-        assert_near(mf.grouped_gemm(a, b), torch.cat(products(a, b)))
+        assert_near(mf.grouped_gemm(a, b), torch.cat(products(a, b)), grouped_tolerance)
 
     a, b = (mf.split_quantize(operand, splits, spec, transpose=True) for operand in (dy, x))
     expected, found = torch.stack(products(a, b)), mf.grouped_gemm(a, b)
-    assert_near(found, expected)
+    assert_near(found, expected, grouped_tolerance)
     assert not found[1].any()
-    assert_near(mf.grouped_gemm(a, b, accumulate_into=weight.clone()), expected + weight.cpu())
+    assert_near(mf.grouped_gemm(a, b, accumulate_into=weight.clone()), expected + weight.cpu(), grouped_tolerance)
 
 
 @pytest.mark.parametrize("splits", [[2, 0, 5], [40, 0, 3]])

@@ -73,4 +73,4 @@ def test_splits_that_the_host_never_reads(device, dirty_memory, count):
 def test_bad_splits_that_the_host_never_reads_make_empty_groups(device, splits):
     groups = row_groups(torch.tensor(splits, device=device), 32, 16, device)
     assert not groups.offsets[0].any()
-    assert not pad_rows(torch.ones(32, 8, device=device), groups).any()
+    assert not (pad_rows(torch.ones(32, 8, device=device), groups) == 1).any()

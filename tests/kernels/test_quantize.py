@@ -12,7 +12,7 @@ from megafp4.format import Axis, Placement, RowGroups
 from megafp4.ops import passes
 from megafp4.ops.groups import row_groups
 
-SHAPES = [(1, 16), (3, 48), (17, 80), (130, 33), (35, 272), (16, 7)]
+SHAPES = [(1, 16), (3, 48), (17, 80), (130, 33), (35, 272), (16, 7), (21, 128)]
 MAIN_SPECS = [
     QuantSpec(),
     QuantSpec("4over6"),
@@ -49,7 +49,7 @@ def test_every_spec_gives_the_reference_bytes(native_device, dirty_memory, trans
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_tensors_that_span_several_tasks(native_device, dirty_memory, dtype):
-    for x in (awkward(20, 4200, dtype), awkward(272, 384, dtype)):
+    for x in (awkward(20, 4200, dtype), awkward(270, 384, dtype)):
         for spec in MAIN_SPECS:
             for transpose in (False, True):
                 expected = on_reference(mf.quantize, x, spec, transpose)
@@ -57,8 +57,9 @@ def test_tensors_that_span_several_tasks(native_device, dirty_memory, dtype):
 
 
 @pytest.mark.parametrize("scale", [1e-44, 1e-38, 1e-30, 1e20, 1e36])
-def test_extreme_magnitudes_give_the_reference_bytes(native_device, scale):
-    x = awkward(32, 64) * scale
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_extreme_magnitudes_give_the_reference_bytes(native_device, scale, dtype):
+    x = (awkward(32, 64) * scale).to(dtype)
     for spec in [*MAIN_SPECS, QuantSpec("4over6", error="mae")]:
         assert_same_bytes(mf.quantize(x.to(native_device), spec), on_reference(mf.quantize, x, spec), str(spec))
 
@@ -69,7 +70,7 @@ def test_both_layouts_of_a_shard_in_one_pass(native_device, dirty_memory):
     pairs.append((QuantSpec(block=(16, 16), rounding="stochastic"),) * 2)
 
     def run(x, splits, specs):
-        groups = row_groups(splits, len(x), 32, x.device) if splits else RowGroups.dense(len(x))
+        groups = row_groups(splits, len(x), 128, x.device) if splits else RowGroups.dense(len(x))
         draw = torch.tensor(-77, device=x.device)
         return passes.encode(x, groups, specs, passes.measure(x, groups, specs), (3, -4), draw, placement)
 
@@ -112,7 +113,7 @@ def test_a_block_far_below_the_amax_decodes_to_zero(device):
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_non_finite_input_shows(device, value, dtype):
-    x = awkward(20, 48, dtype)
+    x = awkward(20, 64, dtype)
     x[17, 21] = value
     for spec in MAIN_SPECS:
         for transpose in (False, True):

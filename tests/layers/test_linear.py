@@ -65,7 +65,7 @@ def test_the_three_gemms(device, dirty_memory, recipe, rows):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_grouped_equals_one_linear_for_each_group(device, dirty_memory, recipe):
+def test_grouped_equals_one_linear_for_each_group(device, dirty_memory, grouped_tolerance, recipe):
     splits = [17, 0, 40]
     layer = mf.nn.GroupedLinear(3, 48, 40, recipe=recipe, device=device)
     x, dy = torch.randn(57, 48).to(device), torch.randn(57, 40).to(device)
@@ -73,9 +73,9 @@ def test_grouped_equals_one_linear_for_each_group(device, dirty_memory, recipe):
     each = [
         expected_products(recipe, *group) for group in zip(x.split(splits), layer.weight, dy.split(splits), strict=True)
     ]
-    assert_near(y, torch.cat([group[0] for group in each]))
-    assert_near(dx, torch.cat([group[1] for group in each]))
-    assert_near(dw, torch.stack([group[2] for group in each]))
+    assert_near(y, torch.cat([group[0] for group in each]), grouped_tolerance)
+    assert_near(dx, torch.cat([group[1] for group in each]), grouped_tolerance)
+    assert_near(dw, torch.stack([group[2] for group in each]), grouped_tolerance)
 
 
 def test_empty_experts(device, dirty_memory):

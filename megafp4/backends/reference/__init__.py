@@ -32,7 +32,8 @@ def _own_amax(operand: Operand, transposed: bool, group: int, padded: slice) -> 
     return operand.amax[0, padded] if by_padded_row else operand.amax[group]
 
 
-def _decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def decode_values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """code × block scale."""
     return e2m1_value(unpack_codes(codes)) * e4m3_value(scales).repeat_interleave(BLOCK, dim=-1)
 
 
@@ -42,7 +43,8 @@ def _scale_column(operand: Packed, group: int, rows: slice) -> torch.Tensor:
 
 
 class ReferenceBackend(Backend):
-    description = "reference (plain PyTorch)"
+    def describe(self, device: torch.device) -> str:
+        return "reference (plain PyTorch)"
 
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
         for operand, turn in ((rowwise, False), (transposed, True)):
@@ -105,7 +107,7 @@ class ReferenceBackend(Backend):
                 out.scales[padded] = scales[: padded.stop - padded.start]
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
-        out.copy_(_decode(source.codes, source.scales)[:, : out.shape[1]] * source.tensor_scale.t())
+        out.copy_(decode_values(source.codes, source.scales)[:, : out.shape[1]] * source.tensor_scale.t())
 
     def gemm(
         self,
@@ -123,12 +125,18 @@ class ReferenceBackend(Backend):
                 blocks = slice(first, first + block_count(plain.stop - plain.start))
                 code_bytes = slice(blocks.start * BLOCK // 2, blocks.stop * BLOCK // 2)
                 rows, target = every, out[group]
-                right = _decode(b.codes[:, code_bytes], b.scales[:, blocks])
+                right = decode_values(b.codes[:, code_bytes], b.scales[:, blocks])
             else:
                 blocks = code_bytes = every
                 rows, target = slice(padded.start, padded.start + plain.stop - plain.start), out[plain]
-                right = _decode(b.codes[group], b.scales[group]) if b.codes.dim() == 3 else _decode(b.codes, b.scales)
-            left = _decode(a.codes[rows, code_bytes], a.scales[rows, blocks]) if isinstance(a, Packed) else a[plain]
+                right = (
+                    decode_values(b.codes[group], b.scales[group])
+                    if b.codes.dim() == 3
+                    else decode_values(b.codes, b.scales)
+                )
+            left = (
+                decode_values(a.codes[rows, code_bytes], a.scales[rows, blocks]) if isinstance(a, Packed) else a[plain]
+            )
             # float64 keeps autocast and TF32 out of the definition.
             product = (left.double() @ right.double().t()).float()
             if isinstance(a, Packed):

@@ -1,0 +1,93 @@
+"""What the CUDA backend does alike on a GPU and in the emulator."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import abstractmethod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megafp4.backends.cuda import torch_gemms
+from megafp4.backends.cuda.paths import Gemm, Paths
+from megafp4.backends.native import NativeBackend
+from megafp4.format import BLOCK, Packed, RowGroups
+from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
+
+_KERNELS = {Gemm.DECODING: "gemm_decoding", Gemm.BLOCK_SCALED: "gemm_block_scaled", Gemm.FEW_ROWS: "gemm_few_rows"}
+_TORCH_GEMMS = {
+    Gemm.CUBLAS: torch_gemms.decode_then_mm,
+    Gemm.SCALED_MM: torch_gemms.scaled_mm,
+    Gemm.SCALED_GROUPED_MM: torch_gemms.scaled_grouped_mm,
+}
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A view into a user's buffer may start anywhere, and the kernels load 16 bytes at a time."""
+    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+
+
+def _aligned_codes(packed: Packed) -> Packed:
+    return packed if packed.codes.data_ptr() % 16 == 0 else packed._replace(codes=packed.codes.clone())
+
+
+class CudaBackend(NativeBackend):
+    @abstractmethod
+    def paths(self, device: torch.device) -> Paths: ...
+
+    def unchecked(self) -> contextlib.AbstractContextManager[None]:
+        """Launch without first running the self-checks, as the self-checks themselves must."""
+        return contextlib.nullcontext()
+
+    def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """This and the next two are PyTorch's GPU-only products, which the emulator stands in for."""
+        return torch.mm(a, b, out_dtype=torch.float32)
+
+    def scaled_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return F.scaled_mm(*args, **kwargs)
+
+    def scaled_grouped_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return F.scaled_grouped_mm(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def swizzles(self, device: torch.device) -> bool:
+        return self.paths(device).grouped is Gemm.SCALED_GROUPED_MM
+
+    def group_alignment(self, device: torch.device) -> int:
+        # Our kernels take any multiple of 16, but load a group's scales fastest from a 4-byte boundary.
+        return SWIZZLE_ROWS if self.swizzles(device) else SWIZZLE_BLOCKS * BLOCK
+
+    def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
+        args = self._extension.OffsetsArgs(splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
+        self._launch("group_offsets", args, offsets.device)
+
+    def dequantize(self, source: Packed, out: torch.Tensor) -> None:
+        super().dequantize(_aligned_codes(source), out)
+
+    def swizzled_scales(self, operand: Packed) -> torch.Tensor:
+        """The scales of one matrix or a stack, in the tensor cores' order: the quantizer's copy where that fits."""
+        *stack, rows, blocks = operand.scales.shape
+        count = stack[0] if stack else 1
+        size = count * swizzled_size(rows, blocks)
+        if operand.swizzled is not None and len(operand.swizzled) == size:
+            return operand.swizzled
+        out = operand.scales.new_empty(size)
+        args = self._extension.SwizzleArgs(self._bytes(operand.scales), out.data_ptr(), count, rows, blocks)
+        self._launch("swizzle_scales", args, out.device)
+        return out
+
+    def gemm(
+        self,
+        a: Packed | torch.Tensor,
+        b: Packed,
+        groups: RowGroups,
+        over_contraction: bool,
+        out: torch.Tensor,
+        accumulate: bool,
+    ) -> None:
+        path = self.paths(out.device).choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
+        a, b = _aligned_codes(a) if isinstance(a, Packed) else _aligned(a), _aligned_codes(b)
+        if path in _KERNELS:
+            self._launch(_KERNELS[path], self._gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
+        else:
+            _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out, accumulate))

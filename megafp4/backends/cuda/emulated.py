@@ -1,0 +1,110 @@
+"""The CUDA backend on the CPU: the real kernels in an emulator, and stand-ins for PyTorch's GPU-only products."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from megafp4.backends.cuda.backend import CudaBackend
+from megafp4.backends.cuda.paths import Paths, binary_for, choose_paths
+from megafp4.backends.reference import decode_values
+from megafp4.format import BLOCK
+
+
+def _decode(codes: torch.Tensor, swizzled: torch.Tensor) -> torch.Tensor:
+    """One matrix's values. Its scales must be whole atoms, with zeros for padding."""
+    rows, blocks = len(codes), codes.shape[1] * 2 // BLOCK
+    atoms = swizzled.view(torch.uint8).view(-(-rows // 128), -(-blocks // 4), 32, 4, 4)
+    scales = atoms.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
+    if scales[rows:].any() or scales[:, blocks:].any():
+        raise RuntimeError("the padding of swizzled scales is not zero")
+    return decode_values(codes.view(torch.uint8), scales[:rows, :blocks]).double()
+
+
+def _check_grouped(a: torch.Tensor, b: torch.Tensor, arguments: dict[str, Any]) -> None:
+    """What PyTorch's source asks of `scaled_grouped_mm`, which has no meta kernel."""
+    ends = arguments["offs"]
+    rules = {
+        "a row-major and b column-major": a.is_contiguous() and b.mT.is_contiguous(),
+        "packed sizes in multiples of 16": a.shape[-1] == b.shape[-2] and a.shape[-1] % 16 == b.shape[-1] % 16 == 0,
+        "int32 ends in multiples of 128": ends.dtype == torch.int32 and not (ends % 128).any(),
+        "2-D block scales": all(arguments[name][0].dim() == 2 for name in ("scale_a", "scale_b")),
+        "a tensor scale for each group": all(arguments[name][1].shape == ends.shape for name in ("scale_a", "scale_b")),
+        "a bfloat16 result": arguments["output_dtype"] == torch.bfloat16,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise RuntimeError(f"scaled_grouped_mm needs {rule}")
+
+
+class EmulatedBackend(CudaBackend):
+    """Options: an architecture such as "sm_120" (sm_90 by default), "reversed" thread order, and "safe"."""
+
+    device_type = "cpu"
+
+    def __init__(self, extension: ModuleType, options: list[str]) -> None:
+        super().__init__(extension)
+        self._sm = 90
+        for option in options:
+            if match := re.fullmatch(r"sm_(\d+)a?", option):
+                self._sm = int(match[1])
+            elif option not in ("reversed", "safe"):
+                raise ValueError(f"the emulator's options are sm_<number>, reversed and safe, got {option!r}")
+        self._reversed = "reversed" in options
+        self._paths = choose_paths(self._sm, [binary_for(self._sm)], "safe" in options)
+        self._target = extension.Target(0, 0)
+
+    def paths(self, device: torch.device) -> Paths:
+        return self._paths
+
+    def describe(self, device: torch.device) -> str:
+        return f"cuda_emulated (sm_{self._sm}; {self._paths.large_dense.value})"
+
+    def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
+        self._extension.configure(binary_for(self._sm), self._reversed)
+        getattr(self._extension, kernel)(args, self._target)
+
+    def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return a.float() @ b.float()
+
+    def scaled_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        # PyTorch's meta kernel checks the arguments as the CUDA kernel would.
+        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+        expected = F.scaled_mm(on_meta(a), on_meta(b), **tree_map_only(torch.Tensor, on_meta, arguments))
+        (a_scales, a_scale), (b_scales, b_scale) = arguments["scale_a"], arguments["scale_b"]
+        product = (_decode(a, a_scales) @ _decode(b.t(), b_scales).t()).float() * (a_scale * b_scale)
+        return product.to(expected.dtype).view(expected.shape)
+
+    def scaled_grouped_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        _check_grouped(a, b, arguments)
+        (a_scales, a_scale), (b_scales, b_scale) = arguments["scale_a"], arguments["scale_b"]
+        a, b, ends = a.view(torch.uint8), b.mT.view(torch.uint8), arguments["offs"].tolist()
+        shape = (len(a), b.shape[1]) if b.dim() == 3 else (len(ends), len(a), len(b))
+        out = torch.full(shape, torch.nan, dtype=torch.bfloat16, device="cpu")
+        for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+            if start == end:
+                continue
+            if b.dim() == 3:
+                target, left, right = (
+                    out[start:end],
+                    _decode(a[start:end], a_scales[start:end]),
+                    _decode(b[group], b_scales[group]),
+                )
+            else:
+                target = out[group]
+                left, right = (
+                    _decode(
+                        codes[:, start // 2 : end // 2], scales.view(-1, len(scales))[start // BLOCK : end // BLOCK]
+                    )
+                    for codes, scales in ((a, a_scales), (b, b_scales))
+                )
+            target.copy_((left @ right.t()).float() * (a_scale[group] * b_scale[group]))
+        return out

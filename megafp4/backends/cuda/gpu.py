@@ -1,0 +1,75 @@
+"""The CUDA backend on a real GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megafp4.backends.cuda.backend import CudaBackend
+from megafp4.backends.cuda.paths import Paths, choose_paths
+from megafp4.backends.cuda.self_check import require_self_checks
+
+
+class GpuBackend(CudaBackend):
+    device_type = "cuda"
+
+    def __init__(self, extension: ModuleType, options: list[str]) -> None:
+        if options not in ([], ["safe"]):
+            raise ValueError(f"the 'cuda' backend's one option is 'cuda:safe', got {','.join(options)!r}")
+        super().__init__(extension)
+        self._safe = bool(options)
+        self._built = [int(sm) for sm in extension.architectures.split(",")]
+        self._paths: dict[int, Paths] = {}
+        self._trusted: set[int] = set()
+        self._checking = threading.RLock()
+        self._in_check = False
+
+    @staticmethod
+    def _index(device: torch.device) -> int:
+        return torch.cuda.current_device() if device.index is None else device.index
+
+    def paths(self, device: torch.device) -> Paths:
+        index = self._index(device)
+        if index not in self._paths:
+            major, minor = torch.cuda.get_device_capability(index)
+            self._paths[index] = choose_paths(10 * major + minor, self._built, self._safe)
+        return self._paths[index]
+
+    def describe(self, device: torch.device) -> str:
+        major, minor = torch.cuda.get_device_capability(device)
+        name = torch.cuda.get_device_name(device)
+        return f"cuda ({name}, sm_{major}{minor}; {self.paths(device).large_dense.value})"
+
+    @contextlib.contextmanager
+    def unchecked(self) -> Iterator[None]:
+        with self._checking:
+            outer, self._in_check = self._in_check, True
+            try:
+                yield
+            finally:
+                self._in_check = outer
+
+    def _check_first_use(self, index: int) -> None:
+        with self._checking:
+            if self._in_check or index in self._trusted:
+                return
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("megafp4 checks a GPU at first use: run one warm-up call before capturing a graph")
+            require_self_checks(self, torch.device("cuda", index))
+            self._trusted.add(index)
+
+    def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
+        index = self._index(device)
+        if index not in self._trusted:
+            self._check_first_use(index)
+        target = self._extension.Target(index, torch.cuda.current_stream(index).cuda_stream)
+        if index == torch.cuda.current_device():
+            getattr(self._extension, kernel)(args, target)
+            return
+        with torch.cuda.device(index):
+            getattr(self._extension, kernel)(args, target)
