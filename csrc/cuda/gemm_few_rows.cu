@@ -68,8 +68,10 @@ MEGAFP4_INLINE void multiply_step(const GemmArgs& args, const Tile& tile, int64_
   }
 }
 
+// Unless told to fit two blocks, ptxas spills the bfloat16 kernel on sm_120. 0 leaves the choice to it.
 template <DType kType>
-__global__ void __launch_bounds__(kWarps* kWarp) gemm_few_rows_tiles(const __grid_constant__ GemmArgs args) {
+__global__ void __launch_bounds__(kWarps* kWarp, kType == DType::kBFloat16 ? 2 : 0)
+    gemm_few_rows_tiles(const __grid_constant__ GemmArgs args) {
   const Tile tile(args);
   if (tile.empty()) return;
   const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4, part = threadIdx.x % 4;
