@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Linters and the quick tests. --full adds the slow checks; other arguments go to pytest.
+# Linters, the quick tests and the sanitizers. --full adds the slow checks.
+# Other arguments go to pytest, and leave the sanitizers out.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 setup_venv dev
@@ -12,3 +13,6 @@ lint-imports --no-cache >/dev/null || lint-imports --no-cache
 find csrc tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
   xargs -0 clang-format --dry-run --Werror
 pytest -q -n 2 --dist worksteal "$@"
+if [[ $* == "" || $* == --full ]]; then
+  scripts/sanitize.sh "$@"
+fi

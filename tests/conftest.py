@@ -1,4 +1,8 @@
+import importlib.util
 import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +23,17 @@ BACKENDS = [
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run the backend tests on this one only; may be repeated")
     parser.addoption("--full", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--extensions", metavar="DIR", help="use the _cpu and _cuda_emulated modules built in this folder")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--extensions"):
+        for name in ("megafp4.backends._cpu", "megafp4.backends._cuda_emulated"):
+            spec = PathFinder.find_spec(name, [str(Path(folder).resolve())])
+            if spec is None:
+                raise pytest.UsageError(f"{folder} holds no build of {name}")
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,8 +62,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request):
     """Runs the test on each backend, and gives the device that its tensors belong on."""
+    family, folder = request.param.partition(":")[0], request.config.getoption("--extensions")
+    device = torch.device("cuda" if family == "cuda" else "cpu")
     with mf.use_backend(request.param):
-        yield torch.device("cuda" if request.param.partition(":")[0] == "cuda" else "cpu")
+        if folder and family in ("cpu", "cuda_emulated"):
+            assert Path(mf.backends.get_backend(device)._extension.__file__).parent == Path(folder).resolve()
+        yield device
 
 
 @pytest.fixture
