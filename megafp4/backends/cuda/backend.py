@@ -40,6 +40,10 @@ class CudaBackend(NativeBackend):
         """Launch without first running the self-checks, as the self-checks themselves must."""
         return contextlib.nullcontext()
 
+    def fuses_tensor_scales(self, device: torch.device) -> bool:
+        """Whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
+        return True
+
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """This and the next two are PyTorch's GPU-only products, which the emulator stands in for."""
         return torch.mm(a, b, out_dtype=torch.float32)

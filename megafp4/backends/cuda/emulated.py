@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from types import ModuleType
 from typing import Any
@@ -79,8 +80,8 @@ class EmulatedBackend(CudaBackend):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
         expected = F.scaled_mm(on_meta(a), on_meta(b), **tree_map_only(torch.Tensor, on_meta, arguments))
-        (a_scales, a_scale), (b_scales, b_scale) = arguments["scale_a"], arguments["scale_b"]
-        product = (_decode(a, a_scales) @ _decode(b.t(), b_scales).t()).float() * (a_scale * b_scale)
+        (a_scales, *a_scale), (b_scales, *b_scale) = arguments["scale_a"], arguments["scale_b"]
+        product = (_decode(a, a_scales) @ _decode(b.t(), b_scales).t()).float() * math.prod(a_scale + b_scale)
         return product.to(expected.dtype).view(expected.shape)
 
     def scaled_grouped_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:

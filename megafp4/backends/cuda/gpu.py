@@ -28,6 +28,7 @@ class GpuBackend(CudaBackend):
         self._trusted: set[int] = set()
         self._checking = threading.RLock()
         self._in_check = False
+        self._fusing_device: int | None = None
 
     @staticmethod
     def _index(device: torch.device) -> int:
@@ -45,6 +46,14 @@ class GpuBackend(CudaBackend):
         name = torch.cuda.get_device_name(device)
         return f"cuda ({name}, sm_{major}{minor}; {self.paths(device).large_dense.value})"
 
+    def fuses_tensor_scales(self, device: torch.device) -> bool:
+        # PyTorch copies their product to one buffer for the whole process, on the first device that asks. A second
+        # stream would overwrite it under a running GEMM, and a second device could not reach it.
+        index = self._index(device)
+        if self._fusing_device is None:
+            self._fusing_device = index
+        return index == self._fusing_device and torch.cuda.current_stream(index) == torch.cuda.default_stream(index)
+
     @contextlib.contextmanager
     def unchecked(self) -> Iterator[None]:
         with self._checking:
@@ -60,7 +69,17 @@ class GpuBackend(CudaBackend):
                 return
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("megafp4 checks a GPU at first use: run one warm-up call before capturing a graph")
-            require_self_checks(self, torch.device("cuda", index))
+            # The checks read their results back, which a caller's hunt for host syncs would report as their failure.
+            sync_mode = torch.cuda.get_sync_debug_mode()
+            if sync_mode:
+                torch.cuda.set_sync_debug_mode(0)
+            try:
+                # Only there can every path be taken; see `fuses_tensor_scales`.
+                with torch.cuda.stream(torch.cuda.default_stream(index)):
+                    require_self_checks(self, torch.device("cuda", index))
+            finally:
+                if sync_mode:
+                    torch.cuda.set_sync_debug_mode(sync_mode)
             self._trusted.add(index)
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:

@@ -61,8 +61,8 @@ class _Bench:
         self.backend.encode(x, groups, rowwise, transposed, None, Placement())
         return out
 
-    def dense_operand(self, rows: int) -> Packed:
-        return self.quantize(self.data(rows, 160), RowGroups.dense(rows))
+    def dense_operand(self, rows: int, spec: QuantSpec = _SPECS[0]) -> Packed:
+        return self.quantize(self.data(rows, 160), RowGroups.dense(rows), spec)
 
     def multiply(self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, shape: tuple[int, ...]) -> torch.Tensor:
         out = torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -88,7 +88,9 @@ def _dequantize_and_pad(bench: _Bench) -> list[torch.Tensor]:
 
 def _dense(bench: _Bench, packed: bool, m: int, n: int) -> list[torch.Tensor]:
     a = bench.dense_operand(m) if packed else bench.data(m, 160)
-    return [bench.multiply(a, bench.dense_operand(n), RowGroups.dense(m), (m, n))]
+    # With a scale for each row, `scaled_mm` is called in its other form.
+    weights = [bench.dense_operand(n, QuantSpec(tensor_scale=scaling)) for scaling in ("tensor", "row")]
+    return [bench.multiply(a, b, RowGroups.dense(m), (m, n)) for b in weights]
 
 
 def _grouped(bench: _Bench) -> list[torch.Tensor]:

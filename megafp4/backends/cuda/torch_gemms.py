@@ -13,6 +13,9 @@ from megafp4.format.layout import SWIZZLE_ROWS
 if TYPE_CHECKING:
     from megafp4.backends.cuda.backend import CudaBackend
 
+# PyTorch's grouped kernel is set up by one thread block, with a thread for each group.
+_MOST_GROUPS = 1024
+
 
 class Product(NamedTuple):
     """The arguments of `Backend.gemm`."""
@@ -37,6 +40,12 @@ class Product(NamedTuple):
             torch.mul(result, factors[-1], out=out)
 
 
+def _tensor_scales(a: Packed, b: Packed) -> list[torch.Tensor]:
+    """As factors of a dense result."""
+    both_scalar = a.tensor_scale.numel() == b.tensor_scale.numel() == 1
+    return [a.tensor_scale * b.tensor_scale] if both_scalar else [a.tensor_scale.t(), b.tensor_scale]
+
+
 def decode_then_mm(backend: CudaBackend, product: Product) -> None:
     """code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores."""
     a, b = product.a, product.b
@@ -50,9 +59,7 @@ def decode_then_mm(backend: CudaBackend, product: Product) -> None:
 
     factors = [b.tensor_scale]
     if isinstance(a, Packed):
-        both_scalar = a.tensor_scale.numel() == b.tensor_scale.numel() == 1
-        factors = [a.tensor_scale * b.tensor_scale] if both_scalar else [a.tensor_scale.t(), b.tensor_scale]
-        a = decoded(a)
+        factors, a = _tensor_scales(a, b), decoded(a)
     with torch.autocast(a.device.type, enabled=False):
         result = a @ decoded(b).t() if dtype == torch.float32 else backend.mm_float32(a, decoded(b).t())
     product.finish(result, factors)
@@ -83,8 +90,9 @@ def _scale_arguments(product: Product, a_scales: torch.Tensor, b_scales: torch.T
 
 def scaled_mm(backend: CudaBackend, product: Product) -> None:
     a, b = product.a, product.b
-    factors = [a.tensor_scale.t()] * _per_row(a) + [b.tensor_scale] * _per_row(b)
-    scales = _scale_arguments(product, backend.swizzled_scales(a), backend.swizzled_scales(b))
+    scales, factors = _scale_arguments(product, backend.swizzled_scales(a), backend.swizzled_scales(b)), []
+    if _per_row(a) or _per_row(b) or not backend.fuses_tensor_scales(product.out.device):
+        scales, factors = {name: levels[:1] for name, levels in scales.items()}, _tensor_scales(a, b)
     dtype = torch.float32 if factors or product.accumulate else product.out.dtype
     result = backend.scaled_mm(_fp4(a.codes), _fp4(b.codes, 16).t(), **scales, output_dtype=dtype)
     product.finish(result[:, : len(b.codes)], factors)
@@ -97,6 +105,10 @@ def scaled_grouped_mm(backend: CudaBackend, product: Product) -> None:
     if a.swizzled is None or (product.over_contraction and b.swizzled is None):
         raise ValueError(
             "this GPU needs groups padded to 128 rows: quantize a and b on the backend that multiplies them"
+        )
+    if groups.size > _MOST_GROUPS:
+        raise ValueError(
+            f"scaled_grouped_mm takes at most {_MOST_GROUPS} groups, got {groups.size}: use the 'cuda:safe' backend"
         )
     ends, n = groups.offsets[1, 1:].int(), out.shape[-1]
 
