@@ -49,10 +49,18 @@ def row_groups(
         return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align, backend), rows, capacity)
     if sum(splits) != rows:
         raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
-    return RowGroups.of_sizes(splits, align, device)
+    if device.type != "cuda":
+        return RowGroups.of_sizes(splits, align, device)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph cannot capture m_splits from the host: pass them as a tensor on the GPU")
+    groups = RowGroups.of_sizes(splits, align, torch.device("cpu"))
+    assert groups.offsets is not None
+    # A copy from pageable memory would wait for all the work on the stream.
+    return groups._replace(offsets=groups.offsets.pin_memory().to(device, non_blocking=True))
 
 
-@functools.lru_cache(maxsize=256)
+# Never evicted, since a captured CUDA graph keeps the offsets' address.
+@functools.cache
 def equal_groups(count: int, rows_each: int, align: int, device: torch.device) -> RowGroups:
     """The groups of a stack of weights."""
     with torch.inference_mode(False):
