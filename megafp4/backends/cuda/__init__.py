@@ -20,6 +20,14 @@ def _extension(name: str) -> ModuleType:
         raise RuntimeError(_MISSING[name]) from None
 
 
+def built_architectures() -> list[int]:
+    """The GPU architectures that this build has kernels for, as in 90."""
+    try:
+        return [int(sm) for sm in _extension("cuda").architectures.split(",")]
+    except RuntimeError:
+        return []
+
+
 def create(name: str, variant: str | None) -> Backend:
     extension, options = _extension(name), variant.split(",") if variant else []
     if name == "cuda_emulated":

@@ -1,0 +1,100 @@
+"""Prints what is installed and which paths each device takes, and checks those paths against the reference."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Sequence
+
+import torch
+
+import megafp4
+from megafp4.apex import find_apex
+from megafp4.backends import get_backend
+from megafp4.backends.cuda import built_architectures
+from megafp4.backends.cuda.backend import CudaBackend
+from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm
+from megafp4.backends.cuda.self_check import run_self_checks
+
+
+def _say(label: str, value: object) -> None:
+    print(f"{label:<25} {value}", flush=True)
+
+
+def _megatron_version() -> str:
+    try:
+        return importlib.metadata.version("megatron-core")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _apex_version() -> str:
+    apex = find_apex()
+    if apex is None:
+        return "not installed"
+    parts = {"FusedAdam": apex.fused_adam, "fused norms": apex.fused_norms}
+    return ", ".join([apex.version, *(f"{name} {'built' if built else 'not built'}" for name, built in parts.items())])
+
+
+def _say_versions() -> None:
+    _say("megafp4", megafp4.__version__)
+    _say("Python", platform.python_version())
+    _say("PyTorch", f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"))
+    _say("Megatron-Core", _megatron_version())
+    _say("NVIDIA apex", _apex_version())
+    _say("CUDA kernels built for", ", ".join(f"sm_{sm}" for sm in built_architectures()) or "none")
+    _say("GPUs", torch.cuda.device_count())
+
+
+def _devices(backend: str | None) -> list[torch.device]:
+    cpu, gpus = torch.device("cpu"), [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if backend is None or backend == "reference":
+        return [cpu, *gpus]
+    return gpus if backend.partition(":")[0] == "cuda" else [cpu]
+
+
+def _examine(device: torch.device, name: str | None) -> bool:
+    """Prints one device's paths and self-checks, and says whether all passed."""
+    backend = get_backend(device, name or "")
+    _say("  backend", backend.describe(device))
+    if not isinstance(backend, CudaBackend):
+        return True
+    paths = backend.paths(device)
+    _say(f"  GEMM, a side < {LARGE_SIDE}", paths.small_dense.value)
+    _say("  GEMM, larger", paths.large_dense.value)
+    _say("  grouped GEMM", paths.grouped.value)
+    _say(f"  nvfp4_gemm, <= {FEW_ROWS} rows", Gemm.FEW_ROWS.value)
+    _say("  nvfp4_gemm, more rows", paths.many_float_rows.value)
+    outcomes = run_self_checks(backend, device)
+    for check, problem, way_out in outcomes:
+        if problem is None:
+            _say("  passed", check)
+        else:
+            _say("  FAILED", f"{check}: {problem}. The {way_out!r} backend avoids this path")
+    return all(outcome.problem is None for outcome in outcomes)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m megafp4.doctor", description=__doc__)
+    parser.add_argument("--backend", metavar="NAME", help="examine this one instead of each device's own, as cuda:safe")
+    name = parser.parse_args(arguments).backend
+    _say_versions()
+    devices = _devices(name)
+    if not devices:
+        _say("FAILED", f"the {name!r} backend needs a GPU, and PyTorch sees none")
+        return 1
+    healthy = True
+    for device in devices:
+        print(f"\ndevice {device}", flush=True)
+        try:
+            healthy &= _examine(device, name)
+        except (RuntimeError, ValueError, ImportError) as error:
+            _say("  FAILED", error)
+            healthy = False
+    return 0 if healthy else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
