@@ -72,7 +72,10 @@ def run_directory(config: Config) -> Path:
     """`run.dir`, or a folder named for the settings, so that a command resumes its own run and no other."""
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
-    digest = hashlib.sha256(json.dumps(dataclasses.asdict(config), sort_keys=True).encode()).hexdigest()
+    settings = dataclasses.asdict(config)
+    # A run that moves to another backend, as a failed self-check advises, is still the same run.
+    del settings["train"]["backend"]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{config.model.name}-{config.recipe['name']}-{digest[:8]}"
 
 

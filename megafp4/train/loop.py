@@ -31,6 +31,12 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> None:
     device = choose_device()
     folder = run_directory(config)
     with contextlib.ExitStack() as stack:
+        if config.train.backend is not None:
+            try:
+                stack.enter_context(mf.use_backend(config.train.backend))
+                mf.backends.describe(device)  # refuses a backend for another device
+            except (ValueError, RuntimeError) as error:
+                raise ValueError(f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
         trainer = Trainer(config, recipe, layout, device)

@@ -66,6 +66,7 @@ class TrainConfig:
     global_batch_size: int
     micro_batch_size: int | None
     dtype: str | None
+    backend: str | None
     max_skipped_steps: int
 
 

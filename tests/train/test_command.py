@@ -107,6 +107,22 @@ def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
     assert read_rows(tmp_path)[:-1] == rows
 
 
+def test_a_run_resumes_on_another_backend(tmp_path):
+    command = [*ONE_RANK, *SMALL, "model=tiny_dense", "wandb.mode=disabled", f"run.dir={tmp_path}"]
+    succeed(*command, "train.steps=1")
+    output = succeed(*command, "train.steps=2", "train.backend=cpu:portable")
+    for expected in ("cpu (portable)", "resumed from", "train.backend was None, now cpu:portable"):
+        assert expected in output
+    assert [row["step"] for row in read_rows(tmp_path)] == [1, 2]
+
+
+def test_an_unusable_backend_gives_one_line_and_no_run_folder(tmp_path):
+    result = run(*ONE_RANK, "train.backend=cuda:safe", f"run.dir={tmp_path / 'run'}")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("error: train.backend: ") and "Traceback" not in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
 def test_bad_settings_give_one_line_and_no_run_folder(tmp_path):
     result = run(*LAUNCHER, "model.ffn_hidden_size=144", f"run.dir={tmp_path / 'run'}")
     assert result.returncode == 1

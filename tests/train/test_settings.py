@@ -99,6 +99,12 @@ def test_default_folder_follows_the_settings():
     assert first == again != other
 
 
+def test_default_folder_ignores_the_backend():
+    safe = load_config(["train.backend=cuda:safe"])
+    assert safe.train.backend == "cuda:safe"
+    assert run_directory(safe) == run_directory(load_config())
+
+
 def test_folder_in_use_or_of_another_model_is_refused_and_unharmed(tmp_path):
     config = load_config(["wandb.mode=disabled"])
     with run_folder.claim(tmp_path, config), run_folder.open_sinks(tmp_path, config, resumed_step=0) as sinks:
