@@ -49,9 +49,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def refuse_in_capture(action: str) -> None:
+    """Setting up noise inside a CUDA graph would set it up again at each replay, which then repeats its noise."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{action} before capturing a CUDA graph, or its replays would all draw the same noise")
+
+
 def device_draws(device: torch.device) -> torch.Tensor:
     """The position's draws in device memory, rewritten at each move, so that a CUDA graph replays with new noise."""
     if device not in state.device_draws:
+        refuse_in_capture("run one warm-up call under mf.step")
         with torch.inference_mode(False):
             state.device_draws[device] = torch.zeros(2, dtype=torch.int64, device=device)
         _move_to(state.position)
@@ -76,6 +83,7 @@ def _whole_number(name: str, value: int) -> int:
 @contextlib.contextmanager
 def step(step: int, microbatch: int = 0) -> Iterator[None]:
     """Key the noise and time the statistics, and promise that weights do not change while `step` stays the same."""
+    refuse_in_capture("enter mf.step")
     outer = state.position
     _move_to(Position(state.seed, _whole_number("step", step), _whole_number("microbatch", microbatch)))
     try:

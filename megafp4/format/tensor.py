@@ -113,13 +113,13 @@ class GroupedNVFP4Tensor:
     hadamard: bool
 
     @functools.cached_property
-    def _extents(self) -> list[tuple[slice, slice]]:
+    def extents(self) -> list[tuple[slice, slice]]:
         return self.groups.extents()
 
     @property
     def m_splits(self) -> list[int]:
         """The rows of each group. Like indexing, this waits for the device the first time."""
-        return [plain.stop - plain.start for plain, _ in self._extents]
+        return [plain.stop - plain.start for plain, _ in self.extents]
 
     def __len__(self) -> int:
         return self.groups.size
@@ -130,7 +130,7 @@ class GroupedNVFP4Tensor:
     def __getitem__(self, index: int) -> NVFP4Tensor:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"group {index} is out of range for {len(self)} groups")
-        plain, padded = self._extents[index]
+        plain, padded = self.extents[index]
         rows = plain.stop - plain.start
         codes, scales, tensor_scale, _ = self.packed
         if self.transposed:

@@ -54,6 +54,9 @@ class PassCounter:
         self._restarts = -1
 
     def _current(self, device: torch.device) -> torch.Tensor:
+        if self._counts is not None and self._counts.device == device and self._restarts == clock.state.restarts:
+            return self._counts
+        clock.refuse_in_capture("run one warm-up call outside mf.step, after any mf.manual_seed,")
         with torch.inference_mode(False):
             if self._counts is None or self._counts.is_meta:
                 self._counts = torch.zeros(2, dtype=torch.int64, device=device)

@@ -82,7 +82,7 @@ def _stacked_weights(b: GroupedNVFP4Tensor) -> tuple[Packed, int]:
         raise ValueError(f"b must have groups of equal size to be grouped over rows, got {b.m_splits}")
     codes, scales, tensor_scale, _ = b.packed
     # Splits that stayed on a GPU leave spare rows at the end.
-    used = count * b.groups.extents()[0][1].stop if count > 1 else b.groups.padded_rows
+    used = count * b.extents[0][1].stop if count > 1 else b.groups.padded_rows
     if b.transposed:
         trimmed = Packed(codes[:, : used // 2], scales[:, : used // BLOCK], tensor_scale)
     else:
