@@ -38,6 +38,8 @@ class ParallelConfig:
 class DataConfig:
     path: str | None
     text_field: str
+    tokenizer: str | None
+    cache_dir: str | None
     sequence_length: int
     validation_share: float
 
