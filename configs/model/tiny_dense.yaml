@@ -13,4 +13,5 @@ norm_eps: 1.0e-6
 init_std: 0.04
 num_experts: 0
 top_k: 0
+shared_expert_hidden_size: 0
 load_balancing_weight: 0.0

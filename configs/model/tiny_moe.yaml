@@ -13,4 +13,5 @@ norm_eps: 1.0e-6
 init_std: 0.04
 num_experts: 4
 top_k: 2
+shared_expert_hidden_size: 0
 load_balancing_weight: 0.01

@@ -27,7 +27,7 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 < value < math.inf,
         """model.num_layers model.hidden_size model.ffn_hidden_size model.num_attention_heads model.num_query_groups
         model.head_dim model.rope_base model.norm_eps model.init_std parallel.tp parallel.pp parallel.ep parallel.dp
-        parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps train.steps
+        parallel.cp parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps train.steps
         train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches checkpoint.keep
         run.print_every""",
     ),
@@ -35,7 +35,7 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "0 or more",
         lambda value: 0 <= value < math.inf,
         """model.num_experts model.top_k model.load_balancing_weight optimizer.weight_decay optimizer.max_grad_norm
-        stats.every validation.every checkpoint.every""",
+        model.shared_expert_hidden_size stats.every validation.every checkpoint.every""",
     ),
     ("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
     ("at least 256, one token for each byte", lambda value: value >= 256, "model.vocab_size"),
@@ -43,6 +43,7 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
     ("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
     ("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
+    ("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
     (
         "auto, online, offline or disabled",
         lambda value: value in ("auto", "online", "offline", "disabled"),

@@ -21,6 +21,7 @@ class ModelConfig:
     num_experts: int
     top_k: int
     load_balancing_weight: float
+    shared_expert_hidden_size: int
 
 
 @dataclass
@@ -28,6 +29,7 @@ class ParallelConfig:
     tp: int
     pp: int
     ep: int
+    cp: int
     dp: int | None
     expert_tp: int | None
     sequence_parallel: bool | None
@@ -54,6 +56,7 @@ class OptimizerConfig:
     eps: float
     weight_decay: float
     max_grad_norm: float
+    distributed: bool
 
 
 @dataclass
@@ -69,6 +72,7 @@ class TrainConfig:
     micro_batch_size: int | None
     dtype: str | None
     backend: str | None
+    recompute: str
     max_skipped_steps: int
 
 
