@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import SwiGLUExperts
@@ -20,8 +21,8 @@ from megafp4.recipe import Recipe, as_recipe
 class _Groups:
     """Process groups, which a copied layer shares with the original."""
 
-    def __init__(self, ep_group: Group) -> None:
-        self.ep = ep_group
+    def __init__(self, ep_group: Group, tp_group: Group) -> None:
+        self.ep, self.tp = ep_group, tp_group
 
     def __deepcopy__(self, memo: Any) -> _Groups:
         return self
@@ -34,8 +35,8 @@ class MoELayer(torch.nn.Module):
     the coefficient as you scale your loss. `aux_loss` is the latest value, for logging.
 
     The ranks of `ep_group` bring their own tokens and hold different experts. Those of `tp_group` bring the same
-    tokens and hold different parts of each expert. The router is replicated: seed all ranks alike, and reduce its
-    gradient over `ep_group` as for any data-parallel weight.
+    tokens and hold different parts of each expert. They take their first rank's router at the first call. Over
+    `ep_group`, the router is a data-parallel weight: start it alike, and reduce its gradient.
     """
 
     def __init__(
@@ -66,7 +67,8 @@ class MoELayer(torch.nn.Module):
         self.name = layer_name(name, "moe")
         self.aux_loss_coeff = aux_loss_coeff
         self.aux_loss: torch.Tensor | None = None
-        self._groups = _Groups(ep_group)
+        self._groups = _Groups(ep_group, tp_group)
+        self._router_shared = size_of(tp_group) == 1
         self.router = TopKRouter(hidden_size, num_experts, top_k, device=device, dtype=dtype)
         local = num_experts // size_of(ep_group)
         self.experts = SwiGLUExperts(
@@ -86,6 +88,10 @@ class MoELayer(torch.nn.Module):
         check_float_tensor("x", x)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"{self.name}: x must have {self.hidden_size} features, got shape {list(x.shape)}")
+        if not self._router_shared and not x.is_meta:
+            # Ranks that routed differently would add up parts of different experts. The weight has its device by now.
+            dist.broadcast(self.router.weight.data, group=self._groups.tp, group_src=0)
+            self._router_shared = True
         tokens = as_matrix(x)
         routing = self.router(tokens)
         dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep)

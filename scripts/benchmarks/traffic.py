@@ -1,0 +1,58 @@
+"""Counts what a layer sends and what it saves for its backward pass. The tests use it too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@dataclass
+class Event:
+    """A collective and the bytes that this rank puts in; or one of megafp4's ops, with 0."""
+
+    name: str
+    bytes: int = 0
+
+
+@dataclass
+class Traffic:
+    forward: list[Event] = field(default_factory=list)
+    backward: list[Event] = field(default_factory=list)
+    saved_bytes: int = 0
+
+    def collectives(self, name: str = "") -> list[Event]:
+        return [event for event in self.forward + self.backward if event.name.startswith(f"c10d.{name}")]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, events: list[Event]) -> None:
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__.strip("_")
+        if op.namespace == "megafp4":
+            self.events.append(Event(name))
+        elif op.namespace == "c10d":
+            sent = args[0][0] if name == "allreduce" else args[1]
+            sent = sent[0] if isinstance(sent, list) else sent
+            kind = "amax" if name == "allreduce" and sent.dtype == torch.int32 else name.removesuffix("_base")
+            self.events.append(Event(f"c10d.{kind}", sent.nbytes if isinstance(sent, torch.Tensor) else 0))
+        return op(*args, **(kwargs or {}))
+
+
+def observe(forward: Callable[[], torch.Tensor]) -> Traffic:
+    """One forward and backward pass. Parameters do not count as saved, since they exist anyway."""
+    traffic = Traffic()
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        traffic.saved_bytes += 0 if isinstance(tensor, torch.nn.Parameter) else tensor.nbytes
+        return tensor
+
+    with _Recorder(traffic.forward), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        out = forward()
+    with _Recorder(traffic.backward):
+        out.backward(torch.randn_like(out))
+    return traffic
