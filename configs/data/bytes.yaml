@@ -1,5 +1,5 @@
-# Text as UTF-8 bytes.
-path: null  # a text file, a JSON Lines file or a folder of them; null: Python's standard library
+# Text as UTF-8 bytes, unless a tokenizer is named. See docs/data.md.
+path: null  # text or JSON Lines (a file or a folder), or a .bin/.idx pair; null: Python's standard library
 text_field: text
 sequence_length: 128
 validation_share: 0.05

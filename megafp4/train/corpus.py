@@ -1,90 +1,78 @@
-"""Reads text and JSON Lines into one stream of tokens, a token being a UTF-8 byte."""
+"""Opens what the data settings name as one stream of tokens."""
 
-import codecs
-import gzip
-import io
-import json
-import sysconfig
 import zlib
-from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 
-import numpy as np
+import torch
+import torch.distributed as dist
 
 from megafp4.train.schema import DataConfig
+from megafp4.train.tokens.cache import cache_folder, cached_tokens
+from megafp4.train.tokens.files import list_files
+from megafp4.train.tokens.hugging_face import HuggingFaceTokenizer
+from megafp4.train.tokens.indexed import find_pair, open_pair
+from megafp4.train.tokens.token_file import TokenFile
+from megafp4.train.tokens.tokenizer import ByteTokenizer, Tokenizer
 
-END_OF_DOCUMENT = 0xFF  # a byte that UTF-8 never uses
-
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TIME_TO_TOKENIZE = timedelta(days=7)
+_TOKENS_TO_SAMPLE = 1 << 16
 
 
 def describe_source(config: DataConfig) -> str:
-    return config.path or "Python's standard library"
+    source = config.path or "Python's standard library"
+    return source if config.tokenizer is None else f"{source} (tokenizer {config.tokenizer})"
 
 
-def read_tokens(config: DataConfig) -> np.ndarray:
-    """All documents, each followed by `END_OF_DOCUMENT`. A text file is one document, and so is a JSON line."""
-    tokens = bytearray()
-    for path in _list_files(config.path):
-        for document in _read_documents(path, config.text_field):
-            if document:
-                tokens += document
-                tokens.append(END_OF_DOCUMENT)
-    return np.frombuffer(tokens, dtype=np.uint8)
+def open_on_all_ranks(config: DataConfig, vocab_size: int) -> TokenFile:
+    """Returns once every rank has the corpus. If there is a process group, all of its ranks must call this."""
+    # A node that has the tokens cached may wait hours for one that has not, so this group has its own timeout.
+    # A rank that dies closes its connections, which ends the wait.
+    several = dist.is_initialized() and dist.get_world_size() > 1
+    group = dist.new_group(backend="gloo", timeout=_TIME_TO_TOKENIZE) if several else None
+    tokens = open_tokens(config, vocab_size)
+    # Reading both ends also refuses most corpora of another vocabulary before training starts.
+    ends = [tokens.read(start, _TOKENS_TO_SAMPLE) for start in (0, max(0, len(tokens) - _TOKENS_TO_SAMPLE))]
+    if group is not None:
+        summary = torch.tensor([len(tokens), *(zlib.crc32(end.data) for end in ends)])
+        summaries = [torch.empty_like(summary) for _ in range(dist.get_world_size())]
+        dist.all_gather(summaries, summary, group=group)
+        dist.destroy_process_group(group)
+        for rank, other in enumerate(summaries):
+            if not torch.equal(other, summaries[0]):
+                raise ValueError(
+                    f"{describe_source(config)} differs between rank 0 ({summaries[0][0]} tokens) and rank {rank} "
+                    f"({other[0]} tokens): give every node the same files and tokenizer"
+                )
+    return tokens
 
 
-def _list_files(source: str | None) -> list[Path]:
-    if source is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    root = Path(source).expanduser()
-    if not root.exists():
-        raise ValueError(f"data.path: {root} does not exist")
-    if not root.is_dir():
-        return [root]
-    return sorted(
-        path
-        for path in root.rglob("*")
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(root).parts)
-    )
+def open_tokens(config: DataConfig, vocab_size: int) -> TokenFile:
+    """All documents, end to end. Text is tokenized first if the cache does not hold it."""
+    try:
+        if config.path is not None and (pair := find_pair(Path(config.path).expanduser())):
+            _load_tokenizer(config.tokenizer, vocab_size)  # for its check of the size
+            return open_pair(*pair, vocab_size)
+        _refuse_cache_within_corpus(config)
+        files = list_files(config.path)
+        return cached_tokens(files, _load_tokenizer(config.tokenizer, vocab_size), config, vocab_size)
+    except OSError as error:
+        raise ValueError(f"{describe_source(config)} cannot be read: {error}") from None
 
 
-def _read_documents(path: Path, text_field: str) -> Iterator[bytes]:
-    text = _read_text(path)
-    if not path.name.lower().removesuffix(".gz").endswith(_JSON_LINES_SUFFIXES):
-        # With or without a final newline, it is the same document.
-        yield text.rstrip("\n").encode()
+def _load_tokenizer(name: str | None, vocab_size: int) -> Tokenizer:
+    tokenizer: Tokenizer = ByteTokenizer() if name is None else HuggingFaceTokenizer(name)
+    if tokenizer.vocab_size > vocab_size:
+        raise ValueError(
+            f"data.tokenizer: {name or 'bytes'} has {tokenizer.vocab_size} tokens, but model.vocab_size is "
+            f"{vocab_size}. Set model.vocab_size={-(-tokenizer.vocab_size // 128) * 128}"
+        )
+    return tokenizer
+
+
+def _refuse_cache_within_corpus(config: DataConfig) -> None:
+    if config.path is None:
         return
-    for number, line in enumerate(io.StringIO(text), start=1):
-        if line.strip():
-            yield _parse_line(line, text_field, place=f"{path}, line {number}")
-
-
-def _read_text(path: Path) -> str:
-    """The file's text, without its compression or byte-order mark, and with newlines as LF."""
-    try:
-        raw = path.read_bytes()
-        if path.suffix.lower() == ".gz":
-            raw = gzip.decompress(raw)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        text = raw.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}, byte {error.start}: not {encoding.upper()} text") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters: it is binary, or UTF-16 without a byte-order mark")
-    return text.replace("\r\n", "\n")
-
-
-def _parse_line(line: str, text_field: str, place: str) -> bytes:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{place}: not JSON ({error.msg}, column {error.colno})") from None
-    if not isinstance(record, dict) or not isinstance(record.get(text_field), str):
-        raise ValueError(f"{place}: expected an object with a string in {text_field!r} (see data.text_field)")
-    try:
-        return record[text_field].encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{place}: {text_field!r} holds half of a surrogate pair") from None
+    root, cache = Path(config.path).expanduser().resolve(), cache_folder(config).resolve()
+    if cache.is_relative_to(root) and not any(part.startswith(".") for part in cache.relative_to(root).parts):
+        raise ValueError(f"data.cache_dir: {cache} is within data.path, and would be read as text; choose another")

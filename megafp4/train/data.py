@@ -1,54 +1,64 @@
 """Cuts the token stream into sequences and orders them. The order depends on the seed, and not on the layout."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
-from megafp4.train.corpus import describe_source, read_tokens
+from megafp4.train.corpus import describe_source, open_on_all_ranks
+from megafp4.train.permutation import permute
 from megafp4.train.schema import Config
+from megafp4.train.tokens.token_file import TokenFile
 
 
 class Sequences:
-    """An endless series of sequences, shuffled anew for each pass over them."""
+    """An endless series of `size` sequences, shuffled anew for each pass. `locate` gives one's number in the corpus."""
 
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray, length: int, seed: int) -> None:
+    def __init__(self, tokens: TokenFile, size: int, locate: Callable[[int], int], length: int, seed: int) -> None:
         self._tokens = tokens
-        self._starts = starts
+        self._size = size
+        self._locate = locate
         self._length = length
         self._seed = seed
-        self._shuffled = (-1, starts)
 
     def __len__(self) -> int:
         """The sequences in one pass."""
-        return len(self._starts)
+        return self._size
 
     def batch(self, first: int, count: int) -> torch.Tensor:
         """Sequences `first` to `first + count` of the series, as [count, length + 1]: the extra token is a label."""
-        starts = np.array([self._start(position) for position in range(first, first + count)])
-        return torch.from_numpy(self._tokens[starts[:, None] + np.arange(self._length + 1)].astype(np.int64))
-
-    def _start(self, position: int) -> int:
-        epoch, index = divmod(position, len(self))
-        if self._shuffled[0] != epoch:
-            # RandomState's stream is frozen, so a run resumes in the same order under any NumPy version.
-            generator = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
-            self._shuffled = (epoch, generator.permutation(self._starts))
-        return int(self._shuffled[1][index])
+        epochs, indices = np.divmod(np.arange(first, first + count), self._size)
+        for epoch in set(epochs.tolist()):
+            indices[epochs == epoch] = permute(indices[epochs == epoch], self._size, key=f"{self._seed}/{epoch}")
+        rows = [self._tokens.read(self._locate(index) * self._length, self._length + 1) for index in indices.tolist()]
+        return torch.from_numpy(np.stack(rows))
 
 
 def load_sequences(config: Config) -> tuple[Sequences, Sequences]:
-    """The training and validation sequences. Validation's are spread over the corpus, and the same for every seed."""
-    tokens = read_tokens(config.data)
+    """The training and validation sequences. Validation's are spread over the corpus, and the same for every seed.
+
+    If there is a process group, all of its ranks must call this.
+    """
+    tokens = open_on_all_ranks(config.data, config.model.vocab_size)
     length, batch = config.data.sequence_length, config.train.global_batch_size
-    starts = np.arange(0, len(tokens) - length, length)
-    held_out = max(1, round(len(starts) * config.data.validation_share))
-    if len(starts) - held_out < batch:
+    total = (len(tokens) - 1) // length
+    held_out = max(1, round(total * config.data.validation_share))
+    kept = total - held_out
+    if kept < batch:
         raise ValueError(
             f"{describe_source(config.data)} has {len(tokens)} tokens: too few for a batch of {batch} sequences of "
             f"{length} and a held-out part. Lower train.global_batch_size or data.sequence_length"
         )
-    is_held_out = np.zeros(len(starts), dtype=bool)
-    is_held_out[np.arange(1, held_out + 1) * len(starts) // held_out - 1] = True
+
+    # The corpus is cut into `held_out` even stretches, and the last sequence of each is held out.
+    def locate_held_out(index: int) -> int:
+        return (index + 1) * total // held_out - 1
+
+    def locate_kept(index: int) -> int:
+        stretches_before = ((index + 1) * held_out - 1) // kept
+        return index + stretches_before
+
     return (
-        Sequences(tokens, starts[~is_held_out], length, config.train.seed),
-        Sequences(tokens, starts[is_held_out], length, seed=0),
+        Sequences(tokens, kept, locate_kept, length, config.train.seed),
+        Sequences(tokens, held_out, locate_held_out, length, seed=0),
     )

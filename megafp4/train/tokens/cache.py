@@ -1,0 +1,108 @@
+"""Tokenizes text files once, into a file that every rank and job then maps."""
+
+import fcntl
+import hashlib
+import json
+import os
+import socket
+import struct
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from megafp4.train.schema import DataConfig
+from megafp4.train.tokens.documents import is_json_lines, read_documents
+from megafp4.train.tokens.token_file import TokenFile
+from megafp4.train.tokens.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1  # raise it when the layout changes, or the tokens that some file gives
+
+_HEADER = struct.Struct("<8sQQQ")  # magic, version, bytes a token, tokens
+_MAGIC = b"MFP4TOKS"
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+def cache_folder(config: DataConfig) -> Path:
+    if config.cache_dir is not None:
+        return Path(config.cache_dir).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megafp4" / "tokens"
+
+
+def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, vocab_size: int) -> TokenFile:
+    folder = cache_folder(config)
+    entry = folder / f"{_key(files, tokenizer, config.text_field)}.tokens"
+    dtype = np.dtype(np.min_scalar_type(tokenizer.vocab_size - 1)).newbyteorder("<")
+    try:
+        # A finished entry needs no lock, so a read-only cache serves.
+        if not _is_whole(entry, dtype):
+            folder.mkdir(parents=True, exist_ok=True)
+            with entry.with_suffix(".lock").open("a") as lock:
+                # The system drops this lock with the process, so a killed job leaves none behind.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not _is_whole(entry, dtype):
+                    _build(entry, dtype, files, tokenizer, config.text_field)
+        return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, offset=_HEADER.size)
+    except OSError as error:
+        raise ValueError(f"data.cache_dir: cannot keep tokens in {folder} ({error}); choose another folder") from None
+
+
+def _key(files: list[Path], tokenizer: Tokenizer, text_field: str) -> str:
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.fingerprint, text_field]).encode())
+    for path in files:
+        status = path.stat()
+        # The change time catches a file replaced by one with the same size and date, as `cp -p` and tar can do.
+        identity = [str(path.resolve()), is_json_lines(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        digest.update(json.dumps(identity).encode())
+    return digest.hexdigest()[:32]
+
+
+def _count(entry: Path, dtype: np.dtype) -> int:
+    return (entry.stat().st_size - _HEADER.size) // dtype.itemsize
+
+
+def _header(dtype: np.dtype, count: int) -> bytes:
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, dtype.itemsize, count)
+
+
+def _is_whole(entry: Path, dtype: np.dtype) -> bool:
+    try:
+        with entry.open("rb") as file:
+            return file.read(_HEADER.size) == _header(dtype, max(0, _count(entry, dtype)))
+    except FileNotFoundError:
+        return False
+
+
+def _build(entry: Path, dtype: np.dtype, files: list[Path], tokenizer: Tokenizer, text_field: str) -> None:
+    if entry.exists():
+        warnings.warn(f"{entry} is damaged: tokenizing the corpus again", stacklevel=1)
+    # Some cluster file systems lock within a node only. Each node then writes a file of its own, and the first wins.
+    partial = entry.with_suffix(f".{socket.gethostname()}.partial")
+    try:
+        _write(partial, dtype, files, tokenizer, text_field)
+        if _key(files, tokenizer, text_field) != entry.stem:
+            raise ValueError("data.path changed while it was being tokenized: start again once it is complete")
+        if not _is_whole(entry, dtype):
+            partial.replace(entry)
+    finally:
+        partial.unlink(missing_ok=True)
+    for leftover in entry.parent.glob(f"{entry.stem}.*.partial"):
+        leftover.unlink(missing_ok=True)
+
+
+def _write(path: Path, dtype: np.dtype, files: list[Path], tokenizer: Tokenizer, text_field: str) -> None:
+    documents = (document for file in files for document in read_documents(file, text_field))
+    count, reported = 0, time.monotonic()
+    with path.open("wb") as output:
+        output.seek(_HEADER.size)
+        for tokens in tokenizer.encode(documents):
+            output.write(tokens.astype(dtype, copy=False).data)
+            count += len(tokens)
+            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                print(f"tokenizing into {path.parent}: {count:,} tokens so far", flush=True)
+                reported = time.monotonic()
+        output.seek(0)
+        output.write(_header(dtype, count))
+        output.flush()
+        os.fsync(output.fileno())

@@ -1,0 +1,127 @@
+"""Tokenizes with a Hugging Face tokenizer, in bounded memory."""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megafp4.train.tokens.documents import MAX_DOCUMENT_CHARACTERS, Document
+from megafp4.train.tokens.text import CHUNK_SIZE
+
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_PIECES = 1024
+_CONTEXT = 256  # characters on each side of a cut that may sway the tokens at it
+_CUTS_TO_TRY = 32
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
+
+
+class _Piece(NamedTuple):
+    place: str
+    text: str
+    overlap: list[int]  # the tokens of the start of `text`, which the piece before has covered
+    ends_document: bool
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str) -> None:
+        self._tokenizer = _load(name)
+        ids = set(self._tokenizer.get_vocab().values())
+        # transformers makes an empty tokenizer of a model's folder that lacks the tokenizer's files.
+        if ids <= set(self._tokenizer.all_special_ids):
+            raise ValueError(f"data.tokenizer: {name} has no vocabulary; are its tokenizer files missing?")
+        eos = self._tokenizer.eos_token_id
+        self._end = self._tokenizer.sep_token_id if eos is None else eos
+        if self._end is None:
+            raise ValueError(f"data.tokenizer: {name} has no eos_token or sep_token to end a document with")
+        self.vocab_size: int = max(ids) + 1
+        self.fingerprint = _fingerprint(self._tokenizer)
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        batch: list[_Piece] = []
+        characters = 0
+        for document in documents:
+            for piece in self._cut(document):
+                batch.append(piece)
+                characters += len(piece.text)
+                if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
+                    yield self._encode_pieces(batch)
+                    batch, characters = [], 0
+        if batch:
+            yield self._encode_pieces(batch)
+
+    def _cut(self, document: Document) -> Iterator[_Piece]:
+        """Pieces overlap, since many tokenizers treat the start of a text specially, as by adding a space."""
+        text = ""
+        overlap: list[int] = []
+        for chunk in document.chunks:
+            if len(text) >= CHUNK_SIZE // 2 and (found := self._find_cut(text)):
+                cut, next_overlap = found
+                yield _Piece(document.place, text[:cut], overlap, ends_document=False)
+                text, overlap = text[cut - _CONTEXT :], next_overlap
+            text += chunk
+            if len(text) > MAX_DOCUMENT_CHARACTERS:
+                raise ValueError(
+                    f"{document.place}: goes on past the limit of {MAX_DOCUMENT_CHARACTERS:,} characters with no "
+                    "break between words at which to cut it for the tokenizer"
+                )
+        yield _Piece(document.place, text, overlap, ends_document=True)
+
+    def _find_cut(self, text: str) -> tuple[int, list[int]] | None:
+        """A late word end whose tokens the text after it does not change, and the tokens of the context before it."""
+        matches = _WORD_END.finditer(text, len(text) - CHUNK_SIZE // 4, len(text) - _CONTEXT)
+        for cut in [match.start() for match in matches][::-1][:_CUTS_TO_TRY]:
+            before, across = self._ids([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
+            if across[: len(before)] == before:
+                return cut, before
+        return None
+
+    def _encode_pieces(self, pieces: list[_Piece]) -> np.ndarray:
+        tokens: list[int] = []
+        for piece, ids in zip(pieces, self._ids([piece.text for piece in pieces]), strict=True):
+            if ids[: len(piece.overlap)] != piece.overlap:
+                raise ValueError(
+                    f"{piece.place}: this tokenizer gives other tokens when the text near "
+                    f"{piece.text[_CONTEXT - 20 : _CONTEXT + 20]!r} is read in pieces. Split the document there"
+                )
+            tokens += ids[len(piece.overlap) :]
+            if piece.ends_document:
+                tokens.append(self._end)
+        return np.array(tokens, dtype=np.int64)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        # Not verbose: it would warn of texts longer than its own model's context.
+        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def _load(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise ValueError(f"data.tokenizer needs transformers ({error}): pip install 'megafp4[hf]'") from None
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise ValueError(f"data.tokenizer: {name} is a file; name the folder that holds the tokenizer")
+    if name.startswith(("/", ".", "~")) and not folder.exists():
+        raise ValueError(f"data.tokenizer: {name} does not exist")
+    try:
+        return AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises the bare class for a damaged file
+        reason = " ".join(str(error).split())
+        if "trust_remote_code" in reason:
+            reason = "it needs code of its own, which megafp4 never runs. Tokenize to .bin/.idx instead"
+        raise ValueError(f"data.tokenizer: cannot load {name}: {reason}") from None
+
+
+def _fingerprint(tokenizer: Any) -> str:
+    """A digest of the contents, since a name or a folder can come to hold another tokenizer."""
+    digest = hashlib.sha256()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for path in sorted(Path(folder).rglob("*")):
+            if path.is_file():
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,28 @@
+"""A memory-mapped run of token ids."""
+
+from pathlib import Path
+
+import numpy as np
+
+
+class TokenFile:
+    def __init__(self, path: Path, dtype: np.dtype, count: int, vocab_size: int, offset: int = 0) -> None:
+        self._path = path
+        self._vocab_size = vocab_size
+        # An empty file cannot be mapped.
+        self._tokens = np.memmap(path, dtype, "r", offset, (count,)) if count else np.empty(0, dtype)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Up to `count` tokens as int64. They are checked here, because a check of them all would read the corpus."""
+        tokens = np.array(self._tokens[start : start + count], dtype=np.int64)
+        outside = (tokens < 0) | (tokens >= self._vocab_size)
+        if outside.any():
+            index = int(outside.argmax())
+            raise ValueError(
+                f"{self._path}, token {start + index}: id {tokens[index]} is outside the vocabulary "
+                f"(model.vocab_size is {self._vocab_size})"
+            )
+        return tokens
