@@ -46,7 +46,7 @@ def main() -> None:
     }
     recipes = [mf.load_recipe("none"), mf.load_recipe("4over6"), mf.load_recipe("4over6", ["invariant=false"])]
     lines = [
-        "| Layer | Collectives | Of those for amaxes; with `invariant=false` | KiB gathered | KiB sent in all | KiB saved |",
+        "| Layer | Collectives | For amaxes; with `invariant=false` | KiB gathered | KiB sent in all | KiB saved |",
         "|---|--:|--:|--:|--:|--:|",
     ]
     for name, (build, *inputs) in layers.items():

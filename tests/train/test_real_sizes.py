@@ -1,0 +1,48 @@
+import math
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+
+import megafp4 as mf
+from megafp4.megatron import apply_recipe
+from megafp4.train.config import load_config
+from megafp4.train.distributed import start_model_parallel
+from megafp4.train.layout import plan_layout
+from megafp4.train.model import build_gpt, transformer_config
+
+# The published parameter counts of Llama 3 8B and Qwen3-30B-A3B.
+MODELS = {"dense_8b": 8_030_261_248, "moe_30b_a3b": 30_532_122_624}
+
+
+def build_on_meta():
+    built, cpu = {}, torch.device("cpu")
+    for name in MODELS:
+        config = load_config([f"model={name}"])
+        layout = plan_layout(config, dist.get_world_size(), nvfp4=True)
+        if not built:
+            start_model_parallel(layout, cpu, 0, timedelta(minutes=2))
+        with torch.device("meta"):
+            gpt = build_gpt(config, transformer_config(config.model, layout, cpu, torch.bfloat16))
+        assert all(parameter.is_meta for parameter in gpt.parameters())
+        in_nvfp4 = apply_recipe(gpt, mf.load_recipe("4over6"))
+        built[name] = sum(parameter.numel() for parameter in gpt.parameters()), sum(in_nvfp4.values())
+    return built
+
+
+def test_the_real_sizes_build_on_the_meta_device():
+    (built,) = run_ranks(1, build_on_meta)
+    for name, layers in (("dense_8b", 32), ("moe_30b_a3b", 48)):
+        assert built[name] == (MODELS[name], 4 * (layers - math.floor(0.15 * layers)))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [(8, "model=dense_8b parallel.tp=2"), (32, "model=moe_30b_a3b parallel.tp=2 parallel.ep=8 parallel.expert_tp=1")],
+)
+def test_the_documented_layouts_fit(ranks, overrides):
+    batch = "data.sequence_length=4096 train.global_batch_size=256 train.micro_batch_size=1 optimizer.distributed=true"
+    layout = plan_layout(load_config(f"{overrides} {batch}".split()), ranks, nvfp4=True)
+    assert layout.dp * layout.microbatches == 256
