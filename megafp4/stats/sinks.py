@@ -6,7 +6,7 @@ import math
 import netrc
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlparse
@@ -57,6 +57,11 @@ class JsonLinesSink(Sink):
                 size += len(line)
         return size
 
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """What the file holds so far."""
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
     def write(self, row: Mapping[str, Any]) -> None:
         finite = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
@@ -74,6 +79,9 @@ class JsonLinesSink(Sink):
 class WandbSink(Sink):
     """Logs to a wandb run whose files are under `directory`/wandb. The same `run_id` continues a run.
 
+    A killed job leaves wandb with too few steps or too many. So give a continued run its earlier rows as `history`:
+    it logs those that wandb lacks, and no step twice.
+
     `mode` is "online", "offline", "disabled", or "auto": WANDB_MODE if set, else online only with a login. It never
     prompts. A failure in wandb gives a warning, and is not raised: it must not cost a training run.
     """
@@ -87,6 +95,7 @@ class WandbSink(Sink):
         name: str | None = None,
         run_id: str | None = None,
         config: Mapping[str, Any] | None = None,
+        history: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or ("online" if has_wandb_login() else "offline")
@@ -102,6 +111,24 @@ class WandbSink(Sink):
                 self._run = self._start(options)
             except Exception as error:
                 self._step_down("offline" if self.mode == "online" else "disabled", error)
+        self._first_new_step = self._run.step if self._run is not None and self.mode == "online" else 0
+        if history is not None and self._run is not None:
+            for row in history:
+                self.write(row)
+            if self.mode == "offline":
+                self._set_aside_earlier_files()
+
+    def _set_aside_earlier_files(self) -> None:
+        """Offline, wandb cannot append. The new files hold the whole run, and the old ones must not be synced too."""
+        if self._run is None:
+            return
+        current = Path(self._run.dir).parent
+        try:
+            for folder in current.parent.glob(f"offline-run-*-{self._run.id}"):
+                if folder != current:
+                    folder.rename(folder.with_name(f"superseded-{folder.name}"))
+        except OSError as error:
+            warnings.warn(f"wandb's earlier files could not be set aside: {error}", RuntimeWarning, stacklevel=3)
 
     def _start(self, options: dict[str, Any]) -> Any:
         if self.mode == "offline":
@@ -120,7 +147,7 @@ class WandbSink(Sink):
         self._run = None
 
     def write(self, row: Mapping[str, Any]) -> None:
-        if self._run is None:
+        if self._run is None or row["step"] < self._first_new_step:
             return
         try:
             self._run.log({key: value for key, value in row.items() if key != "step"}, step=row["step"], commit=True)

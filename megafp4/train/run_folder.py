@@ -60,6 +60,7 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
             name=folder.resolve().name,
             run_id=run_id_path.read_text().strip(),
             config=settings,
+            history=json_lines.rows(),
         ) as wandb,
     ):
         yield [json_lines, wandb]

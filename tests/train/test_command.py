@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -76,24 +77,47 @@ def test_default_launch_learns_and_logs_statistics_to_offline_wandb(tmp_path):
         assert {key: value for key, value in logged.items() if not key.startswith("_")} == row
 
 
-def test_a_killed_run_resumes_with_the_same_losses(tmp_path):
+def kill_when(command, moment_has_come):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not moment_has_come():
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL, "the run ended before the moment came"
+
+
+@pytest.mark.parametrize(
+    "moments",
+    [
+        ["in mid-save"],
+        pytest.param(["at start-up", "in the first save", "between saves", "in mid-save"], marks=pytest.mark.slow),
+    ],
+    ids=["once", "again and again"],
+)
+def test_a_killed_run_resumes_with_the_same_losses(tmp_path, moments):
     corpus = tmp_path / "corpus.jsonl"
     corpus.write_text("".join(json.dumps({"text": f"{n} squared is {n * n}."}) + "\n" for n in range(500)))
     command = [*LAUNCHER, *SMALL, f"data.path={corpus}", "train.steps=24", "checkpoint.every=4", "checkpoint.keep=2"]
     straight, killed = tmp_path / "straight", tmp_path / "killed"
     succeed(*command, f"run.dir={straight}")
     metrics = killed / "metrics.jsonl"
-    with subprocess.Popen([*command, f"run.dir={killed}"], stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 8):
-            time.sleep(0.005)
-        process.kill()  # row 8 is written just before its checkpoint, so this tends to land in mid-save
-    assert metrics.read_text().count("\n") < 24
+    tests = {
+        "at start-up": (killed / "config.yaml").exists,
+        "in the first save": (killed / "checkpoints/step_00000004.partial").exists,
+        "between saves": lambda: metrics.exists() and metrics.read_text().count("\n") >= 10,
+        "in mid-save": lambda: any(killed.glob("checkpoints/step_00000016.partial/*.distcp")),
+    }
+    for moment in moments:
+        kill_when([*command, f"run.dir={killed}"], tests[moment])
     assert "resumed from" in succeed(*command, f"run.dir={killed}")
 
-    for row, expected in zip(read_rows(killed), read_rows(straight), strict=True):
+    expected_rows = read_rows(straight)
+    for row, expected in zip(read_rows(killed), expected_rows, strict=True):
         assert row | {"tokens_per_second": 0} == expected | {"tokens_per_second": 0}
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step_00000020", "step_00000024"]
-    assert len({path.name for path in killed.glob("wandb/offline-run-*/*.wandb")}) == 1
+    assert len({path.name for path in killed.glob("wandb/*offline-run-*/*.wandb")}) == 1
+    (wandb_file,) = killed.glob("wandb/offline-run-*/*.wandb")
+    logged = [(row["_step"], row["loss"]) for row in read_wandb_history(wandb_file)]
+    assert logged == [(row["step"], row["loss"]) for row in expected_rows]
 
 
 @pytest.mark.slow
