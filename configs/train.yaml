@@ -15,7 +15,7 @@ train:
   micro_batch_size: null  # null: a data-parallel rank's share, cut into one microbatch a pipeline stage
   dtype: null             # null: bfloat16 on a GPU, float32 on a CPU
   backend: null           # null: the device's own. Or a name, such as cuda:safe or reference
-  recompute: none         # or selective (attention scores and experts), or full (each layer)
+  recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)
   max_skipped_steps: 10   # stop after this many non-finite steps in a row
 
 validation:

@@ -1,11 +1,25 @@
 """Everything that depends on Megatron-Core's version or on its private names."""
 
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import megatron.core
+import torch
 import torch.distributed.checkpoint as torch_checkpoint
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from megatron.core.transformer.moe import moe_utils
+
+TESTED_VERSIONS = ("0.16.1", "0.19.2")
+VERSION: str = megatron.core.__version__.partition("+")[0]
+_RELEASE = tuple(int(number) for number in VERSION.split(".")[:2])
+
+if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
+    warnings.warn(f"megafp4 is tested with Megatron-Core {' and '.join(TESTED_VERSIONS)}, not {VERSION}", stacklevel=1)
 
 
 def mend_router_without_transformer_engine() -> None:
@@ -13,9 +27,55 @@ def mend_router_without_transformer_engine() -> None:
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
+def import_deferred_modules() -> None:
+    """0.19 imports its checkpoint writer at the first save, which is too late for `run_megatron_on_cpu` to reach it."""
+    importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+
+
 def experts_for_spec(experts_class: type) -> Any:
     """What a spec provider's `grouped_mlp_modules` returns for an experts class that has no submodule specs."""
-    return experts_class, None
+    return functools.partial(experts_class) if _RELEASE >= (0, 17) else (experts_class, None)
+
+
+class OptimizerShare(NamedTuple):
+    """The part of a model parameter that this rank's Adam updates."""
+
+    parameter: torch.Tensor
+    adam: torch.optim.Optimizer
+    main: torch.Tensor | None  # what Adam updates, in float32; None if other ranks hold it all
+    elements: slice  # of the flattened parameter
+    group: Any  # the ranks that share the parameter out; None under the plain optimizer
+
+
+def optimizer_shares(optimizer: Any) -> Iterator[OptimizerShare]:
+    """One for each parameter of the model, in an order that data-parallel ranks agree on."""
+    for part in optimizer.chained_optimizers:
+        adam = part.optimizer
+        if not part.config.use_distributed_optimizer:
+            originals = {
+                id(parameter.main_param): parameter
+                for group in getattr(part, "float16_groups", [])
+                for parameter in group
+            }
+            for main in part.get_parameters():
+                yield OptimizerShare(originals.get(id(main), main), adam, main, slice(None), None)
+            continue
+        mains = {
+            parameter: main
+            for parameters, shards in zip(
+                part.model_fp32_groups + part.model_float16_groups,
+                part.shard_fp32_groups + part.shard_fp32_from_float16_groups,
+                strict=True,
+            )
+            for parameter, main in zip(parameters, shards, strict=True)
+        }
+        for buffer in part.buffers:
+            for parameter in buffer.params:
+                elements = slice(0)
+                if parameter in mains:
+                    held = part._get_model_param_range_map(parameter)["param"]
+                    elements = slice(held.start, held.end)
+                yield OptimizerShare(parameter, adam, mains.get(parameter), elements, part.data_parallel_group)
 
 
 class InProcessSaveStrategy(torch_strategy.TorchDistSaveShardedStrategy):

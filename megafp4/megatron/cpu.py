@@ -15,6 +15,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 
+from megafp4.megatron import compat
+
 _CPU = torch.device("cpu")
 
 
@@ -122,6 +124,7 @@ def run_megatron_on_cpu() -> None:
 
     Call it after your imports and before `initialize_model_parallel`. A second call covers modules imported since.
     """
+    compat.import_deferred_modules()
     torch_view = _install()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:

@@ -1,9 +1,11 @@
-"""PyTorch's norms under sequence parallelism, which Megatron's wrapper for them refuses."""
+"""PyTorch's and apex's norms under sequence parallelism. Megatron's wrappers refuse that, or refuse RMSNorm."""
 
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+
+from megafp4.apex import find_apex
 
 
 class TorchNorm:
@@ -11,11 +13,29 @@ class TorchNorm:
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
         if config.layernorm_zero_centered_gamma:
-            raise ValueError("PyTorch's norms do not support layernorm_zero_centered_gamma")
-        norm_class = {"RMSNorm": torch.nn.RMSNorm, "LayerNorm": torch.nn.LayerNorm}[config.normalization]
+            raise ValueError("these norms do not support layernorm_zero_centered_gamma: give the provider your own")
         device = None if config.use_cpu_initialization else torch.cuda.current_device()
-        norm = norm_class(hidden_size, eps=eps, device=device, dtype=config.params_dtype)
+        norm = cls.classes()[config.normalization](hidden_size, eps=eps).to(device=device, dtype=config.params_dtype)
         for parameter in norm.parameters():
             # Each rank sees a part of the sequence. This mark has Megatron sum the gradient over those ranks.
             parameter.sequence_parallel = config.sequence_parallel
         return norm
+
+    @staticmethod
+    def classes() -> dict[str, type]:
+        return {"RMSNorm": torch.nn.RMSNorm, "LayerNorm": torch.nn.LayerNorm}
+
+
+class ApexNorm(TorchNorm):
+    """The same parameters and checkpoint keys, on the fused kernels of NVIDIA's apex."""
+
+    @staticmethod
+    def classes() -> dict[str, type]:
+        from apex.normalization import FusedLayerNorm, FusedRMSNorm
+
+        return {"RMSNorm": FusedRMSNorm, "LayerNorm": FusedLayerNorm}
+
+
+def default_norm() -> type:
+    apex = find_apex()
+    return ApexNorm if apex is not None and apex.fused_norms and torch.cuda.is_available() else TorchNorm

@@ -13,7 +13,7 @@ from megafp4.megatron import compat
 from megafp4.megatron.attention import CausalAttention
 from megafp4.megatron.experts import GroupedExperts
 from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParallelLinear
-from megafp4.megatron.norm import TorchNorm
+from megafp4.megatron.norm import default_norm
 from megafp4.nn import LinearCore
 from megafp4.recipe import Recipe
 
@@ -27,8 +27,8 @@ class NVFP4SpecProvider(LocalSpecProvider):
     def row_parallel_linear(self) -> type:
         return RowParallelLinear
 
-    def layer_norm(self, rms_norm: bool = False, for_qk: bool = False) -> type:
-        return TorchNorm
+    def layer_norm(self, rms_norm: bool = False, for_qk: bool = False, **_: Any) -> type:
+        return default_norm()
 
     def core_attention(self) -> type:
         return CausalAttention
@@ -41,6 +41,10 @@ def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None
     """The `transformer_layer_spec` for a `GPTModel`: this pipeline stage's layers and the final norm."""
     if config.multi_latent_attention or config.moe_layer_freq != 1 or config.virtual_pipeline_model_parallel_size:
         raise ValueError("gpt_block_spec supports no latent attention, moe_layer_freq or virtual pipeline stages")
+    if config.context_parallel_size > 1:
+        raise ValueError("context parallelism is not supported yet: set context_parallel_size=1")
+    if config.moe_shared_expert_overlap:
+        raise ValueError("NVFP4 shared experts do their own communication: set moe_shared_expert_overlap=False")
     compat.mend_router_without_transformer_engine()
     provider = provider or NVFP4SpecProvider()
     rms_norm = config.normalization == "RMSNorm"

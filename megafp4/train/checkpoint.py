@@ -13,8 +13,9 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
 from megafp4.megatron.compat import InProcessSaveStrategy
+from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MANIFEST = "megafp4.json"
 _PARTIAL = ".partial"
@@ -22,10 +23,12 @@ _PARTIAL = ".partial"
 
 @dataclass
 class Progress:
-    """Where a run stands. With the seed, this decides the data and the rounding noise that come next."""
+    """Where a run stands. `seed` and `step` key the rounding noise; `seed` and `sequences` are the data position."""
 
+    seed: int
     step: int = 0
     sequences: int = 0
+    updates: int = 0  # the steps that were not skipped
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
@@ -43,7 +46,9 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
             shutil.rmtree(abandoned)
         partial.mkdir(parents=True)
     dist.barrier()
-    dist_checkpointing.save(_sharded_state(gpt, optimizer), str(partial), sharded_strategy=InProcessSaveStrategy())
+    model = _model_state(gpt)
+    state = {"model": model, "optimizer": state_to_save(optimizer, model)}
+    dist_checkpointing.save(state, str(partial), sharded_strategy=InProcessSaveStrategy())
     if dist.get_rank() == 0:
         manifest = {"format_version": FORMAT_VERSION, "dtype": _dtype_name(gpt), **dataclasses.asdict(progress)}
         (partial / _MANIFEST).write_text(json.dumps(manifest) + "\n")
@@ -57,31 +62,41 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
     dist.barrier()
 
 
-def load_checkpoint(path: Path, gpt: Any, optimizer: Any) -> Progress:
+def load_checkpoint(path: Path, gpt: Any, optimizer: Any, seed: int) -> Progress:
     """Restore the model and the optimizer from a checkpoint of any layout. Every rank must call it."""
+    progress, dtype = _read_manifest(path)
+    if dtype != _dtype_name(gpt):
+        raise ValueError(f"{path} was trained in {dtype}: resume it with train.dtype={dtype}")
+    if progress.seed != seed:
+        raise ValueError(
+            f"{path} has seed {progress.seed}, which keys its data order and noise: "
+            f"resume it with train.seed={progress.seed}, or choose another run.dir"
+        )
+    model = _model_state(gpt)
+    wanted = {"model": model, "optimizer": state_to_load(optimizer, model)}
+    # That check has the first data-parallel rank read every tensor. Here a rank reads those it holds a share of.
+    state = dist_checkpointing.load(wanted, str(path), validate_access_integrity=False)
+    gpt.load_state_dict(state["model"])
+    restore_state(optimizer, _model_state(gpt), state["optimizer"], progress.updates)
+    return progress
+
+
+def _read_manifest(path: Path) -> tuple[Progress, str]:
     try:
         manifest = json.loads((path / _MANIFEST).read_text())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is damaged ({error}): remove it to resume from the one before") from None
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {manifest.get('format_version')}, and this megafp4 reads {FORMAT_VERSION}"
-        )
-    if manifest["dtype"] != _dtype_name(gpt):
-        raise ValueError(f"{path} was trained in {manifest['dtype']}: resume it with train.dtype={manifest['dtype']}")
-    state = dist_checkpointing.load(_sharded_state(gpt, optimizer, is_loading=True), str(path))
-    gpt.load_state_dict(state["model"])
-    optimizer.load_state_dict(state["optimizer"])
-    return Progress(manifest["step"], manifest["sequences"])
+        version = manifest["format_version"]
+        if version == FORMAT_VERSION:
+            counters = {field.name: int(manifest[field.name]) for field in dataclasses.fields(Progress)}
+            return Progress(**counters), manifest["dtype"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        reason = f"{_MANIFEST} has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged ({reason}): remove it to resume from the one before") from None
+    raise ValueError(f"{path} has format version {version}, and this megafp4 reads {FORMAT_VERSION}")
 
 
-def _sharded_state(gpt: Any, optimizer: Any, is_loading: bool = False) -> dict[str, Any]:
-    metadata = {
-        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-        "chained_optim_avoid_prefix": True,
-    }
-    model = gpt.sharded_state_dict(metadata=metadata)
-    return {"model": model, "optimizer": optimizer.sharded_state_dict(model, is_loading, metadata=metadata)}
+def _model_state(gpt: Any) -> dict[str, Any]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return gpt.sharded_state_dict(metadata={"dp_cp_group": group})
 
 
 def _dtype_name(gpt: Any) -> str:

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from megafp4.recipe import recipe_from_dict
 from megafp4.train.config import load_config
+from megafp4.train.fused import hide_unusable_apex
 from megafp4.train.layout import plan_layout
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
@@ -42,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         # Megatron is slow to import, so bad settings are refused first.
         _silence_megatron()
+        if (reason := hide_unusable_apex()) and os.environ.get("RANK", "0") == "0":
+            print(f"NVIDIA apex is installed but not used: {reason}", flush=True)
         from megafp4.train.loop import train
 
         train(config, recipe, layout)

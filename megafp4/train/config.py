@@ -27,9 +27,9 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 < value < math.inf,
         """model.num_layers model.hidden_size model.ffn_hidden_size model.num_attention_heads model.num_query_groups
         model.head_dim model.rope_base model.norm_eps model.init_std parallel.tp parallel.pp parallel.ep parallel.dp
-        parallel.cp parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps train.steps
-        train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches checkpoint.keep
-        run.print_every""",
+        parallel.cp parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps
+        train.steps train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches
+        checkpoint.keep run.print_every""",
     ),
     (
         "0 or more",

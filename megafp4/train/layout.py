@@ -37,6 +37,8 @@ def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
     expert_tp = parallel.expert_tp or tp
     sequence_parallel = tp > 1 if parallel.sequence_parallel is None else parallel.sequence_parallel
 
+    if parallel.cp > 1:
+        raise ValueError("context parallelism is not supported yet: set parallel.cp=1")
     _check_model(model)
     if not model.num_experts and (ep > 1 or expert_tp != tp):
         raise ValueError(f"parallel.ep and parallel.expert_tp need a model with experts, and {model.name} has none")
@@ -76,6 +78,8 @@ def _check_model(model: ModelConfig) -> None:
         raise ValueError(f"model.head_dim must be even for rotary embeddings, not {model.head_dim}")
     if model.num_experts and not 1 <= model.top_k <= model.num_experts:
         raise ValueError(f"model.top_k must be from 1 to model.num_experts={model.num_experts}, not {model.top_k}")
+    if model.shared_expert_hidden_size and not model.num_experts:
+        raise ValueError(f"model.shared_expert_hidden_size needs a model with experts, and {model.name} has none")
 
 
 def _check_linear_shards(model: ModelConfig, tp: int, expert_tp: int, block: int) -> None:
@@ -86,6 +90,8 @@ def _check_linear_shards(model: ModelConfig, tp: int, expert_tp: int, block: int
         "model.vocab_size": (model.vocab_size, 1),
         "model.num_attention_heads × head_dim": (heads * model.head_dim, block),
         "(model.num_attention_heads + 2 × num_query_groups) × head_dim": ((heads + 2 * groups) * model.head_dim, block),
+        # Sharded like a dense MLP, whatever expert_tp is.
+        "model.shared_expert_hidden_size": (model.shared_expert_hidden_size, block),
     }
     ffn = {"model.ffn_hidden_size": (model.ffn_hidden_size, block)}
     if expert_tp == tp:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import megafp4 as mf
-from megafp4.megatron import apply_recipe
+from megafp4.megatron import apply_recipe, compat
 from megafp4.recipe import Recipe
 from megafp4.stats import Collector
 from megafp4.stats.sinks import Sink
@@ -19,9 +19,10 @@ from megafp4.train.config import run_directory
 from megafp4.train.corpus import describe_source
 from megafp4.train.data import load_sequences
 from megafp4.train.distributed import choose_device, process_groups
+from megafp4.train.fused import describe_adam, describe_norms
 from megafp4.train.layout import Layout
 from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
-from megafp4.train.optimizer import build_optimizer, describe_optimizer, learning_rate, update_weights
+from megafp4.train.optimizer import build_optimizer, learning_rate, update_weights
 from megafp4.train.schema import Config
 from megafp4.train.step import run_batch
 
@@ -62,17 +63,21 @@ class Trainer:
         self.layout = layout
         self.device = device
         self.folder = run_directory(config)
-        self.progress = Progress()
+        self.progress = Progress(config.train.seed)
         self.training_data, self.validation_data = load_sequences(config)
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
-        self.gpt = build_gpt(config, transformer_config(config.model, layout, device, getattr(torch, dtype_name)))
+        dtype = getattr(torch, dtype_name)
+        self.gpt = build_gpt(config, transformer_config(config.model, layout, device, dtype, config.train.recompute))
         in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
-        self.model = wrap_for_training(self.gpt, device)
+        self.model = wrap_for_training(self.gpt, device, config.optimizer.distributed)
         self.optimizer = build_optimizer(config.optimizer, self.model)
         mf.manual_seed(config.train.seed)
 
-        console.say_fact("model", f"{config.model.name}, {dtype_name}, {describe_optimizer(self.optimizer)}")
+        console.say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
+        console.say_fact("Megatron-Core", compat.VERSION)
+        console.say_fact("optimizer", describe_adam(self.optimizer))
+        console.say_fact("norms", describe_norms(self.gpt))
         console.say_fact("recipe", recipe.name)
         console.say_precisions(in_nvfp4)
         console.say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
@@ -83,7 +88,7 @@ class Trainer:
     def resume(self) -> None:
         checkpoints = list_checkpoints(self.folder / "checkpoints")
         if checkpoints:
-            self.progress = load_checkpoint(checkpoints[-1], self.gpt, self.optimizer)
+            self.progress = load_checkpoint(checkpoints[-1], self.gpt, self.optimizer, self.config.train.seed)
             console.say_fact("resumed from", checkpoints[-1])
         elif (self.folder / "metrics.jsonl").exists():
             console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
@@ -128,7 +133,8 @@ class Trainer:
         loss = run_batch(self.model, batch.to(self.device), self.layout, step, backward=True)
         lr = learning_rate(config.optimizer, step, config.train.steps)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, lr, loss)
-        self.progress = Progress(step, self.progress.sequences + len(batch))
+        before = self.progress
+        self.progress = Progress(before.seed, step, before.sequences + len(batch), before.updates + updated)
         speed = len(batch) * config.data.sequence_length / (time.perf_counter() - started)
         row = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_second": speed}
         return row if updated else row | {"skipped": True}

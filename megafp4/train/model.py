@@ -16,13 +16,14 @@ from megafp4.train.schema import Config, ModelConfig
 
 
 def transformer_config(
-    model: ModelConfig, layout: Layout, device: torch.device, dtype: torch.dtype
+    model: ModelConfig, layout: Layout, device: torch.device, dtype: torch.dtype, recompute: str = "none"
 ) -> TransformerConfig:
     experts: dict[str, Any] = {}
     if model.num_experts:
         experts = {
             "num_moe_experts": model.num_experts,
             "moe_ffn_hidden_size": model.ffn_hidden_size,
+            "moe_shared_expert_intermediate_size": model.shared_expert_hidden_size or None,
             "moe_router_topk": model.top_k,
             # A softmax over one chosen expert is constant, and would leave the router without a gradient.
             "moe_router_pre_softmax": model.top_k == 1,
@@ -59,7 +60,18 @@ def transformer_config(
         sequence_parallel=layout.sequence_parallel,
         finalize_model_grads_func=finalize_model_grads,
         **experts,
+        **_recompute_settings(recompute, model),
     )
+
+
+def _recompute_settings(recompute: str, model: ModelConfig) -> dict[str, Any]:
+    modules = ["core_attn", "moe" if model.num_experts else "mlp"]
+    settings: dict[str, dict[str, Any]] = {
+        "none": {},
+        "selective": {"recompute_granularity": "selective", "recompute_modules": modules},
+        "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+    }
+    return settings[recompute]
 
 
 def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = None) -> GPTModel:
@@ -78,9 +90,10 @@ def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = No
     return gpt
 
 
-def wrap_for_training(gpt: GPTModel, device: torch.device) -> DistributedDataParallel:
+def wrap_for_training(gpt: GPTModel, device: torch.device, distributed_optimizer: bool) -> DistributedDataParallel:
     """Add float32 gradient buffers, reduced over the data-parallel ranks."""
     module = gpt.to(device)
     if gpt.config.bf16:
         module = Float16Module(gpt.config, module)
-    return DistributedDataParallel(gpt.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), module)
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=distributed_optimizer)
+    return DistributedDataParallel(gpt.config, settings, module)

@@ -18,16 +18,11 @@ def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
         adam_eps=config.eps,
         weight_decay=config.weight_decay,
         clip_grad=config.max_grad_norm,
+        use_distributed_optimizer=config.distributed,
         bf16=model.config.bf16,
         params_dtype=model.config.params_dtype,
     )
     return megatron_optimizer.get_megatron_optimizer(settings, [model])
-
-
-def describe_optimizer(optimizer: Any) -> str:
-    """Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first."""
-    adam = type(optimizer.chained_optimizers[0].optimizer)
-    return f"{adam.__name__} from {adam.__module__.partition('.')[0]}"
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -52,9 +47,7 @@ def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: flo
     if config.max_grad_norm:
         for part in optimizer.chained_optimizers:
             clip_grad_by_total_norm_fp32(part.get_parameters(), config.max_grad_norm, grad_norm)
-    # All are set on every step, because loading a checkpoint brings back the values that it was saved with.
     for group in optimizer.param_groups:
-        weight_decay = config.weight_decay * group["wd_mult"]  # Megatron exempts norms
-        group.update(lr=lr, weight_decay=weight_decay, betas=(config.beta1, config.beta2), eps=config.eps)
+        group.update(lr=lr, weight_decay=config.weight_decay * group["wd_mult"])  # Megatron exempts norms
     optimizer.step_with_ready_grads()
     return grad_norm, True

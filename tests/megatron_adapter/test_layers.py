@@ -67,7 +67,7 @@ def check_high_precision_equals_stock():
     for overrides in (
         ["model=tiny_dense", "parallel.tp=2"],
         ["model=tiny_dense", "parallel.tp=2", "parallel.sequence_parallel=false"],
-        ["model=tiny_moe", "parallel.tp=2"],
+        ["model=tiny_moe", "parallel.tp=2", "model.shared_expert_hidden_size=64"],
         ["model=tiny_moe", "parallel.ep=2"],
     ):
         ours, stock = build_ours_and_stock(*start(*overrides))
@@ -168,6 +168,13 @@ def check_recipe_counts_layers_across_stages():
     assert last.recipe.enabled == (dist.get_rank() == 0)
 
 
+def check_unsupported_settings_are_refused():
+    _, megatron_config = start("model.shared_expert_hidden_size=64")
+    for option, value in (("context_parallel_size", 2), ("moe_shared_expert_overlap", True)):
+        with pytest.raises(ValueError, match=f"set {option}="):
+            gpt_block_spec(dataclasses.replace(megatron_config, **{option: value}), StockProvider())
+
+
 def check_torch_is_unchanged_outside_megatron():
     assert torch.ones(1).type() == "torch.FloatTensor"
     assert torch.cuda.current_device.__module__ == "torch.cuda"
@@ -183,6 +190,7 @@ def check_nvfp4_layers():
     check_nvfp4_linears_equal_unsharded()
     check_nvfp4_experts_equal_unsharded()
     check_recipe_counts_layers_across_stages()
+    check_unsupported_settings_are_refused()
     check_torch_is_unchanged_outside_megatron()
 
 

@@ -18,6 +18,8 @@ from megafp4.train.layout import plan_layout
 from megafp4.train.loop import Trainer
 
 SMALL = "model.num_layers=2 data.sequence_length=32 train.steps=4 validation.batches=2 checkpoint.every=2 stats.every=2"
+SHARED = "model.shared_expert_hidden_size=64"
+DISTRIBUTED = "optimizer.distributed=true"
 
 
 def make_trainer(folder, overrides):
@@ -66,6 +68,8 @@ def one_rank(tmp_path_factory):
     runs = {
         "moe": "recipe=none",
         "dense": "recipe=none model=tiny_dense",
+        "shared": f"recipe=none {SHARED}",
+        "shared_nvfp4": f"recipe=4over6 {SHARED}",
         "nvfp4": "recipe=4over6",
         "bfloat16": "recipe=4over6 train.dtype=bfloat16",
     }
@@ -123,6 +127,7 @@ def test_four_rank_layouts_train_like_one_rank(one_rank, tmp_path):
         (tmp_path / layout, " ".join(["recipe=none", *(f"parallel.{size}" for size in layout.split())]))
         for layout in layouts
     ]
+    runs += [(tmp_path / f"distributed {folder.name}", f"{overrides} {DISTRIBUTED}") for folder, overrides in runs[3:6]]
     run_ranks(4, train_each, runs)
     for folder, _ in runs:
         assert_same_run(folder, one_rank / "moe", 1e-4)
@@ -134,6 +139,103 @@ def test_bfloat16_resumes_exactly_and_neither_validation_nor_statistics_change_a
     run_ranks(1, train_each, runs)
     assert_same_run(tmp_path / "resumed", one_rank / "bfloat16", 0, first_step=3)
     assert_same_run(tmp_path / "watched", one_rank / "nvfp4", 0)
+
+
+def test_distributed_optimizer_trains_resumes_and_reshards_like_the_plain_one(one_rank, tmp_path):
+    layouts = {"dp": "", "ep": "parallel.ep=2", "tp": "parallel.tp=2 parallel.expert_tp=1"}
+    runs = {name: f"recipe=none {DISTRIBUTED} {layout}" for name, layout in layouts.items()}
+    runs["bfloat16"] = f"train.dtype=bfloat16 {DISTRIBUTED}"
+    # Name: the run whose checkpoint it starts from, its settings, and the tolerance.
+    resumed = {
+        "dp_again": (tmp_path / "dp", runs["dp"], 0),
+        "bfloat16_again": (tmp_path / "bfloat16", runs["bfloat16"], 0),
+        "bfloat16_to_plain": (tmp_path / "bfloat16", "train.dtype=bfloat16", 1e-2),
+        "ep_to_tp": (tmp_path / "ep", runs["tp"], 1e-4),
+        "dp_to_plain_pp": (tmp_path / "dp", "recipe=none parallel.pp=2", 1e-4),
+        "plain_to_ep": (one_rank / "moe", runs["ep"], 1e-4),
+    }
+    for name, (source, overrides, _) in resumed.items():
+        branch_at_step_2(source, tmp_path / name)
+        runs[name] = overrides
+    run_ranks(2, check_distributed_optimizer, [(tmp_path / name, overrides) for name, overrides in runs.items()])
+    for name in layouts:
+        assert_same_run(tmp_path / name, one_rank / "moe", 1e-4)
+    assert_same_run(tmp_path / "bfloat16", one_rank / "bfloat16", 1e-2, keys=("loss", "val_loss"))
+    for name, (source, _, tolerance) in resumed.items():
+        assert_same_run(tmp_path / name, source, tolerance, first_step=3)
+
+
+def check_distributed_optimizer(runs):
+    train_each(runs)
+    trainer = make_trainer(*runs[0])
+    updated = sum(parameter.numel() for group in trainer.optimizer.param_groups for parameter in group["params"])
+    assert updated / sum(parameter.numel() for parameter in trainer.gpt.parameters()) == pytest.approx(0.5, abs=0.01)
+
+
+def test_shared_experts_train_and_resume_like_one_rank(one_rank, tmp_path):
+    runs = {"tp": "recipe=none parallel.tp=2", "ep": "recipe=none parallel.ep=2", "nvfp4": "parallel.tp=2"}
+    runs["resumed"] = runs["tp"]
+    branch_at_step_2(one_rank / "shared", tmp_path / "resumed")
+    run_ranks(2, train_each, [(tmp_path / name, f"{SHARED} {overrides}") for name, overrides in runs.items()])
+    assert_same_run(tmp_path / "tp", one_rank / "shared", 1e-4)
+    assert_same_run(tmp_path / "ep", one_rank / "shared", 1e-4)
+    assert_same_run(tmp_path / "resumed", one_rank / "shared", 1e-4, first_step=3)
+    assert_same_run(tmp_path / "nvfp4", one_rank / "shared_nvfp4", 1e-2, keys=("loss", "val_loss"))
+    row = read_rows(tmp_path / "nvfp4")[1]
+    for linear in ("linear_fc1", "linear_fc2"):
+        assert row[f"stats/decoder.layers.0.mlp.shared_experts.{linear}/gradient/mse"] > 0
+
+
+def check_recompute(folder, overrides):
+    results = {}
+    for mode, expected_calls in {"none": [1, 1], "selective": [1, 2], "full": [2, 2]}.items():
+        trainer = make_trainer(folder / mode, f"{overrides} train.recompute={mode} train.micro_batch_size=2")
+        layer, calls = trainer.gpt.decoder.layers[0], []
+        watched = [layer.self_attention.linear_qkv, getattr(layer.mlp, "experts", layer.mlp).linear_fc1]
+        for linear in watched:
+            linear.register_forward_pre_hook(lambda module, _, calls=calls: calls.append(module))
+        losses = [trainer.train_step(step)["loss"] for step in (1, 2)]
+        assert [calls.count(linear) / (2 * trainer.layout.microbatches) for linear in watched] == expected_calls
+        results[mode] = losses, dict(trainer.gpt.named_parameters())
+        torch.testing.assert_close(results[mode], results["none"], rtol=0, atol=0, msg=f"{mode}: {{}}".format)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (1, "model=tiny_dense"),
+        (2, f"parallel.pp=2 {SHARED}"),
+        pytest.param(2, "parallel.tp=2", marks=pytest.mark.slow),
+        pytest.param(2, f"parallel.ep=2 train.dtype=bfloat16 {DISTRIBUTED}", marks=pytest.mark.slow),
+    ],
+)
+def test_recompute_changes_no_bit(ranks, overrides, tmp_path):
+    run_ranks(ranks, check_recompute, tmp_path, f"recipe=4over6 {overrides}")
+
+
+def check_checkpoint_counters(folder):
+    trainer = make_trainer(folder, "train.seed=5 train.steps=2")
+    poison = trainer.gpt.decoder.final_layernorm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    trainer.train_step(1)
+    poison.remove()
+    run(trainer)
+    path = folder / "checkpoints/step_00000002/megafp4.json"
+    manifest = json.loads(path.read_text())
+    assert manifest == {"format_version": 2, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+
+    resumed = make_trainer(folder, "train.seed=5 train.steps=2")
+    resumed.resume()
+    assert {int(state["step"]) for state in resumed.optimizer.chained_optimizers[0].optimizer.state.values()} == {1}
+    with pytest.raises(ValueError, match=r"resume it with train\.seed=5"):
+        make_trainer(folder, "train.seed=6").resume()
+    for content, message in (({"format_version": 1}, "has format version 1"), ({"format_version": 2}, "no 'seed'")):
+        path.write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=message):
+            resumed.resume()
+
+
+def test_checkpoint_holds_its_counters_and_refuses_another_seed(tmp_path):
+    run_ranks(1, check_checkpoint_counters, tmp_path)
 
 
 def check_non_finite_steps(folder):

@@ -1,0 +1,39 @@
+"""Decides whether a run uses NVIDIA's apex, and says where its Adam and its norms come from."""
+
+import sys
+from typing import Any
+
+import torch
+
+from megafp4.apex import find_apex
+
+_MAKERS = {"torch": "PyTorch", "apex": "NVIDIA apex", "transformer_engine": "TransformerEngine"}
+
+
+def hide_unusable_apex() -> str | None:
+    """Make `import apex` fail unless it is NVIDIA's and can run. Returns why NVIDIA's was hidden, if it was.
+
+    Call it before importing Megatron, which takes any package of that name for a working apex.
+    """
+    apex = find_apex()
+    if apex is not None and apex.fused_adam and torch.cuda.is_available():
+        return None
+    sys.modules["apex"] = None  # type: ignore[assignment]
+    if apex is None:
+        return None
+    return "it needs a GPU" if apex.fused_adam else "it was built without its CUDA extensions"
+
+
+def describe_adam(optimizer: Any) -> str:
+    """Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first."""
+    adam = _describe(optimizer.chained_optimizers[0].optimizer)
+    return f"{adam}, distributed" if optimizer.config.use_distributed_optimizer else adam
+
+
+def describe_norms(gpt: Any) -> str:
+    return _describe(gpt.decoder.layers[0].input_layernorm)
+
+
+def _describe(instance: object) -> str:
+    package = type(instance).__module__.partition(".")[0]
+    return f"{type(instance).__name__} from {_MAKERS.get(package, package)}"
