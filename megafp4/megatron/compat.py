@@ -29,7 +29,8 @@ def mend_router_without_transformer_engine() -> None:
 
 def import_deferred_modules() -> None:
     """0.19 imports its checkpoint writer at the first save, which is too late for `run_megatron_on_cpu` to reach it."""
-    importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    for name in ("filesystem_async", "state_dict_saver"):
+        importlib.import_module(f"megatron.core.dist_checkpointing.strategies.{name}")
 
 
 def experts_for_spec(experts_class: type) -> Any:
