@@ -15,7 +15,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 
 _MANIFEST = "megafp4.json"
 _PARTIAL = ".partial"

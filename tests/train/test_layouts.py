@@ -221,14 +221,14 @@ def check_checkpoint_counters(folder):
     run(trainer)
     path = folder / "checkpoints/step_00000002/megafp4.json"
     manifest = json.loads(path.read_text())
-    assert manifest == {"format_version": 2, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+    assert manifest == {"format_version": 1, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
 
     resumed = make_trainer(folder, "train.seed=5 train.steps=2")
     resumed.resume()
     assert {int(state["step"]) for state in resumed.optimizer.chained_optimizers[0].optimizer.state.values()} == {1}
     with pytest.raises(ValueError, match=r"resume it with train\.seed=5"):
         make_trainer(folder, "train.seed=6").resume()
-    for content, message in (({"format_version": 1}, "has format version 1"), ({"format_version": 2}, "no 'seed'")):
+    for content, message in (({"format_version": 9}, "has format version 9"), ({"format_version": 1}, "no 'seed'")):
         path.write_text(json.dumps(content))
         with pytest.raises(ValueError, match=message):
             resumed.resume()
