@@ -1,7 +1,13 @@
-# NVIDIA's recipe with 1×16 4over6 on weights and inputs.
+# 1×16 4over6 on every operand, with unbiased rounding on the gradients.
 name: 4over6
+include: []
 exclude: []
+exclude_first: 0
+exclude_last: 0
 exclude_last_fraction: 0.15
+high_precision_forward_from: null
+high_precision_from: null
+backward_from: original
 invariant: true
 
 # y = input · weightᵀ
@@ -26,11 +32,11 @@ weight:
 
 # dx = gradient · weight
 gradient:
-  scale_rule: max
+  scale_rule: 4over6
   error: mse
   fast_math: false
   block: [1, 16]
-  rounding: stochastic
+  rounding: unbiased
   hadamard: false
   tensor_scale: tensor
   scale_ceiling: null
@@ -46,11 +52,11 @@ weight_t:
 
 # dW = gradientᵀ · input
 gradient_t:
-  scale_rule: max
+  scale_rule: 4over6
   error: mse
   fast_math: false
   block: [1, 16]
-  rounding: stochastic
+  rounding: unbiased
   hadamard: true
   tensor_scale: tensor
   scale_ceiling: null

@@ -1,7 +1,13 @@
 # High precision everywhere.
 name: none
+include: []
 exclude: []
+exclude_first: 0
+exclude_last: 0
 exclude_last_fraction: 0.15
+high_precision_forward_from: null
+high_precision_from: null
+backward_from: original
 invariant: true
 
 # y = input · weightᵀ

@@ -1,5 +1,6 @@
 """NVFP4 layers: one autograd function, and thin modules over it."""
 
+from megafp4.nn.calibration import freeze_input_scales, record_input_amaxes
 from megafp4.nn.core import LinearCore
 from megafp4.nn.linear import ColumnParallelLinear, GroupedLinear, Linear, RowParallelLinear
 from megafp4.nn.padding import RowPadding, RowUnpadding
@@ -14,4 +15,6 @@ __all__ = [
     "RowPadding",
     "RowParallelLinear",
     "RowUnpadding",
+    "freeze_input_scales",
+    "record_input_amaxes",
 ]

@@ -13,7 +13,7 @@ from megafp4.format import RowGroups
 from megafp4.nn.function import Call, LinearFunction, QuantizedWeight
 from megafp4.nn.history import History
 from megafp4.nn.noise import PassCounter, capturing
-from megafp4.nn.operands import Quantizer
+from megafp4.nn.operands import InputScale, Quantizer
 from megafp4.nn.plan import Plan
 from megafp4.nn.products import Products
 from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
@@ -50,6 +50,8 @@ class LinearCore:
         self.recipe = as_recipe(recipe)
         self.plan = plan
         self.fuse_main_grad = fuse_main_grad
+        self.input_scale = InputScale()
+        self._latest_step: int | None = None
         self._passes = PassCounter()
         self._history = History()
         self._step_weight: tuple[tuple[Any, ...], QuantizedWeight] | None = None
@@ -113,13 +115,16 @@ class LinearCore:
 
         forward_pass = self._history.begin()
         position = forward_pass.position
-        quantizer = Quantizer(self.name, self.recipe, plan, backend)
+        # An evaluation outside `mf.step` sees the recipe as the latest step left it.
+        self._latest_step = self._latest_step if position is None else position.step
+        quantizer = Quantizer(self.name, self.recipe.at_step(self._latest_step), plan, backend)
         call = Call(
             quantizer,
             Products(tokens, weights, out_features, in_features, dtype, backend),
             local_tokens,
             forward_pass,
             self._passes,
+            self.input_scale,
             self._weight_of_step(position, weight, quantizer),
             collector_at(position),
             torch.is_grad_enabled(),

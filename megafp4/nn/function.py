@@ -13,7 +13,7 @@ from megafp4 import clock
 from megafp4.format import Packed, RowGroups
 from megafp4.nn.history import ForwardPass
 from megafp4.nn.noise import Draw, PassCounter, draws_at
-from megafp4.nn.operands import Quantizer, Source
+from megafp4.nn.operands import InputScale, Quantizer, Source
 from megafp4.nn.plan import Plan
 from megafp4.nn.products import Operand, Products
 from megafp4.ops.checks import as_matrix
@@ -41,6 +41,7 @@ class Call:
     local_tokens: RowGroups
     forward_pass: ForwardPass
     passes: PassCounter
+    input_scale: InputScale
     step_weight: QuantizedWeight | None
     collector: Collector | None
     grad_enabled: bool
@@ -73,23 +74,23 @@ def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
     return this.draw, this.draw
 
 
-def _backward_draw(call: Call, source: Source) -> Draw:
-    if not any(spec and spec.random for spec in source.specs):
+def _backward_draw(call: Call, sources: list[Source]) -> Draw:
+    if not any(spec and spec.random for source in sources for spec in source.specs):
         return Draw()
-    device, position = source.matrix.device, call.forward_pass.position
+    device, position = sources[0].matrix.device, call.forward_pass.position
     return call.passes.backward(device) if position is None else draws_at(position, device)[1]
 
 
-def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor) -> Operand:
-    spec, matrix = call.quantizer.recipe.weight_t, as_matrix(weight)
-    if spec is not None and known.transposed is None:
-        assert known.amaxes is not None
-        source = Source("weight", matrix, call.products.weights, (None, spec), known.amaxes)
-        transposed = call.quantizer.encode(source, known.draw)[1]
-        if call.step_weight is None:
-            return _or_plain(transposed, matrix)
+def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor, decoded: Source | None) -> Operand:
+    if known.transposed is not None:
+        return known.transposed
+    assert known.amaxes is not None
+    specs = (None, call.quantizer.recipe.weight_t)
+    source = decoded or Source("weight", as_matrix(weight), call.products.weights, specs, known.amaxes)
+    transposed = call.quantizer.encode(source, known.draw)[1]
+    if call.step_weight is not None:
         known.transposed = transposed
-    return _or_plain(known.transposed, matrix)
+    return _or_plain(transposed, source.matrix)
 
 
 def _weight_gradient(
@@ -108,26 +109,31 @@ def _weight_gradient(
 
 
 class LinearFunction(torch.autograd.Function):
-    """x [tokens, in] times weight [out, in] or [groups, out, in]. Of the input, only `input_t` is saved."""
+    """x [tokens, in] times weight [out, in] or [groups, out, in]. Of the input, one 4-bit layout is saved."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, call: Call) -> torch.Tensor:
         quantizer, recipe = call.quantizer, call.quantizer.recipe
         needs_dx, needs_dw = (call.grad_enabled and needed for needed in ctx.needs_input_grad[:2])
         weight_draw, input_draw = _forward_draws(call, x.device)
-        inputs = Source("input", x, call.local_tokens, (recipe.input, recipe.input_t if needs_dw else None))
-        weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, recipe.weight_t))
+        # An operand that follows the forward pass is made in the backward pass, from the decoded values.
+        input_t = recipe.input_t if needs_dw and not recipe.follows_forward("input") else None
+        weight_t = None if recipe.follows_forward("weight") else recipe.weight_t
+        frozen_amax = call.input_scale.given_amax(recipe.input)
+        inputs = Source("input", x, call.local_tokens, (recipe.input, input_t), frozen_amax=frozen_amax)
+        weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t))
         known = call.step_weight or QuantizedWeight()
 
-        quantizer.check_tokens("input", inputs.groups.rows, inputs.specs)
+        quantizer.check_tokens("input", inputs.groups.rows, (recipe.input, recipe.input_t if needs_dw else None))
         gradient_specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
         quantizer.check_tokens("gradient", len(x) // quantizer.plan.ranks, gradient_specs)
         quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
+        call.input_scale.observe(inputs.amaxes[0])
         x_operands = quantizer.encode(inputs, input_draw)
         all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
         if known.amaxes is None:
             # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
-            weights.specs = (recipe.weight, recipe.weight_t if needs_dx and call.step_weight else None)
+            weights.specs = (recipe.weight, weight_t if needs_dx and call.step_weight else None)
             known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
             known.amaxes, known.draw = weights.amaxes, weight_draw
         if not clock.in_backward():
@@ -138,10 +144,12 @@ class LinearFunction(torch.autograd.Function):
         out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
 
         ctx.call, ctx.input_dtype, ctx.gradient_specs = call, x.dtype, gradient_specs
-        ctx.known = call.step_weight or dataclasses.replace(known, rowwise=None)
+        keeps_rowwise = call.step_weight is not None or recipe.follows_forward("weight")
+        ctx.known = known if keeps_rowwise else dataclasses.replace(known, rowwise=None)
         # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
         ctx.weight_owner = weight if call.fuse_main_grad else None
-        kept = [x] if x_operands[1] is None else x_operands[1].tensors()
+        operand = x_operands[0 if recipe.follows_forward("input") else 1]
+        kept = [x] if operand is None else operand.tensors()
         ctx.save_for_backward(weight, *(kept if needs_dw else []))
         return _sum_over_ranks(out, quantizer.plan, "row").wait()
 
@@ -156,20 +164,32 @@ class LinearFunction(torch.autograd.Function):
         groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
         gradients = Source("gradient", dy, groups, specs)
 
-        quantizer.measure([gradients])
-        operands = quantizer.encode(gradients, _backward_draw(call, gradients))
+        recipe, known, width = quantizer.recipe, ctx.known, weight.shape[-1]
+        x: Any = Packed(*saved) if len(saved) > 1 else saved[0] if saved else None
+        decoded_x = decoded_weight = None
+        if needs_dw and recipe.follows_forward("input"):
+            decoded_x = quantizer.decoded("input", x, call.local_tokens, width)
+        if needs_dx and recipe.follows_forward("weight") and known.transposed is None:
+            decoded_weight = quantizer.decoded("weight", known.rowwise, call.products.weights, width)
+
+        sources = [source for source in (gradients, decoded_x, decoded_weight) if source is not None]
+        quantizer.measure(sources)
+        draw = _backward_draw(call, sources)
+        operands = quantizer.encode(gradients, draw)
+        if decoded_x is not None:
+            x = quantizer.encode(decoded_x, draw)[1] or decoded_x.matrix.to(call.products.dtype)
         # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
         if needs_dx:
             dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)
         if needs_dw:
             same_tensor = needs_dx and specs == (None, None)
             dy_columns = dy_rows if same_tensor else quantizer.gather("gradient", _or_plain(operands[1], dy), True)
-            x_columns = quantizer.gather("input", Packed(*saved) if len(saved) > 1 else saved[0], transposed=True)
+            x_columns = quantizer.gather("input", x, transposed=True)
         quantizer.record(call.collector, gradients, operands)
 
         dx = dw = None
         if needs_dx:
-            right = _transposed_weight(call, ctx.known, weight)
+            right = _transposed_weight(call, known, weight, decoded_weight)
             partial = call.products.times_weight(dy_rows.wait(), right, True, ctx.input_dtype)
             dx = _sum_over_ranks(partial, quantizer.plan, "column")
         if needs_dw:

@@ -29,6 +29,23 @@ class Source:
     groups: RowGroups
     specs: Layouts[QuantSpec]
     amaxes: Layouts[torch.Tensor] = (None, None)
+    frozen_amax: float | None = None  # stands for the row-wise layout's
+
+
+@dataclass
+class InputScale:
+    """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at."""
+
+    recording: bool = False
+    largest: torch.Tensor | None = None
+    frozen: float | None = None
+
+    def given_amax(self, spec: QuantSpec | None) -> float | None:
+        return self.frozen if spec is not None and spec.tensor_scale == "tensor" and not self.recording else None
+
+    def observe(self, amax: torch.Tensor | None) -> None:
+        if self.recording and amax is not None:
+            self.largest = amax.amax() if self.largest is None else torch.maximum(self.largest, amax.amax())
 
 
 @dataclass(frozen=True)
@@ -52,10 +69,14 @@ class Quantizer:
         """Fill in the sources' amaxes, with at most one collective."""
         shared = []
         for source in sources:
-            source.amaxes = passes.measure(source.matrix, source.groups, source.specs, self.backend)
-            for transposed, (spec, amax) in enumerate(zip(source.specs, source.amaxes, strict=True)):
+            specs = source.specs if source.frozen_amax is None else (None, source.specs[1])
+            source.amaxes = passes.measure(source.matrix, source.groups, specs, self.backend)
+            for transposed, (spec, amax) in enumerate(zip(specs, source.amaxes, strict=True)):
                 if spec is not None and amax is not None and self._shares_amax(source.role, spec, bool(transposed)):
                     shared.append(amax)
+            if source.frozen_amax is not None:
+                frozen = source.matrix.new_full((source.groups.size, 1), source.frozen_amax, dtype=torch.float32)
+                source.amaxes = (frozen, source.amaxes[1])
         reduce_amaxes(shared, self.plan.group)
 
     def check_tokens(self, role: Role, tokens: int, specs: Layouts[QuantSpec]) -> None:
@@ -74,6 +95,11 @@ class Quantizer:
         keys = operand_key(self.name, role, draw), operand_key(self.name, role if twin else f"{role}_t", draw)
         placement = self.plan.placement(role, groups.rows // groups.size, matrix.shape[1])
         return passes.encode(matrix, groups, source.specs, source.amaxes, keys, draw.device, placement, self.backend)
+
+    def decoded(self, role: Role, rowwise: Packed, groups: RowGroups, cols: int) -> Source:
+        """A forward operand's values, to make the backward pass's operand from."""
+        matrix = passes.decode(rowwise, groups, cols, False, self.backend)
+        return Source(role, matrix, groups, (None, getattr(self.recipe, f"{role}_t")))
 
     def record(self, collector: Collector | None, source: Source, operands: Layouts[Packed]) -> None:
         """Add the row-wise operand's statistics, or the transposed one's where only that was made."""

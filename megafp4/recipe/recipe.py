@@ -27,8 +27,7 @@ def matches(pattern: str, layer_name: str) -> bool:
 class Recipe:
     """An operand that is None stays in high precision. The `_t` operands are the transposed ones.
 
-    `exclude` names layers to leave in high precision, and so does `exclude_last_fraction`, as a share of the depth.
-    `invariant=False` drops the amax reductions that only make the bytes independent of the parallel layout.
+    docs/recipes.md describes the other fields.
     """
 
     name: str = "custom"
@@ -41,6 +40,12 @@ class Recipe:
     exclude: tuple[str, ...] = ()
     exclude_last_fraction: float = 0.15
     invariant: bool = True
+    include: tuple[str, ...] = ()
+    exclude_first: int = 0
+    exclude_last: int = 0
+    backward_from: str = "original"
+    high_precision_forward_from: int | None = None
+    high_precision_from: int | None = None
 
     def __post_init__(self) -> None:
         for operand in OPERANDS:
@@ -52,9 +57,19 @@ class Recipe:
                     f"the Hadamard rotation cancels only on both operands of the {gemm} GEMM: "
                     f"set hadamard alike on {pair[0]} and {pair[1]}"
                 )
-        if not isinstance(self.exclude, list | tuple) or not all(isinstance(item, str) for item in self.exclude):
-            raise TypeError(f"exclude must be a list of layer name patterns, got {self.exclude!r}")
-        object.__setattr__(self, "exclude", tuple(self.exclude))
+        if self.backward_from not in ("original", "forward"):
+            raise ValueError(f"backward_from must be 'original' or 'forward', got {self.backward_from!r}")
+        if self.backward_from == "forward" and self.input is not None and self.input.hadamard:
+            raise ValueError("backward_from='forward' needs forward operands without the Hadamard rotation")
+        for key in ("include", "exclude"):
+            patterns = getattr(self, key)
+            if not isinstance(patterns, list | tuple) or not all(isinstance(item, str) for item in patterns):
+                raise TypeError(f"{key} must be a list of layer name patterns, got {patterns!r}")
+            object.__setattr__(self, key, tuple(patterns))
+        for key in ("exclude_first", "exclude_last", "high_precision_forward_from", "high_precision_from"):
+            count = getattr(self, key)
+            if not (type(count) is int and count >= 0) and not (count is None and key.endswith("_from")):
+                raise ValueError(f"{key} must be a whole number, 0 or more, got {count!r}")
         if not isinstance(self.exclude_last_fraction, int | float) or not 0 <= self.exclude_last_fraction <= 1:
             raise ValueError(f"exclude_last_fraction must lie between 0 and 1, got {self.exclude_last_fraction!r}")
         if not isinstance(self.invariant, bool):
@@ -68,19 +83,39 @@ class Recipe:
     def high_precision(self) -> Recipe:
         return dataclasses.replace(self, **dict.fromkeys(OPERANDS))  # type: ignore[arg-type]
 
+    def follows_forward(self, role: str) -> bool:
+        """Whether the backward pass takes the "input" or "weight" as the forward pass quantized it."""
+        return self.backward_from == "forward" and getattr(self, role) is not None
+
+    def at_step(self, step: int | None) -> Recipe:
+        """The recipe after the switches that `step` has reached."""
+        if step is not None and self.high_precision_from is not None and step >= self.high_precision_from:
+            return self.high_precision()
+        if (
+            step is not None
+            and self.high_precision_forward_from is not None
+            and step >= self.high_precision_forward_from
+        ):
+            return dataclasses.replace(self, input=None, weight=None)
+        return self
+
     def for_layer(self, name: str, index: int | None = None, depth: int | None = None) -> Recipe:
         """The recipe of the linear `name`, in transformer layer `index` of `depth`."""
         excluded = any(matches(pattern, name) for pattern in self.exclude)
+        excluded |= bool(self.include) and not any(matches(pattern, name) for pattern in self.include)
         if index is not None and depth is not None:
             # The nudge keeps a product such as 0.29 * 100 from flooring to 28.
-            excluded |= index >= depth - math.floor(self.exclude_last_fraction * depth + 1e-9)
+            last = max(self.exclude_last, math.floor(self.exclude_last_fraction * depth + 1e-9))
+            excluded |= not self.exclude_first <= index < depth - last
         return self.high_precision() if excluded else self
 
     def check_patterns(self, layer_names: Iterable[str]) -> None:
         """Refuse a pattern that matches no layer, since it is most likely misspelt."""
         names = list(layer_names)
-        for pattern in self.exclude:
+        for kind, pattern in [("include", item) for item in self.include] + [
+            ("exclude", item) for item in self.exclude
+        ]:
             if not any(matches(pattern, name) for name in names):
                 raise ValueError(
-                    f"the exclude pattern {pattern!r} matches no layer; layers have names like {', '.join(names[:4])}"
+                    f"the {kind} pattern {pattern!r} matches no layer; layers have names like {', '.join(names[:4])}"
                 )

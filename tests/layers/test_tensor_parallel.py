@@ -20,6 +20,8 @@ RECIPES = [
     mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec(rounding="stochastic", tensor_scale="row"))),
     mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec(rounding="stochastic", block=(16, 16)))),
     mf.Recipe(input=mf.QuantSpec(), weight_t=mf.QuantSpec(), gradient_t=mf.QuantSpec(tensor_scale="none")),
+    mf.load_recipe("qat", ["input.tensor_scale=row"]),
+    mf.load_recipe("search", ["backward_from=forward", "weight_t.rounding=unbiased", "input_t.rounding=unbiased"]),
 ]
 
 

@@ -1,0 +1,57 @@
+"""The error of each scale rule, and the bias of each rounding."""
+
+import pytest
+import torch
+from cases import awkward, block, decode
+
+import megafp4 as mf
+from megafp4 import QuantSpec
+
+DRAWS = 2048
+
+
+def test_search_reaches_its_error_on_gaussian_data():
+    x = torch.randn(2048, 2048)
+    assert (mf.quantize(x, QuantSpec("search")).dequantize() - x).square().mean() <= 6.65e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"error": "mae"}, {"fast_math": True}, {"scale_ceiling": 448}])
+def test_no_block_is_worse_under_search_than_under_4over6(device, options):
+    x = torch.cat([awkward(48, 256), torch.randn(16, 256)])
+    search, four_over_six = (
+        (decode(mf.quantize(x.to(device), QuantSpec(rule, **options))) - x).abs().view(-1, 16)
+        for rule in ("search", "4over6")
+    )
+    power = 1 if "error" in options else 2
+    # The kernels compare errors in float32, and this in float64.
+    assert (search.pow(power).sum(1) <= four_over_six.pow(power).sum(1) * (1 + 1e-4) + 1e-12).all()
+    assert search.pow(power).sum() < four_over_six.pow(power).sum()
+
+
+def largest_bias(round_rows):
+    """Over the elements of some hard blocks, the largest distance of the mean from the input, in standard errors."""
+    row = torch.cat([block(6, 4.6), block(3.1, -0.2), block(1e-5, 3e-6), torch.randn(1, 48).clamp(-5, 5)], dim=1)
+    decoded = round_rows(row.repeat(DRAWS, 1)).double()
+    # An element that rarely rounds up may never do so here, and so show no spread: allow for a few such draws.
+    largest = row.view(-1, 16).abs().amax(1).clamp(min=1e-4).repeat_interleave(16)
+    standard_error = decoded.std(0) / DRAWS**0.5 + largest / 6 / DRAWS
+    return ((decoded.mean(0) - row[0]).abs() / standard_error).max()
+
+
+@pytest.mark.parametrize("rule", ["max", "4over6", "search"])
+@pytest.mark.parametrize("tile", [(1, 16), (16, 16)])
+def test_unbiased_rounding_has_no_bias(device, rule, tile):
+    spec = QuantSpec(rule, rounding="unbiased", block=tile)
+    assert largest_bias(lambda x: mf.quantize(x.to(device), spec).dequantize().cpu()) < 4.5
+
+
+def test_that_check_fails_biased_roundings():
+    def best_of_two_draws(x):
+        first, second = (
+            mf.quantize(x, QuantSpec(rounding="unbiased"), seed=seed).dequantize().view(-1, 16) for seed in (0, 1)
+        )
+        errors = [(draw - x.view(-1, 16)).square().sum(1, keepdim=True) for draw in (first, second)]
+        return torch.where(errors[0] <= errors[1], first, second).view(x.shape)
+
+    assert largest_bias(best_of_two_draws) > 10
+    assert largest_bias(lambda x: mf.quantize(x, QuantSpec(rounding="stochastic")).dequantize()) > 10
