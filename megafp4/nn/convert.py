@@ -1,0 +1,149 @@
+"""Putting an existing model's linear layers in NVFP4, and taking them out again."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+import torch
+
+from megafp4.nn.converted import ConvertedLinear, convert_layer, is_wrapped, restore_layer
+from megafp4.nn.core import LinearCore
+from megafp4.nn.survey import Layer, find_layers, is_native, obstacle
+from megafp4.ops.checks import check_type
+from megafp4.recipe import Recipe, as_recipe
+from megafp4.recipe.recipe import matches
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_DEFAULT_EXCLUDE = ("lm_head",)
+# Notes are kept on the modules, so that copies and parts of a model carry them.
+_REASON, _FUSED_PATH = "_megafp4_reason", "_megafp4_fused_path"
+# In inference these take a fused path that never calls their linears, unless the attribute is false.
+_FUSED_PATHS = {
+    torch.nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+    torch.nn.TransformerEncoder: "use_nested_tensor",
+}
+
+
+@dataclass(frozen=True)
+class ConversionReport:
+    """By layer name, the recipe of each converted layer and the reason why each other one was left."""
+
+    converted: dict[str, Recipe]
+    left: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.converted)} converted, {len(self.left)} left"]
+        lines += _summary({name: f"converted to {recipe.name}" for name, recipe in self.converted.items()})
+        lines += _summary({name: f"left, {reason}" for name, reason in self.left.items()})
+        return "\n".join(lines)
+
+
+def _summary(labels: Mapping[str, str]) -> list[str]:
+    """One line for each label, with the first few layers that have it."""
+    groups = defaultdict(list)
+    for name, label in labels.items():
+        groups[label].append(name or "the model itself")
+    return [
+        f"  {label}: {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        for label, names in groups.items()
+    ]
+
+
+def _check_exclude(exclude: Sequence[str], names: list[str]) -> None:
+    if not isinstance(exclude, list | tuple) or not all(isinstance(pattern, str) for pattern in exclude):
+        raise TypeError(f"exclude must be a list of layer name patterns, got {exclude!r}")
+    if tuple(exclude) != _DEFAULT_EXCLUDE:
+        Recipe(exclude=tuple(exclude)).check_patterns(names)
+
+
+def _exclusion(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
+    """Why the caller wants this layer left, if so."""
+    if is_native(layer.module):
+        return "already a megafp4 layer"
+    for place in layer.places:
+        for pattern in (*exclude, *recipe.exclude):
+            if matches(pattern, place.name):
+                return f"excluded by {pattern!r}"
+        if recipe.include and not any(matches(pattern, place.name) for pattern in recipe.include):
+            return "not in the recipe's include"
+        if recipe.enabled and not recipe.for_layer(place.name, place.index, place.depth).enabled:
+            return "in a block that the recipe keeps in high precision"
+    return None
+
+
+def _close_fused_paths(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        for kind, switch in _FUSED_PATHS.items():
+            if isinstance(module, kind) and any(isinstance(part, ConvertedLinear) for part in module.modules()):
+                vars(module)[_FUSED_PATH] = {switch: getattr(module, switch)}
+                setattr(module, switch, False)
+
+
+def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAULT_EXCLUDE) -> Model:
+    """Run the model's `torch.nn.Linear` layers in NVFP4, but for those that `exclude` or the recipe leaves out.
+
+    It works in place, replaces an earlier conversion, and changes nothing if it raises.
+    """
+    check_type("model", model, torch.nn.Module)
+    recipe, layers = as_recipe(recipe), find_layers(model)
+    if not layers:
+        raise ValueError(f"nothing to convert: {type(model).__name__} holds no torch.nn.Linear")
+    names = [place.name for layer in layers for place in layer.places]
+    _check_exclude(exclude, names)
+    recipe.check_patterns(names)
+    if (recipe.exclude_first or recipe.exclude_last) and not any(layer.places[0].depth for layer in layers):
+        raise ValueError(
+            f"exclude_first and exclude_last count transformer blocks, and {type(model).__name__} holds no stack "
+            "of them: name the layers in exclude instead"
+        )
+
+    excluded = {layer.name: why for layer in layers if (why := _exclusion(layer, recipe, exclude))}
+    unfit = {layer.name: why for layer in layers if layer.name not in excluded and (why := obstacle(layer))}
+    left = excluded | unfit
+    if len(left) == len(layers):
+        raise ValueError("\n".join(["nothing to convert, since every layer is left:", *_summary(left)]))
+    if unfit:
+        heading = "mf.convert leaves these layers in high precision; name them in exclude to accept that:"
+        warnings.warn("\n".join([heading, *_summary(unfit)]), stacklevel=2)
+
+    unconvert(model)
+    for layer in layers:
+        if layer.name in left:
+            vars(layer.module)[_REASON] = left[layer.name]
+        else:
+            place = layer.places[0]
+            core = LinearCore(place.name or None, recipe.for_layer(place.name, place.index, place.depth))
+            convert_layer(cast(torch.nn.Linear, layer.module), core)
+    _close_fused_paths(model)
+    return model
+
+
+def unconvert(model: Model) -> Model:
+    """Undo `convert`, in place. The weights keep what training has made of them."""
+    check_type("model", model, torch.nn.Module)
+    for name, module in model.named_modules():
+        if isinstance(module, ConvertedLinear) and is_wrapped(module):
+            raise ValueError(f"{name} has become a {type(module).__name__} since it was converted: undo that first")
+    for module in model.modules():
+        vars(module).pop(_REASON, None)
+        vars(module).update(vars(module).pop(_FUSED_PATH, {}))
+        if isinstance(module, ConvertedLinear):
+            restore_layer(module)
+    return model
+
+
+def conversion_report(model: torch.nn.Module) -> ConversionReport:
+    """What `convert` did to the model. Print it for a summary."""
+    check_type("model", model, torch.nn.Module)
+    report = ConversionReport({}, {})
+    for layer in find_layers(model):
+        if isinstance(layer.module, ConvertedLinear):
+            report.converted[layer.name] = layer.module.recipe
+        else:
+            report.left[layer.name] = vars(layer.module).get(_REASON, "mf.convert has not been run on it")
+    return report

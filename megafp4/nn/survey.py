@@ -1,0 +1,149 @@
+"""Finding a model's layers: where each sits in its stack of transformer blocks, and what keeps it from converting."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+
+import torch
+from torch.nn import Module
+
+from megafp4.nn.converted import ConvertedLinear
+from megafp4.nn.core import LinearCore
+
+# These hold matrices too, but nobody takes them for linear layers.
+_NOT_LINEAR = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.modules.conv._ConvNd, torch.nn.LayerNorm)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A layer's path, and its transformer block's `index` in a stack of `depth`."""
+
+    name: str
+    parent: Module | None = None
+    index: int | None = None
+    depth: int | None = None
+
+
+@dataclass
+class Layer:
+    """A module that the model holds under two names has two places."""
+
+    module: Module
+    places: list[Place] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.places[0].name
+
+
+def is_native(module: Module) -> bool:
+    """Whether the module is one of megafp4's own layers."""
+    return isinstance(getattr(module, "core", None), LinearCore) and not isinstance(module, ConvertedLinear)
+
+
+def _is_layer(module: Module) -> bool:
+    if isinstance(module, torch.nn.Linear):
+        return True
+    return not isinstance(module, _NOT_LINEAR) and any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+
+
+def _children(module: Module) -> dict[str, Module]:
+    # `named_children` would skip a block that the stack repeats.
+    return {key: child for key, child in module._modules.items() if child is not None}
+
+
+def _blocks(name: str, module: Module) -> list[str]:
+    """The keys of the module's transformer blocks, if it is a stack of them."""
+    if not isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential):
+        return []
+    if name.endswith("experts"):
+        return []
+    classes = {
+        key: type(child)
+        for key, child in _children(module).items()
+        if any(_is_layer(part) for part in child.modules() if part is not child)
+    }
+    if isinstance(module, torch.nn.ModuleList):
+        return list(classes)
+    if isinstance(module, torch.nn.ModuleDict):
+        return [key for key in classes if key.isdigit()]
+    # A Sequential may hold a stem and a head beside its blocks.
+    counts = Counter(classes.values())
+    return [key for key, kind in classes.items() if counts[kind] > 1]
+
+
+def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
+    if _is_layer(module):
+        yield module, place
+    blocks = _blocks(place.name, module) if place.index is None else []
+    for key, child in _children(module).items():
+        index, depth = (blocks.index(key), len(blocks)) if key in blocks else (place.index, place.depth)
+        if key != "parametrizations":
+            yield from _walk(child, Place(f"{place.name}.{key}" if place.name else key, module, index, depth))
+
+
+def find_layers(model: Module) -> list[Layer]:
+    """Every linear, and every other module with a weight matrix that a user may expect to see converted."""
+    layers: dict[int, Layer] = {}
+    for module, place in _walk(model, Place("")):
+        layers.setdefault(id(module), Layer(module)).places.append(place)
+    return list(layers.values())
+
+
+@functools.cache
+def _read_but_never_called(owner: type) -> frozenset[str]:
+    """The attributes `a` that `owner.forward`, and the methods that it names, use only as `a.weight` and `a.bias`."""
+    uses: defaultdict[str, set[str | None]] = defaultdict(set)
+    seen: set[object] = set()
+
+    def read_method(name: str) -> None:
+        for base in owner.__mro__:
+            if inspect.isfunction(method := vars(base).get(name)):
+                read(getattr(inspect.unwrap(method), "__code__", None))
+
+    def read(code: object) -> None:
+        if not isinstance(code, CodeType) or code in seen:
+            return
+        seen.add(code)
+        instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+        for this, following in itertools.pairwise(instructions):
+            if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                uses[this.argval].add(following.argval if following.opname == "LOAD_ATTR" else None)
+                read_method(this.argval)
+        for constant in code.co_consts:
+            read(constant)
+
+    read_method("forward")
+    return frozenset(name for name, parts in uses.items() if "weight" in parts and parts <= {"weight", "bias"})
+
+
+def obstacle(layer: Layer) -> str | None:
+    """Why the layer cannot be converted, if it cannot."""
+    module = layer.module
+    kind = module.original_class if isinstance(module, ConvertedLinear) else type(module)
+    if not isinstance(module, torch.nn.Linear):
+        return f"{kind.__name__} is not a torch.nn.Linear"
+    if kind.forward is not torch.nn.Linear.forward:
+        return f"{kind.__name__} has its own forward"
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    for place in layer.places:
+        owner: type = type(place.parent)
+        if place.name.rpartition(".")[2] in _read_but_never_called(owner):
+            return f"{owner.__name__} uses its weight without calling it"
+    # Lazy, parametrized, pruned, sharded and already quantized weights all end here.
+    weight = module._parameters.get("weight")
+    if type(weight) is not torch.nn.Parameter or torch.nn.utils.parametrize.is_parametrized(module):
+        return "its weight is not a plain Parameter"
+    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its weight is {weight.dtype}"
+    if not isinstance(module, ConvertedLinear) and (hasattr(module, "core") or hasattr(module, "recipe")):
+        return "it has an attribute named core or recipe"
+    return None
