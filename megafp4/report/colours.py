@@ -1,0 +1,62 @@
+"""From values to colours, and from a grid of them to an inline image."""
+
+from __future__ import annotations
+
+import base64
+import struct
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+LEVELS = 64
+NOT_LOGGED, NOT_FINITE = LEVELS, LEVELS + 1
+_SEQUENTIAL = ((255, 247, 200), (250, 190, 90), (225, 95, 50), (150, 30, 60), (50, 10, 50))
+_DIVERGING = ((30, 80, 160), (130, 175, 215), (247, 245, 238), (235, 145, 110), (165, 20, 40))
+_SPECIAL = ((208, 212, 217), (0, 200, 220))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`start` gets the first colour, and `end` the last. Values beyond them get the same."""
+
+    start: float
+    end: float
+    logarithmic: bool = False
+    diverging: bool = False
+
+    @classmethod
+    def covering(cls, grids: Iterable[np.ndarray], reverse: bool = False) -> Scale:
+        values = np.concatenate([grid[np.isfinite(grid)] for grid in grids])
+        if not len(values):
+            return cls(0, 0)
+        low, high, positive = float(values.min()), float(values.max()), values[values > 0]
+        logarithmic = not reverse and low >= 0 and high > 0 and high > 100 * float(np.quantile(positive, 0.1))
+        low = float(positive.min()) if logarithmic else low
+        return cls(high, low) if reverse else cls(low, high, logarithmic)
+
+    def levels(self, values: np.ndarray) -> np.ndarray:
+        ends = np.array([self.start, self.end])
+        clipped = np.nan_to_num(values, nan=self.start).clip(ends.min(), ends.max())
+        if self.logarithmic:
+            clipped, ends = np.log(clipped), np.log(ends)
+        share = (clipped - ends[0]) / ((ends[1] - ends[0]) or 1)
+        return np.where(np.isnan(values), NOT_LOGGED, np.rint(share * (LEVELS - 1))).astype(np.uint8)
+
+    def image(self, levels: np.ndarray) -> str:
+        """A PNG data address with one pixel a cell, since an SVG rectangle for each would take megabytes."""
+        stops = np.array(_DIVERGING if self.diverging else _SEQUENTIAL)
+        ramp = [np.interp(np.linspace(0, len(stops) - 1, LEVELS), range(len(stops)), channel) for channel in stops.T]
+        chunks = {
+            b"IHDR": struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 8, 3, 0, 0, 0),
+            b"PLTE": np.vstack([np.transpose(ramp), _SPECIAL]).astype(np.uint8).tobytes(),
+            # Each row starts with its filter type, 0.
+            b"IDAT": zlib.compress(np.pad(levels.astype(np.uint8), ((0, 0), (1, 0))).tobytes(), 9),
+            b"IEND": b"",
+        }
+        png = b"\x89PNG\r\n\x1a\n" + b"".join(
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+            for kind, data in chunks.items()
+        )
+        return "data:image/png;base64," + base64.b64encode(png).decode()

@@ -1,0 +1,91 @@
+"""Reading run folders."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megafp4.report.statistics import Accumulator, Statistics
+
+# Larger values would overflow when summed, and mean the same as infinity.
+_LARGEST = 1e100
+
+
+@dataclass(frozen=True)
+class Run:
+    """The losses are by step, and NaN where they were not finite."""
+
+    name: str
+    loss: dict[int, float]
+    val_loss: dict[int, float]
+    statistics: Statistics
+    cut_short: bool
+
+
+def _numbers(row: dict[str, Any], keys: list[str]) -> np.ndarray:
+    for key in keys:
+        if not (row[key] is None or type(row[key]) is float):
+            raise ValueError(f"{key} must be a number or null, got {row[key]!r:.40}")
+    values = np.array([row[key] for key in keys], dtype=np.float64)
+    return np.where(np.abs(values) < _LARGEST, values, np.nan)
+
+
+def _step(row: object) -> int:
+    step = row.get("step") if isinstance(row, dict) else None
+    if not (isinstance(step, float) and step.is_integer() and abs(step) < 2**53):
+        raise ValueError("expected an object with a whole number as its step")
+    return int(step)
+
+
+def _metrics_file(folder: Path) -> Path:
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder" if folder.exists() else f"the folder {folder} does not exist")
+    if not (path := folder / "metrics.jsonl").is_file():
+        inner = min(folder.glob("*/metrics.jsonl"), default=None)
+        raise ValueError(f"{folder} holds no metrics.jsonl" + (f"; did you mean {inner.parent}?" if inner else ""))
+    return path
+
+
+def _read(path: Path, name: str) -> Run:
+    curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
+    accumulator, cut_short = Accumulator(), False
+    decoder = json.JSONDecoder(parse_int=float)
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.isspace():
+                continue
+            try:
+                row = decoder.decode(line)
+                step = _step(row)
+                present = [key for key in curves if key in row]
+                for key, value in zip(present, _numbers(row, present).tolist(), strict=True):
+                    curves[key][step] = value
+                if keys := [key for key in row if key.startswith("stats/")]:
+                    accumulator.add(step, keys, _numbers(row, keys))
+            except json.JSONDecodeError as error:
+                # A job that is running, or was killed, may be in the middle of its last line.
+                if line.endswith("\n") and any(rest.strip() for rest in lines):
+                    raise ValueError(f"{path}, line {number}: not JSON ({error.msg})") from None
+                cut_short = True
+                break
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+    loss, val_loss = (dict(sorted(curve.items())) for curve in curves.values())
+    return Run(name, loss, val_loss, accumulator.finish(), cut_short)
+
+
+def read_runs(folders: Sequence[str | Path]) -> list[Run]:
+    """Each run is named after its folder, with as many parent folders as it takes to tell the runs apart."""
+    # All folders are checked first, since reading one can take a while.
+    paths = {Path(os.path.abspath(folder)): _metrics_file(Path(folder)) for folder in folders}
+    for parts in range(1, max((len(folder.parts) for folder in paths), default=1) + 1):
+        names = [str(Path(*folder.parts[-parts:])) for folder in paths]
+        if len(set(names)) == len(names):
+            break
+    return [_read(path, name) for path, name in zip(paths.values(), names, strict=True)]

@@ -1,0 +1,94 @@
+"""A run's statistics, averaged into a bounded number of columns as they are read."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+TENSORS = ("activation", "weight", "gradient")
+MAX_COLUMNS = 96
+LATE_SHARE = 0.2
+_KEY = re.compile(rf"stats/(.*?)(?:/expert(\d{{1,6}}))?(?:/({'|'.join(TENSORS)}))?/([^/]+)", re.DOTALL)
+
+
+class Key(NamedTuple):
+    layer: str
+    expert: int | None
+    tensor: str | None
+    statistic: str
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`means` is [key, column], and NaN where nothing finite was logged. `late` averages a key's last fifth."""
+
+    index: dict[Key, int]
+    steps: list[int]
+    means: np.ndarray
+    not_finite: np.ndarray
+    late: np.ndarray
+
+
+@dataclass
+class _Column:
+    """`sums` is [3, key]: the total of the finite values, their count, and the count of the others."""
+
+    last: int
+    rows: int
+    sums: np.ndarray
+
+    def absorb(self, later: _Column) -> _Column:
+        # Keys are only ever added, so the later column is at least as wide.
+        later.sums[:, : self.sums.shape[1]] += self.sums
+        return _Column(later.last, self.rows + later.rows, later.sums)
+
+
+def _mean(sums: np.ndarray) -> np.ndarray:
+    return np.divide(sums[0], sums[1], out=np.full_like(sums[0], np.nan), where=sums[1] > 0)
+
+
+class Accumulator:
+    """Merges neighbouring columns whenever there are too many, so memory does not grow with the steps."""
+
+    def __init__(self) -> None:
+        self._positions: dict[str, int] = {}
+        self._columns: list[_Column] = []
+        self._rows_a_column = 1
+
+    def add(self, step: int, names: list[str], values: np.ndarray) -> None:
+        where = np.array([self._positions.setdefault(name, len(self._positions)) for name in names])
+        finite = np.isfinite(values)
+        column, columns = _Column(step, 1, np.zeros((3, len(self._positions)))), self._columns
+        column.sums[:, where] = np.where(finite, values, 0), finite, ~finite
+        if columns and columns[-1].rows < self._rows_a_column:
+            column = columns.pop().absorb(column)
+        elif len(columns) == MAX_COLUMNS:
+            columns[:] = [left.absorb(right) for left, right in zip(columns[::2], columns[1::2], strict=True)]
+            self._rows_a_column *= 2
+        columns.append(column)
+
+    def finish(self) -> Statistics:
+        sums = np.zeros((3, len(self._positions), len(self._columns)))
+        for number, column in enumerate(self._columns):
+            sums[:, : column.sums.shape[1], number] = column.sums
+        # Each key has its own last fifth, since a layer's logging may end before the run does.
+        logged = sums[1] + sums[2] > 0
+        from_the_end = logged[:, ::-1].cumsum(1)[:, ::-1]
+        is_late = logged & (from_the_end <= np.ceil(LATE_SHARE * logged.sum(1, keepdims=True)))
+        late = sums.sum(2, where=is_late)
+        index = {}
+        for name, position in self._positions.items():
+            if match := _KEY.fullmatch(name):
+                layer, expert, tensor, statistic = match.groups()
+                index[Key(layer, None if expert is None else int(expert), tensor, statistic)] = position
+        steps = [column.last for column in self._columns]
+        return Statistics(index, steps, _mean(sums), sums[2] > 0, _mean(late))
+
+
+def layer_order(name: str) -> tuple[list[str], list[int]]:
+    """Sorts layers of one kind together, by depth."""
+    parts = re.split(r"(\d{1,9})", name)
+    return parts[::2], [int(part) for part in parts[1::2]]
