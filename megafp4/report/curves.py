@@ -17,6 +17,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 556, 14, 280
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
 _DASHES = ("none", "6 3", "2 2")
 
+Axis = Callable[[float], float]
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -52,7 +54,7 @@ def _ticks(low: float, high: float, whole: bool) -> list[float]:
     return [gap * multiple for multiple in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def _vertical_axis(values: np.ndarray) -> tuple[Callable[[float], float], list[float]]:
+def _vertical_axis(values: np.ndarray) -> tuple[Axis, list[float]]:
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
     # One run that blew up must not flatten the others.
@@ -63,12 +65,13 @@ def _vertical_axis(values: np.ndarray) -> tuple[Callable[[float], float], list[f
     low, high = low - margin, high + margin
 
     def place(value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * ((math.log10(value) if logarithmic else value) - low) / (high - low)
+        share = ((math.log10(value) if logarithmic else value) - low) / (high - low)
+        return _BOTTOM - (_BOTTOM - _TOP) * min(share, 1)
 
     return place, [10**tick if logarithmic else tick for tick in _ticks(low, high, whole=logarithmic)]
 
 
-def _draw(curve: Curve, points: np.ndarray, x: Callable[[float], float], y: Callable[[float], float]) -> Markup:
+def _draw(curve: Curve, points: np.ndarray, x: Axis, y: Axis, band: bool) -> Markup:
     def path(rows: list[np.ndarray], column: int) -> str:
         return " ".join(f"{x(row[0]):.1f},{y(row[column]):.1f}" for row in rows)
 
@@ -77,8 +80,9 @@ def _draw(curve: Curve, points: np.ndarray, x: Callable[[float], float], y: Call
         rows = list(group)
         if not finite:
             continue
-        if len(curve.values) > MAX_POINTS:
-            parts.append(tag("polygon", points=f"{path(rows, 2)} {path(rows[::-1], 3)}", fill=stroke["stroke"]))
+        if band and len(curve.values) > MAX_POINTS:
+            outline = f"{path(rows, 2)} {path(rows[::-1], 3)}"
+            parts.append(tag("polygon", points=outline, fill=stroke["stroke"], stroke=stroke["stroke"]))
         parts.append(tag("polyline", points=path(rows, 1), **stroke))
         if len(points) <= 40 or len(rows) == 1:
             parts += [tag("circle", cx=x(row[0]), cy=y(row[1]), r=2.5, fill=stroke["stroke"]) for row in rows]
@@ -87,13 +91,16 @@ def _draw(curve: Curve, points: np.ndarray, x: Callable[[float], float], y: Call
     return tag("g", *parts, class_="curve")
 
 
-def chart(title: str, curves: Sequence[Curve]) -> Markup:
+def chart(title: str, curves: Sequence[Curve], gap: bool = False) -> Markup:
+    """A `gap` chart shows zero, and has no band, which would hide a gap far smaller than the noise."""
     curves = [curve for curve in curves if curve.values]
     if not curves:
         return tag("figure", tag("figcaption", title), tag("p", "None was logged."))
     thinned = [_thin(curve.values) for curve in curves]
     first, last = min(0, *(min(curve.values) for curve in curves)), max(1, *(max(curve.values) for curve in curves))
-    y, ticks = _vertical_axis(np.concatenate(thinned)[:, 1:4])
+    means, least = np.concatenate(thinned).T[1:3]
+    # The band is cut off at the top, so that a spike does not flatten the curves.
+    y, ticks = _vertical_axis(np.append(means, 0 if gap else least))
 
     def x(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first)
@@ -105,5 +112,5 @@ def chart(title: str, curves: Sequence[Curve]) -> Markup:
     for tick in _ticks(first, last, whole=True):
         parts.append(tag("path", d=f"M{x(tick):.1f} {_TOP}V{_BOTTOM}", class_="grid"))
         parts.append(tag("text", f"{tick:,.0f}", x=x(tick), y=_BOTTOM + 16, text_anchor="middle"))
-    parts += [_draw(curve, points, x, y) for curve, points in zip(curves, thinned, strict=True)]
+    parts += [_draw(curve, points, x, y, band=not gap) for curve, points in zip(curves, thinned, strict=True)]
     return tag("figure", tag("figcaption", title), tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img"))

@@ -27,7 +27,7 @@ th, td { text-align: left; vertical-align: top; padding: 5px 14px 5px 0; border-
 .worst { table-layout: fixed; font-size: 11px; margin-bottom: 12px }
 .worst th:first-child { width: 145px }
 .worst div div { display: flex }
-.worst b { flex: 0 0 60px }
+.worst b { flex: 0 0 66px }
 summary { cursor: pointer; padding: 5px 0 }
 figure { margin: 8px 0 }
 figcaption { font-weight: 600 }
@@ -38,7 +38,7 @@ text { font-size: 11px; fill: #424a54 }
 .zero { stroke: #7c858f }
 .curve { stroke-width: 1.4 }
 .curve polyline { fill: none; stroke-linejoin: round }
-.curve polygon { opacity: .18 }
+.curve polygon { opacity: .22 }
 .map { overflow-x: auto }
 .map > svg { min-width: 900px }
 .map image { image-rendering: pixelated }

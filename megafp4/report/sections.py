@@ -72,7 +72,7 @@ def losses(runs: Sequence[Run]) -> list[Markup]:
             for curve in curves[1:]
         ]
         if any(curve.values for curve in differences):
-            gaps.append(chart(f"{title} minus that of {runs[0].name}", differences))
+            gaps.append(chart(f"{title} minus that of {runs[0].name}", differences, gap=True))
     note = "A long run is drawn as a mean within a band of its extremes. × marks a loss that was not finite."
     return [tag("h2", "Loss"), tag("p", note), tag("div", *charts, *gaps, class_="charts")]
 
@@ -178,7 +178,7 @@ def _expert_panels(statistics: Statistics) -> tuple[list[str], list[Panel]]:
         panels.append(Panel("busiest expert ÷ even share", busiest, scale, "step", statistics.steps))
     if ((rows := rows_of(_ZERO_GRADIENTS)) >= 0).any():
         zeros = np.where(rows >= 0, statistics.late[rows], np.nan)
-        panels.append(Panel(_ZERO_GRADIENTS, zeros, Scale.covering([zeros, np.zeros(1)]), "expert", experts))
+        panels.append(Panel(_ZERO_GRADIENTS, zeros, Scale(0.1, 100, logarithmic=True), "expert", experts))
     return layers, panels
 
 

@@ -90,5 +90,6 @@ class Accumulator:
 
 def layer_order(name: str) -> tuple[list[str], list[int]]:
     """Sorts layers of one kind together, by depth."""
-    parts = re.split(r"(\d{1,9})", name)
+    # The digit of `linear_fc1` is part of its kind.
+    parts = re.split(r"(?<![A-Za-z\d])(\d{1,9})", name)
     return parts[::2], [int(part) for part in parts[1::2]]

@@ -18,7 +18,7 @@ from megafp4.moe import MoELayer
 from megafp4.report import read_runs, render
 from megafp4.report.__main__ import main
 from megafp4.report.colours import LEVELS, NOT_FINITE, NOT_LOGGED
-from megafp4.report.statistics import MAX_COLUMNS, Key
+from megafp4.report.statistics import MAX_COLUMNS, Key, layer_order
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 DARKEST = LEVELS - 1
@@ -190,10 +190,19 @@ def test_a_long_wide_run_stays_small_and_keeps_its_spike(tmp_path):
     noise = random.Random(0)
     keys = [f"stats/layers.{n}/{tensor}/mse" for n in range(200) for tensor in ("activation", "weight", "gradient")]
     rows = (
-        {"step": s, "loss": 9 if s == 54_321 else 2} | ({k: noise.random() for k in keys} if s % 500 == 0 else {})
+        {"step": s, "loss": 9 if s == 54_321 else 3 - s / 100_000}
+        | ({k: noise.random() for k in keys} if s % 500 == 0 else {})
         for s in range(1, 100_001)
     )
     page = body(write(tmp_path / "run", rows))
     assert len(ElementTree.tostring(page)) < 200_000
     assert len(maps(page)["weight"][0]) == 200
-    assert min(heights(page.find(".//polygon"))) < min(heights(page.find(".//polyline"))) - 200
+    line, band = heights(page.find(".//polyline")), heights(page.find(".//polygon"))
+    rises = [mean - top for mean, top in zip(line, band[::-1], strict=False)]
+    assert [point for point, rise in enumerate(rises) if rise > 100] == [54_321 * len(line) // 100_000]
+    assert line[-1] - line[0] > 200
+
+
+def test_layers_are_grouped_by_kind_and_ordered_by_depth():
+    names = ["l.2.fc1", "l.10.fc1", "l.2.fc2", "l.10.fc2"]
+    assert sorted(sorted(names), key=layer_order) == names
