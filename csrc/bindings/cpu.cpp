@@ -17,6 +17,9 @@ PYBIND11_MODULE(_cpu, module) {
       .def(
           "encode", [](cpu::Kernels& k, const QuantizeArgs& args, int threads) { k.encode(args, threads); }, unlocked)
       .def(
+          "statistics", [](cpu::Kernels& k, const StatisticsArgs& args, int threads) { k.statistics(args, threads); },
+          unlocked)
+      .def(
           "dequantize", [](cpu::Kernels& k, const DequantizeArgs& args, int threads) { k.dequantize(args, threads); },
           unlocked)
       .def(

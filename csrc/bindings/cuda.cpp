@@ -12,6 +12,7 @@ PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   bindings::record<cuda::Target, int, void*>(module, "Target");
   module.def("amax", &cuda::amax);
   module.def("encode", &cuda::encode);
+  module.def("statistics", &cuda::statistics);
   module.def("dequantize", &cuda::dequantize);
   module.def("swizzle_scales", &cuda::swizzle_scales);
   module.def("pad_rows", &cuda::pad_rows);

@@ -30,6 +30,7 @@ inline void bind_records(py::module_& module) {
   record<Placement, Axis, Axis, uint32_t>(module, "Placement");
   record<Operand, bool, Spec, float*, uint8_t*, uint8_t*, float*, uint8_t*, uint64_t>(module, "Operand");
   record<QuantizeArgs, Matrix, Groups, Operand, Operand, const int64_t*, Placement>(module, "QuantizeArgs");
+  record<StatisticsArgs, QuantizeArgs, double*>(module, "StatisticsArgs");
   record<Strided<uint8_t>, const uint8_t*, int64_t, int64_t>(module, "Bytes");
   record<Strided<float>, const float*, int64_t, int64_t>(module, "Floats");
   record<Packed, Strided<uint8_t>, Strided<uint8_t>, Strided<float>>(module, "Packed");

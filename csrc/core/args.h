@@ -88,6 +88,27 @@ struct QuantizeArgs {
   Placement placement;
 };
 
+// In the order of SUMS in megafp4/backends/base.py. The counts come first, and the last is a maximum.
+enum Sum {
+  kElements,
+  kBlocks,
+  kUnderflows,
+  kClipped,
+  kZeroScaleBlocks,
+  kRescaledBlocks,
+  kSignal,
+  kSquaredError,
+  kAmax
+};
+constexpr int kCountedSums = kSignal;
+constexpr int kSumCount = kAmax + 1;
+
+// Compares the one wanted operand of `source` with its x. The operand is only read, and its amax is not.
+struct StatisticsArgs {
+  QuantizeArgs source;
+  double* sums;  // [groups, kSumCount]
+};
+
 template <class T>
 struct Strided {
   const T* data;

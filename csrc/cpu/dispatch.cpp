@@ -15,10 +15,11 @@ const std::vector<InstructionSet>& supported() {
     std::vector<InstructionSet> found;
 #ifdef MEGAFP4_BUILT_AVX2
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", {avx2::amax, avx2::encode, avx2::dequantize, avx2::gemm}});
+      found.push_back({"avx2", {avx2::amax, avx2::encode, avx2::statistics, avx2::dequantize, avx2::gemm}});
     }
 #endif
-    found.push_back({"portable", {portable::amax, portable::encode, portable::dequantize, portable::gemm}});
+    found.push_back(
+        {"portable", {portable::amax, portable::encode, portable::statistics, portable::dequantize, portable::gemm}});
     return found;
   }();
   return sets;

@@ -12,6 +12,7 @@ namespace megafp4::cpu {
 struct Kernels {
   void (*amax)(const QuantizeArgs&, int threads);
   void (*encode)(const QuantizeArgs&, int threads);
+  void (*statistics)(const StatisticsArgs&, int threads);
   void (*dequantize)(const DequantizeArgs&, int threads);  // To float32.
   void (*gemm)(const GemmArgs&, int threads);              // To float32, and from float32 where `a` is not packed.
 };
@@ -28,6 +29,7 @@ void pad_rows(const PadArgs& args, int threads);
   namespace megafp4::isa {                             \
   void amax(const QuantizeArgs&, int threads);         \
   void encode(const QuantizeArgs&, int threads);       \
+  void statistics(const StatisticsArgs&, int threads); \
   void dequantize(const DequantizeArgs&, int threads); \
   void gemm(const GemmArgs&, int threads);             \
   }

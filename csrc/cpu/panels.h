@@ -1,4 +1,5 @@
-// How the amax and encode passes walk their input: in panels of 16 padded rows, which never straddle two groups.
+// How the amax, encode and statistics passes walk their input: in panels of 16 padded rows, which never straddle two
+// groups.
 #pragma once
 
 #include <type_traits>
@@ -14,6 +15,7 @@ namespace megafp4::MEGAFP4_ISA {
 constexpr int kUnitCols = kBlock * kLanes;
 // Eight panels fill a cache line of transposed codes.
 constexpr int kTaskPanels = 8;
+constexpr int64_t kTaskCols = 4096;
 
 template <DType kType>
 struct Panel {
@@ -78,7 +80,6 @@ struct Task {
 
 template <DType kType, class Work>
 void for_each_task_of(const QuantizeArgs& args, int threads, const Work& work) {
-  constexpr int64_t kTaskCols = 4096;
   const int64_t panels = ceil_div(args.groups.padded_rows, kBlock), chunks = ceil_div(args.x.cols, kTaskCols);
   parallel_for(ceil_div(panels, kTaskPanels) * chunks, threads, [&](int64_t index) {
     const int64_t first_panel = index / chunks * kTaskPanels;

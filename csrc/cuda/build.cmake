@@ -2,7 +2,8 @@ set(MEGAFP4_CUDA_ARCHS "" CACHE STRING
   "Architectures, as in 90,120; native for this machine's GPUs; none; or empty for all, if nvcc is found")
 option(MEGAFP4_EMULATOR "Also build the CUDA kernels for the CPU, as the cuda_emulated backend" OFF)
 
-set(cuda_sources amax.cu dequantize.cu encode.cu encode_rows.cu gemm.cu gemm_few_rows.cu groups.cu swizzle.cu)
+set(cuda_sources
+  amax.cu dequantize.cu encode.cu encode_rows.cu gemm.cu gemm_few_rows.cu groups.cu statistics.cu swizzle.cu)
 list(TRANSFORM cuda_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 set(wanted "${MEGAFP4_CUDA_ARCHS}")

@@ -14,6 +14,7 @@ struct Target {
 
 void amax(const QuantizeArgs& args, const Target& target);
 void encode(const QuantizeArgs& args, const Target& target);
+void statistics(const StatisticsArgs& args, const Target& target);
 void dequantize(const DequantizeArgs& args, const Target& target);
 void swizzle_scales(const SwizzleArgs& args, const Target& target);
 void pad_rows(const PadArgs& args, const Target& target);

@@ -1,4 +1,4 @@
-// The input tile of the amax and encode kernels: 128 padded rows by 256 bytes, read once and used for both layouts.
+// The tile of the kernels that pass over an input: 128 padded rows by 256 bytes, read once and used for both layouts.
 #pragma once
 
 #include "core/hadamard.h"

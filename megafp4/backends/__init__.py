@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
-from megafp4.backends.base import Backend, Operand
+from megafp4.backends.base import SUMS, Backend, Operand
 
-__all__ = ["Backend", "Operand", "backend_name", "describe", "get_backend", "use_backend"]
+__all__ = ["SUMS", "Backend", "Operand", "backend_name", "describe", "get_backend", "use_backend"]
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
 

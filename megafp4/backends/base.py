@@ -9,6 +9,19 @@ import torch
 
 from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups
 
+#: The columns that `Backend.statistics` fills, in the order of `Sum` in csrc/core/args.h. The last is a maximum.
+SUMS = (
+    "elements",
+    "blocks",
+    "underflows",
+    "clipped",
+    "zero_scale_blocks",
+    "rescaled_blocks",
+    "signal",
+    "squared_error",
+    "amax",
+)
+
 
 class Operand(NamedTuple):
     """One layout to measure or to encode. `amax` has the shape of `out.tensor_scale`."""
@@ -62,6 +75,12 @@ class Backend(ABC):
         placement: Placement,
     ) -> None:
         """Fill each operand's `out`. Its noise is keyed by `key + draw`."""
+
+    @abstractmethod
+    def statistics(
+        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
+    ) -> None:
+        """Fill float64 `sums`, [groups, SUMS], from one layout of `x`. Padding adds nothing."""
 
     @abstractmethod
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:

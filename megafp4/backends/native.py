@@ -118,6 +118,14 @@ class NativeBackend(Backend):
     ) -> None:
         self._launch("encode", self._quantize_args(x, groups, rowwise, transposed, draw, placement), x.device)
 
+    def statistics(
+        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
+    ) -> None:
+        # The kernel reads no amax, so the tensor scale fills its place.
+        wanted = Operand(spec, operand.tensor_scale, operand)
+        source = self._quantize_args(x, groups, None if transposed else wanted, wanted if transposed else None)
+        self._launch("statistics", self._extension.StatisticsArgs(source, sums.data_ptr()), x.device)
+
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         self._launch("dequantize", self._extension.DequantizeArgs(self._packed(source), self._matrix(out)), out.device)
 

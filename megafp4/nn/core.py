@@ -19,7 +19,7 @@ from megafp4.nn.products import Products
 from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
 from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, read_splits, row_groups
 from megafp4.recipe import Recipe, as_recipe
-from megafp4.stats.collector import collector_at
+from megafp4.stats.collector import recorder_at
 
 # Ranks build their layers in the same order, so they agree on these names.
 _unnamed = itertools.count()
@@ -126,7 +126,7 @@ class LinearCore:
             self._passes,
             self.input_scale,
             self._weight_of_step(position, weight, quantizer),
-            collector_at(position),
+            recorder_at(self.name, position),
             torch.is_grad_enabled(),
             self.fuse_main_grad,
         )

@@ -19,7 +19,7 @@ from megafp4.nn.products import Operand, Products
 from megafp4.ops.checks import as_matrix
 from megafp4.ops.passes import Layouts
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
-from megafp4.stats import Collector
+from megafp4.stats.collector import Recorder
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Call:
     passes: PassCounter
     input_scale: InputScale
     step_weight: QuantizedWeight | None
-    collector: Collector | None
+    recorder: Recorder | None
     grad_enabled: bool
     fuse_main_grad: bool
 
@@ -88,6 +88,8 @@ def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor,
     specs = (None, call.quantizer.recipe.weight_t)
     source = decoded or Source("weight", as_matrix(weight), call.products.weights, specs, known.amaxes)
     transposed = call.quantizer.encode(source, known.draw)[1]
+    if call.quantizer.recipe.weight is None:
+        call.quantizer.record(call.recorder, source, (None, transposed))
     if call.step_weight is not None:
         known.transposed = transposed
     return _or_plain(transposed, source.matrix)
@@ -106,6 +108,22 @@ def _weight_gradient(
     # Megatron's DDP hook needs some gradient in order to fire, and reads it only where zero_out_wgrad is set.
     owner.grad_added_to_main_grad = True
     return torch.zeros_like(weight) if getattr(owner, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+def _record_forward(
+    call: Call, inputs: Source, x_operands: Layouts[Packed], weights: Source, known: QuantizedWeight
+) -> None:
+    recorder, quantizer, this = call.recorder, call.quantizer, call.forward_pass
+    if recorder is None:
+        return
+    recompute = clock.in_backward()
+    # A checkpoint's first pass may run without gradients, which leaves a lone `input_t` to the recompute.
+    if not recompute or (quantizer.recipe.input is None and not this.input_recorded):
+        quantizer.record(recorder, inputs, x_operands)
+        this.input_recorded = any(operand is not None for operand in x_operands)
+    quantizer.record(recorder, weights, (known.rowwise, known.transposed))
+    if not recompute and inputs.groups.offsets is not None and quantizer.plan.leads:
+        recorder.add_tokens(inputs.groups.offsets[0].diff(), quantizer.plan.first_expert)
 
 
 class LinearFunction(torch.autograd.Function):
@@ -136,9 +154,7 @@ class LinearFunction(torch.autograd.Function):
             weights.specs = (recipe.weight, weight_t if needs_dx and call.step_weight else None)
             known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
             known.amaxes, known.draw = weights.amaxes, weight_draw
-        if not clock.in_backward():
-            quantizer.record(call.collector, inputs, x_operands)
-            quantizer.record(call.collector, weights, (known.rowwise, None))
+        _record_forward(call, inputs, x_operands, weights, known)
 
         right = _or_plain(known.rowwise, weights.matrix)
         out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
@@ -147,7 +163,7 @@ class LinearFunction(torch.autograd.Function):
         keeps_rowwise = call.step_weight is not None or recipe.follows_forward("weight")
         ctx.known = known if keeps_rowwise else dataclasses.replace(known, rowwise=None)
         # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
-        ctx.weight_owner = weight if call.fuse_main_grad else None
+        ctx.weight_owner = weight if call.fuse_main_grad or call.recorder else None
         operand = x_operands[0 if recipe.follows_forward("input") else 1]
         kept = [x] if operand is None else operand.tensors()
         ctx.save_for_backward(weight, *(kept if needs_dw else []))
@@ -185,7 +201,7 @@ class LinearFunction(torch.autograd.Function):
             same_tensor = needs_dx and specs == (None, None)
             dy_columns = dy_rows if same_tensor else quantizer.gather("gradient", _or_plain(operands[1], dy), True)
             x_columns = quantizer.gather("input", x, transposed=True)
-        quantizer.record(call.collector, gradients, operands)
+        quantizer.record(call.recorder, gradients, operands)
 
         dx = dw = None
         if needs_dx:
@@ -194,4 +210,6 @@ class LinearFunction(torch.autograd.Function):
             dx = _sum_over_ranks(partial, quantizer.plan, "column")
         if needs_dw:
             dw = _weight_gradient(call, ctx.weight_owner, weight, dy_columns.wait(), x_columns.wait())
+            if call.recorder is not None and weight.dim() == 3:
+                call.recorder.watch_gradient(ctx.weight_owner, call.fuse_main_grad, quantizer.plan.first_expert)
         return None if dx is None else dx.wait(), dw, None

@@ -21,6 +21,7 @@ class ForwardPass:
     order: int
     position: clock.Position | None
     draw: Draw | None = None
+    input_recorded: bool = False
 
 
 class History:

@@ -12,10 +12,9 @@ from megafp4.nn.noise import Draw, operand_key
 from megafp4.nn.plan import Plan, Role
 from megafp4.ops import passes
 from megafp4.ops.passes import Layouts
-from megafp4.parallel import Pending, all_gather_rows, gather_packed, rank_in, reduce_amaxes
+from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
-from megafp4.stats import Collector
-from megafp4.stats.measure import error_sums
+from megafp4.stats.collector import Recorder
 
 _STATISTICS_NAMES = {"input": "activation", "weight": "weight", "gradient": "gradient"}
 
@@ -101,16 +100,19 @@ class Quantizer:
         matrix = passes.decode(rowwise, groups, cols, False, self.backend)
         return Source(role, matrix, groups, (None, getattr(self.recipe, f"{role}_t")))
 
-    def record(self, collector: Collector | None, source: Source, operands: Layouts[Packed]) -> None:
+    def record(self, recorder: Recorder | None, source: Source, operands: Layouts[Packed]) -> None:
         """Add the row-wise operand's statistics, or the transposed one's where only that was made."""
-        transposed = operands[0] is None
-        operand, spec, tensor = operands[transposed], source.specs[transposed], _STATISTICS_NAMES[source.role]
-        if collector is None or operand is None or spec is None:
+        tensor = _STATISTICS_NAMES[source.role]
+        if recorder is None or not recorder.wants(tensor):
             return
-        replica = self.plan.ranks > 1 and self.plan.sharded_axis(source.role) is None and rank_in(self.plan.group) > 0
-        if not replica and not (source.role == "weight" and collector.has(self.name, tensor)):
-            sums = error_sums(source.matrix, operand, source.groups, transposed, spec.hadamard, self.backend)
-            collector.add(self.name, tensor, sums)
+        transposed = operands[0] is None
+        operand, spec = operands[transposed], source.specs[transposed]
+        if getattr(self.recipe, source.role) is None and getattr(self.recipe, f"{source.role}_t") is None:
+            recorder.note_unquantized(tensor)
+        replica = not self.plan.leads and self.plan.sharded_axis(source.role) is None
+        if operand is not None and spec is not None and not replica:
+            sums = passes.compare(source.matrix, source.groups, spec, operand, transposed, self.backend)
+            recorder.add(tensor, sums, None if source.groups.offsets is None else self.plan.first_expert)
 
     def gather(self, role: Role, operand: Packed | torch.Tensor, transposed: bool) -> Pending[Packed | torch.Tensor]:
         """All ranks' tokens of an operand. One in high precision is never transposed."""

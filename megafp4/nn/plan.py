@@ -41,6 +41,11 @@ class Plan:
     def ranks(self) -> int:
         return size_of(self.group) if self.split else 1
 
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one rank that counts what all of the group hold."""
+        return self.ranks == 1 or rank_in(self.group) == 0
+
     def exchanges(self, split: str) -> bool:
         """Whether this layer has that split, and does its own communication."""
         return self.split == split and self.communicate and self.ranks > 1

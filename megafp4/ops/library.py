@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megafp4.backends import Operand, get_backend
+from megafp4.backends import SUMS, Operand, get_backend
 from megafp4.format import Axis, Packed, Placement, QuantSpec, RowGroups
 
 _library = torch.library.Library("megafp4", "DEF")
@@ -102,6 +102,33 @@ encode = _define(
     "Tensor? draw, SymInt[] placement, str backend) -> Tensor[]",
     _allocate_encoded,
     _fill_encoded,
+)
+
+
+def _allocate_sums(x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, *_: Any) -> torch.Tensor:
+    return x.new_empty((RowGroups(offsets, x.shape[0], padded_rows).size, len(SUMS)), dtype=torch.float64)
+
+
+def _fill_sums(
+    sums: torch.Tensor,
+    x: torch.Tensor,
+    offsets: torch.Tensor | None,
+    padded_rows: int,
+    spec: int,
+    operand: list[torch.Tensor],
+    transposed: bool,
+    backend: str,
+) -> None:
+    groups, packed = RowGroups(offsets, x.shape[0], padded_rows), Packed(*(part.contiguous() for part in operand))
+    kernels = get_backend(x.device, backend)
+    kernels.statistics(x.contiguous(), groups, QuantSpec.from_code(spec), packed, transposed, sums)
+
+
+statistics = _define(
+    "statistics(Tensor x, Tensor? offsets, SymInt padded_rows, int spec, Tensor[] operand, bool transposed, "
+    "str backend) -> Tensor",
+    _allocate_sums,
+    _fill_sums,
 )
 
 

@@ -61,6 +61,13 @@ def encode(
     return Packed(*outputs[:parts]) if specs[0] else None, Packed(*outputs[-parts:]) if specs[1] else None
 
 
+def compare(
+    x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, backend: str = ""
+) -> torch.Tensor:
+    """float64 [groups, SUMS] of an operand that was made from `x`."""
+    return library.statistics(x, groups.offsets, groups.padded_rows, spec.code, operand[:3], transposed, backend)
+
+
 def decode_blocks(operand: Packed, groups: RowGroups, transposed: bool, backend: str = "") -> torch.Tensor:
     """Every element of an operand as it lies, padding included, in float32."""
     codes, scales, tensor_scale, _ = operand

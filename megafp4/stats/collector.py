@@ -1,35 +1,115 @@
-"""Adding up the layers' statistics over microbatches and ranks."""
+"""Collecting the layers' statistics over microbatches and ranks."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import os
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megafp4.clock import Position
-from megafp4.ops.checks import as_integer
+from megafp4.ops.checks import as_integer, check_type
 from megafp4.parallel import Group
-from megafp4.stats.measure import ratios
+from megafp4.stats.gradients import ExpertWeights, GradientShard, count_zeros
+from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Key, Ledger, combine, values
+from megafp4.stats.measure import STATISTICS, merge
+from megafp4.stats.selection import TENSORS, Request, Section
+from megafp4.stats.te_yaml import read_sections
 
 # Process-wide, since autograd runs backward passes on threads of its own.
 _active: list[Collector | None] = [None]
 
 
-def collector_at(position: Position | None) -> Collector | None:
-    """The collector that a layer should record to, if any. Outside `mf.step`, every call is recorded."""
+@dataclass
+class _Period:
+    """What has been recorded since the last `reduce`."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    counted_weights: set[tuple[str, int | None]] = field(default_factory=set)
+    expert_weights: dict[Key, ExpertWeights] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Takes what one call of a layer has to report. `wanted` holds the statistics that are due, by tensor."""
+
+    collector: Collector
+    layer: str
+    step: int | None
+    wanted: dict[str, set[str]]
+
+    @property
+    def _period(self) -> _Period:
+        return self.collector._period
+
+    def wants(self, tensor: str) -> bool:
+        return tensor in self.wanted and not (
+            tensor == "weight" and (self.layer, self.step) in self._period.counted_weights
+        )
+
+    def add(self, tensor: str, sums: torch.Tensor, first_expert: int | None) -> None:
+        """`sums` is [groups, SUMS]. A layer without experts has no `first_expert`."""
+        ledger = self._period.ledger
+        ledger.wanted[self.layer, tensor] |= self.wanted[tensor]
+        ledger.add(Key(self.layer, tensor), sums if len(sums) == 1 else merge(sums).unsqueeze(0))
+        if first_expert is not None and self.collector.per_expert:
+            ledger.add(Key(self.layer, tensor, first_expert), sums)
+        if tensor == "weight":
+            self._period.counted_weights.add((self.layer, self.step))
+
+    def add_tokens(self, counts: torch.Tensor, first_expert: int) -> None:
+        self._period.ledger.add(Key(self.layer, TOKENS, first_expert), counts.double().unsqueeze(1))
+
+    def watch_gradient(self, weight: torch.Tensor, in_main_grad: bool, first_expert: int) -> None:
+        """It is read at `reduce`, once every microbatch and every replica has added to it."""
+        self._period.expert_weights[Key(self.layer, ZERO_GRADIENTS, first_expert)] = ExpertWeights(weight, in_main_grad)
+
+    def note_unquantized(self, tensor: str) -> None:
+        if tensor in self.wanted:
+            self._period.ledger.unquantized[self.layer].add(tensor)
+
+
+def recorder_at(layer: str, position: Position | None) -> Recorder | None:
+    """Where a layer should record to, if anything of it is due. Outside `mf.step`, every call is recorded."""
     collector = _active[-1]
-    return collector if collector is not None and (position is None or collector.due(position.step)) else None
+    if collector is None:
+        return None
+    step = None if position is None else position.step
+    wanted: dict[str, set[str]] = {}
+    for request in collector._requests_of(layer):
+        if step is None or request.due(step):
+            wanted.setdefault(request.tensor, set()).update(request.statistics)
+    return Recorder(collector, layer, step, wanted) if wanted else None
 
 
 class Collector:
-    """Inside `with collector:`, layers record on every `every`-th step; 0 records nothing."""
+    """Inside `with collector:`, layers record on every `every`-th step; 0 records nothing.
 
-    def __init__(self, every: int = 10) -> None:
-        self.every = as_integer("every", every, minimum=0)
-        self._sums: dict[tuple[str, str], torch.Tensor] = {}
+    `per_expert` adds each expert's own tensor statistics to those of its layer.
+    """
+
+    def __init__(self, every: int = 10, per_expert: bool = False) -> None:
+        every = as_integer("every", every, minimum=0)
+        check_type("per_expert", per_expert, bool)
+        self.per_expert = per_expert
+        requests = tuple(Request(tensor, STATISTICS, every) for tensor in TENSORS if every)
+        self._sections: tuple[Section, ...] = (Section("all layers", requests, pattern=""),)
+        self._chosen_by_user = False
+        self._requests: dict[str, list[Request]] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._period = _Period()
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], per_expert: bool = False) -> Collector:
+        """Record what the `LogNvfp4TensorStats` sections of a TransformerEngine debug configuration select."""
+        collector = cls(per_expert=per_expert)
+        collector._sections, collector._chosen_by_user = read_sections(path), True
+        return collector
 
     def __enter__(self) -> Collector:
         _active.append(self)
@@ -48,31 +128,62 @@ class Collector:
             _active.pop()
 
     def due(self, step: int) -> bool:
-        return self.every > 0 and step % self.every == 0
+        """Whether anything is recorded on this step. All ranks agree, whichever layers they hold."""
+        return any(request.due(step) for section in self._sections for request in section.requests)
 
-    def has(self, layer: str, tensor: str) -> bool:
-        return (layer, tensor) in self._sums
+    def check_layers(self, names: Collection[str]) -> None:
+        """Refuse a section that selects none of the model's layers, since it is most likely misspelt."""
+        for section in self._sections:
+            if not any(map(section.selects, names)):
+                raise ValueError(section.unmatched(names))
 
-    def add(self, layer: str, tensor: str, sums: torch.Tensor) -> None:
-        key = (layer, tensor)
-        self._sums[key] = self._sums[key] + sums if key in self._sums else sums
+    def _requests_of(self, layer: str) -> list[Request]:
+        if layer not in self._requests:
+            selecting = [section for section in self._sections if section.selects(layer)]
+            self._requests[layer] = [request for section in selecting for request in section.requests]
+        return self._requests[layer]
 
-    def reduce(self, group: Group = None) -> dict[str, float]:
-        """{"stats/<layer>/<tensor>/<statistic>": value} since the last call.
+    def reduce(self, group: Group = None, gradient_shard: GradientShard | None = None) -> dict[str, float]:
+        """{"stats/<layer>/...": value} since the last call. Call it before the gradients are zeroed.
 
-        Every rank of `group` must call it; the default is all ranks.
+        Every rank of `group` must call it; the default is all ranks. Where ranks hold only a shard of the summed
+        gradient, `gradient_shard(weight)` gives this rank's range of the flattened weight.
         """
-        rows = torch.stack(list(self._sums.values())).tolist() if self._sums else []
-        by_rank: list[Any] = [dict(zip(self._sums, rows, strict=True))]
-        self._sums = {}
+        period, self._period = self._period, _Period()
+        lost = []
+        for key, watched in period.expert_weights.items():
+            if (gradient := watched.gradient()) is None:
+                lost.append(key.layer)
+                continue
+            shard = None if gradient_shard is None else gradient_shard(watched.weight)
+            period.ledger.add(key, count_zeros(gradient, shard))
+
+        by_rank: list[Any] = [(period.ledger.to_host(), set(self._requests) if self._chosen_by_user else set())]
         if dist.is_initialized() and dist.get_world_size(group) > 1:
             # Pipeline stages hold different layers, so the names travel with the sums.
             local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
             dist.all_gather_object(by_rank, local, group=group)
-        values: dict[str, float] = {}
-        for layer, tensor in sorted({key for sums in by_rank for key in sums}):
-            parts = [sums[layer, tensor] for sums in by_rank if (layer, tensor) in sums]
-            total = [sum(column) for column in zip(*parts, strict=True)]
-            if total[0]:
-                values |= {f"stats/{layer}/{tensor}/{name}": value for name, value in ratios(total).items()}
-        return values
+        total = combine(ledger for ledger, _ in by_rank)
+
+        problems = {
+            ("gradient", layer): f"{layer} has no {ZERO_GRADIENTS}: call reduce before its gradient is set to None"
+            for layer in lost
+        }
+        if self._chosen_by_user and (not dist.is_initialized() or dist.get_rank(group) == 0):
+            problems |= self._selection_problems(total, {layer for _, layers in by_rank for layer in layers})
+        for subject, message in problems.items():
+            if subject not in self._warned:
+                self._warned.add(subject)
+                warnings.warn(message, stacklevel=2)
+        return values(total)
+
+    def _selection_problems(self, total: Ledger, layers: set[str]) -> dict[tuple[str, str], str]:
+        problems = {
+            ("precision", layer): f"{layer} is selected for statistics, but is not in NVFP4: "
+            f"there are none of its {' or '.join(tensor for tensor in TENSORS if tensor in tensors)}"
+            for layer, tensors in sorted(total.unquantized.items())
+        }
+        for section in self._sections:
+            if message := section.unmatched(layers):
+                problems["section", section.name] = message
+        return problems

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megafp4.paths import config_dir
 from megafp4.train.schema import Config
 
-_PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "run.dir")
+_PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir")
 
 # What a value must be, its test, and the keys that it holds for. A null is left for the trainer to choose.
 _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [

@@ -11,7 +11,6 @@ import torch.distributed as dist
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, compat
 from megafp4.recipe import Recipe
-from megafp4.stats import Collector
 from megafp4.stats.sinks import Sink
 from megafp4.train import console, run_folder
 from megafp4.train.checkpoint import Progress, list_checkpoints, load_checkpoint, save_checkpoint
@@ -24,6 +23,7 @@ from megafp4.train.layout import Layout
 from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
 from megafp4.train.optimizer import build_optimizer, learning_rate, update_weights
 from megafp4.train.schema import Config
+from megafp4.train.statistics import build_collector, gradient_shards
 from megafp4.train.step import run_batch
 
 
@@ -72,6 +72,8 @@ class Trainer:
         in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
         self.model = wrap_for_training(self.gpt, device, config.optimizer.distributed)
         self.optimizer = build_optimizer(config.optimizer, self.model)
+        self.collector = build_collector(config.stats, in_nvfp4.keys())
+        self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
         mf.manual_seed(config.train.seed)
 
         console.say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
@@ -99,13 +101,12 @@ class Trainer:
     def run(self, sinks: list[Sink]) -> None:
         config = self.config
         first_step = self.progress.step + 1
-        collector = Collector(every=config.stats.every)
         skipped_in_a_row = 0
         for step in range(first_step, config.train.steps + 1):
-            with collector:
+            with self.collector:
                 row = self.train_step(step)
-            if collector.due(step):
-                row |= collector.reduce()
+            if self.collector.due(step):
+                row |= self.collector.reduce(gradient_shard=self.gradient_shard)
             if self.is_due(step, config.validation.every):
                 row["val_loss"] = self.validate(step)
 

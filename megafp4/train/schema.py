@@ -62,6 +62,8 @@ class OptimizerConfig:
 @dataclass
 class StatsConfig:
     every: int
+    config: str | None
+    per_expert: bool
 
 
 @dataclass

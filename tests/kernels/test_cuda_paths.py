@@ -47,7 +47,7 @@ def test_other_gpus_are_refused():
 
 
 def test_the_self_checks_pass(cuda_device):
-    assert [outcome.problem for outcome in run_self_checks(get_backend(cuda_device), cuda_device)] == [None] * 7
+    assert [outcome.problem for outcome in run_self_checks(get_backend(cuda_device), cuda_device)] == [None] * 8
 
 
 @pytest.mark.emulator

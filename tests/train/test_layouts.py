@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from ranks import run_ranks
 
+from megafp4.paths import config_dir
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import JsonLinesSink
 from megafp4.train.checkpoint import list_checkpoints
@@ -109,7 +110,8 @@ def test_nvfp4_layouts_stay_close_to_one_rank(one_rank, tmp_path):
     run_ranks(2, train_each, [(tmp_path / name, f"recipe=4over6 {overrides}") for name, overrides in runs.items()])
     expected = read_rows(one_rank / "nvfp4")[1]
     statistics = {key: value for key, value in expected.items() if key.startswith("stats/")}
-    assert len(statistics) == 2 * 4 * 3 * 2
+    layers, experts = 2, load_config().model.num_experts
+    assert len(statistics) == layers * (4 * 3 * 7 + 2 * experts * 2)
     for name in runs:
         assert_same_run(tmp_path / name, one_rank / "nvfp4", 1e-2, keys=("loss", "val_loss"))
         row = read_rows(tmp_path / name)[1]
@@ -184,6 +186,52 @@ def test_shared_experts_train_and_resume_like_one_rank(one_rank, tmp_path):
     row = read_rows(tmp_path / "nvfp4")[1]
     for linear in ("linear_fc1", "linear_fc2"):
         assert row[f"stats/decoder.layers.0.mlp.shared_experts.{linear}/gradient/mse"] > 0
+
+
+def compare_expert_statistics(folder):
+    rows = {}
+    for name, overrides in {"plain": "", "distributed": DISTRIBUTED}.items():
+        # So few tokens that some experts get none on one replica, and some none at all.
+        few = "data.sequence_length=16 train.global_batch_size=2 model.num_experts=32 stats.per_expert=true"
+        trainer = make_trainer(folder / name, f"recipe=nvidia {few} {overrides}")
+        with trainer.collector:
+            trainer.train_step(2)
+        rows[name] = trainer.collector.reduce(gradient_shard=trainer.gradient_shard)
+        if name == "plain":
+            gradients = trainer.gpt.decoder.layers[0].mlp.experts.linear_fc1.weight.main_grad
+    assert rows["distributed"] == pytest.approx(rows["plain"])
+    prefix = "stats/decoder.layers.0.mlp.experts.linear_fc1/expert"
+    tokens = [rows["plain"][f"{prefix}{expert}/tokens"] for expert in range(32)]
+    assert sum(tokens) == 2 * 16 * trainer.config.model.top_k and 0 in tokens
+    for expert, gradient in enumerate(gradients):
+        zeros = 100 * (gradient == 0).double().mean().item()
+        assert rows["plain"][f"{prefix}{expert}/zero_weight_gradients%"] == pytest.approx(zeros)
+        assert (f"{prefix}{expert}/activation/mse" in rows["plain"]) == bool(tokens[expert])
+
+
+def test_expert_statistics_are_of_the_summed_gradient_under_either_optimizer(tmp_path):
+    run_ranks(2, compare_expert_statistics, tmp_path)
+
+
+def follow_statistics_file(folder):
+    example = config_dir() / "stats/examples/transformer_engine.yaml"
+    run(make_trainer(folder, f"recipe=nvidia parallel.pp=2 stats.config={example}"))
+    misspelt = folder / f"{dist.get_rank()}.yaml"
+    misspelt.write_text(example.read_text().replace("[layernorm_linear, fc2]", "[fc3]"))
+    with pytest.raises(ValueError, match=r"stats\.config: .* no layer matches 'fc3'; layers have names like decoder"):
+        make_trainer(folder, f"stats.config={misspelt}")
+
+
+def test_a_statistics_file_selects_layers_and_steps(tmp_path):
+    run_ranks(2, follow_statistics_file, tmp_path)
+    logged = [{key for key in row if key.startswith("stats/") and "/expert" not in key} for row in read_rows(tmp_path)]
+    expected = {
+        f"stats/decoder.layers.{layer}.{linear}/activation/{name}"
+        for layer in (0, 1)
+        for linear in ("self_attention.linear_qkv", "mlp.experts.linear_fc2")
+        for name in ("underflows%", "mse")
+    }
+    assert logged == [set(), expected, set(), expected]
 
 
 def check_recompute(folder, overrides):

@@ -31,6 +31,10 @@ inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 
 // Threads never run at once here.
 inline void atomicMax(uint32_t* target, uint32_t value) { *target = value > *target ? value : *target; }
+inline void atomicMax(unsigned long long* target, unsigned long long value) {
+  *target = value > *target ? value : *target;
+}
+inline void atomicAdd(double* target, double value) { *target += value; }
 
 template <class T>
 T __shfl_sync(unsigned lanes, T value, int source) {

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import Gemm, Paths
 from megafp4.backends.native import NativeBackend
-from megafp4.format import BLOCK, Packed, RowGroups
+from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
 _KERNELS = {Gemm.DECODING: "gemm_decoding", Gemm.BLOCK_SCALED: "gemm_block_scaled", Gemm.FEW_ROWS: "gemm_few_rows"}
@@ -64,6 +64,11 @@ class CudaBackend(NativeBackend):
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
         args = self._extension.OffsetsArgs(splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
         self._launch("group_offsets", args, offsets.device)
+
+    def statistics(
+        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
+    ) -> None:
+        super().statistics(x, groups, spec, _aligned_codes(operand), transposed, sums)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         super().dequantize(_aligned_codes(source), out)

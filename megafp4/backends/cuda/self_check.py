@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from megafp4.backends.base import Backend, Operand
+from megafp4.backends.base import SUMS, Backend, Operand
 from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm
 from megafp4.backends.reference import ReferenceBackend
 from megafp4.format import Packed, Placement, QuantSpec, RowGroups
@@ -86,6 +86,16 @@ def _dequantize_and_pad(bench: _Bench) -> list[torch.Tensor]:
     return [padded, restored]
 
 
+def _statistics(bench: _Bench) -> list[torch.Tensor]:
+    x, groups = bench.data(sum(_SPLITS), 64), bench.groups(_SPLITS)
+    cases = list(itertools.product(_SPECS[-3:], (False, True)))
+    sums = torch.empty(len(cases), groups.size, len(SUMS), dtype=torch.float64, device=bench.device)
+    for (spec, turn), out in zip(cases, sums, strict=True):
+        bench.backend.statistics(x, groups, spec, bench.quantize(x, groups, spec, turn), turn, out)
+    # Each kind of sum is judged against its own largest value, which must not be zero.
+    return list((sums + 1).unbind(dim=2))
+
+
 def _dense(bench: _Bench, packed: bool, m: int, n: int) -> list[torch.Tensor]:
     a = bench.dense_operand(m) if packed else bench.data(m, 160)
     # With a scale for each row, `scaled_mm` is called in its other form.
@@ -126,6 +136,7 @@ def run_self_checks(backend: CudaBackend, device: torch.device) -> list[Outcome]
     checks: list[tuple[str, Gemm | None, Callable[[_Bench], list[torch.Tensor]]]] = [
         ("quantize", None, _quantize),
         ("dequantize and padding", None, _dequantize_and_pad),
+        ("statistics", None, _statistics),
         ("grouped GEMM", paths.grouped, _grouped),
     ]
     for name, packed, m, n in (
@@ -137,8 +148,9 @@ def run_self_checks(backend: CudaBackend, device: torch.device) -> list[Outcome]
         checks.append((name, paths.choose(packed, False, m, n), functools.partial(_dense, packed=packed, m=m, n=n)))
     outcomes = []
     for name, path, work in checks:
-        # Products differ by their order of summation, and PyTorch's grouped one is rounded to bfloat16.
-        tolerance = 0 if path is None else 2**-7 if path is Gemm.SCALED_GROUPED_MM else 1e-4
+        # Sums and products differ by their order of summation, and PyTorch's grouped product is rounded to bfloat16.
+        exact = path is None and work is not _statistics
+        tolerance = 0 if exact else 2**-7 if path is Gemm.SCALED_GROUPED_MM else 1e-4
         way_out = "reference" if path in (None, Gemm.DECODING, Gemm.FEW_ROWS) else "cuda:safe"
         label = name if path is None else f"{name} ({path.value})"
         outcomes.append(Outcome(label, _compare(backend, device, work, tolerance), way_out))

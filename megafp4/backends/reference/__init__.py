@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from megafp4.backends.base import Backend, Operand
 from megafp4.backends.reference.blocks import quantize_matrix, rotate, tensor_scale
 from megafp4.backends.reference.noise import dither
-from megafp4.format import BLOCK, Packed, Placement, RowGroups, block_count
+from megafp4.backends.reference.statistics import matrix_sums
+from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups, block_count
 from megafp4.format.minifloat import e2m1_value, e4m3_value, pack_codes, unpack_codes
 
 
@@ -105,6 +106,25 @@ class ReferenceBackend(Backend):
             else:
                 out.codes[padded] = pack_codes(codes[: padded.stop - padded.start])
                 out.scales[padded] = scales[: padded.stop - padded.start]
+
+    def statistics(
+        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
+    ) -> None:
+        sums.zero_()
+        scaled = Operand(spec, operand.tensor_scale)
+        for group, (plain, padded) in enumerate(groups.extents()):
+            rows, cols = x[plain].shape
+            if not rows or not cols:
+                continue
+            values = _oriented(F.pad(x[plain], (0, -cols % BLOCK, 0, -rows % BLOCK)), scaled, transposed)
+            real = slice(padded.start, padded.start + rows)
+            if transposed:
+                first, end = real.start // BLOCK, block_count(real.stop)
+                codes, scales = operand.codes[:, first * BLOCK // 2 : end * BLOCK // 2], operand.scales[:, first:end]
+            else:
+                codes, scales = operand.codes[real], operand.scales[real]
+            scale = _own_amax(scaled, transposed, group, real).unsqueeze(1)
+            sums[group] = matrix_sums(values, codes, scales, scale, rows if transposed else cols, spec.tiled)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         out.copy_(decode_values(source.codes, source.scales)[:, : out.shape[1]] * source.tensor_scale.t())

@@ -1,0 +1,92 @@
+"""The sums that one rank has recorded, and their way into one row of values for all ranks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from megafp4.stats.measure import STATISTICS, merge, statistics
+
+TOKENS, ZERO_GRADIENTS = "tokens", "zero_weight_gradients%"
+
+
+class Key(NamedTuple):
+    """`subject` is a tensor, `TOKENS` or `ZERO_GRADIENTS`. With a `first_expert`, the table has a row an expert."""
+
+    layer: str
+    subject: str
+    first_expert: int | None = None
+
+
+def _merge_tables(subject: str, tables: torch.Tensor) -> torch.Tensor:
+    return tables.sum(dim=0) if subject in (TOKENS, ZERO_GRADIENTS) else merge(tables)
+
+
+@dataclass
+class Ledger:
+    """float64 tables, the statistics wanted of each (layer, tensor), and the selected tensors that are not NVFP4."""
+
+    tables: dict[Key, torch.Tensor] = field(default_factory=dict)
+    wanted: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
+    unquantized: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    def add(self, key: Key, table: torch.Tensor) -> None:
+        if key in self.tables:
+            if self.tables[key].shape != table.shape:
+                raise ValueError(f"two layers with different numbers of experts are both named {key.layer}")
+            table = _merge_tables(key.subject, torch.stack([self.tables[key], table]))
+        self.tables[key] = table
+
+    def to_host(self) -> HostLedger:
+        """This waits for the device, once."""
+        tables = list(self.tables.values())
+        flat = torch.cat([table.flatten().to(tables[0].device) for table in tables]).tolist() if tables else []
+        shapes = {key: (table.shape[0], table.shape[1]) for key, table in self.tables.items()}
+        return HostLedger(shapes, flat, dict(self.wanted), dict(self.unquantized))
+
+
+class HostLedger(NamedTuple):
+    """A ledger in plain Python, to send to other ranks."""
+
+    shapes: dict[Key, tuple[int, int]]
+    flat: list[float]
+    wanted: dict[tuple[str, str], set[str]]
+    unquantized: dict[str, set[str]]
+
+
+def combine(parts: Iterable[HostLedger]) -> Ledger:
+    total = Ledger()
+    for part in parts:
+        flat = torch.tensor(part.flat, dtype=torch.float64, device="cpu")
+        tables = flat.split([rows * cols for rows, cols in part.shapes.values()])
+        for (key, shape), table in zip(part.shapes.items(), tables, strict=True):
+            total.add(key, table.view(shape))
+        for layer_and_tensor, names in part.wanted.items():
+            total.wanted[layer_and_tensor] |= names
+        for layer, tensors in part.unquantized.items():
+            total.unquantized[layer] |= tensors
+    return total
+
+
+def _row_values(ledger: Ledger, key: Key, row: list[float]) -> Iterator[tuple[str, float]]:
+    if key.subject == TOKENS:
+        yield TOKENS, round(row[0])
+    elif row[0] and key.subject == ZERO_GRADIENTS:
+        yield ZERO_GRADIENTS, 100 * row[1] / row[0]
+    elif row[0]:
+        found, wanted = statistics(row), ledger.wanted[key.layer, key.subject]
+        yield from ((f"{key.subject}/{name}", found[name]) for name in STATISTICS if name in wanted)
+
+
+def values(ledger: Ledger) -> dict[str, float]:
+    """Every value by its name. What has no elements has no value."""
+    found: dict[str, float] = {}
+    for key in sorted(ledger.tables, key=lambda key: (key.layer, key.first_expert is not None, key.first_expert or 0)):
+        for index, row in enumerate(ledger.tables[key].tolist()):
+            expert = "" if key.first_expert is None else f"expert{key.first_expert + index}/"
+            found |= {f"stats/{key.layer}/{expert}{name}": value for name, value in _row_values(ledger, key, row)}
+    return found

@@ -1,0 +1,60 @@
+"""Which statistics to take, of which layers, and on which steps."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+TENSORS = ("activation", "weight", "gradient")
+
+# TransformerEngine's fused modules, and the linears that do their work here.
+_FUSED_MODULES = {
+    "layernorm_linear": ("linear_qkv",),
+    "layernorm_qkv": ("linear_qkv",),
+    "layernorm_mlp": ("linear_fc1", "linear_fc2"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Statistics of one tensor, on the multiples of `freq` that lie in a window. A window includes both its ends."""
+
+    tensor: str
+    statistics: tuple[str, ...]
+    freq: int = 1
+    windows: tuple[tuple[float, float], ...] = ((-math.inf, math.inf),)
+
+    def due(self, step: int) -> bool:
+        return step % self.freq == 0 and any(start <= step <= end for start, end in self.windows)
+
+
+def _has_type(layer: str, layer_type: str) -> bool:
+    return any(part in layer for part in (layer_type, *_FUSED_MODULES.get(layer_type, ())))
+
+
+@dataclass(frozen=True)
+class Section:
+    """Requests for the layers whose name holds one of `layer_types`, or a match of `pattern`."""
+
+    name: str
+    requests: tuple[Request, ...]
+    layer_types: tuple[str, ...] = ()
+    pattern: str | None = None
+
+    def _matches_pattern(self, layer: str) -> bool:
+        return self.pattern is not None and re.search(self.pattern, layer) is not None
+
+    def selects(self, layer: str) -> bool:
+        return any(_has_type(layer, layer_type) for layer_type in self.layer_types) or self._matches_pattern(layer)
+
+    def unmatched(self, layers: Collection[str]) -> str | None:
+        """A message that names the types and the pattern which select none of `layers`, if there are any."""
+        idle = [kind for kind in self.layer_types if not any(_has_type(layer, kind) for layer in layers)]
+        if self.pattern is not None and not any(map(self._matches_pattern, layers)):
+            idle.append(self.pattern)
+        if not idle:
+            return None
+        hint = f"layers have names like {', '.join(sorted(layers)[:4])}" if layers else "no megafp4 layer has run"
+        return f"statistics section {self.name}: no layer matches {' or '.join(map(repr, idle))}; {hint}"
