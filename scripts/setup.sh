@@ -51,19 +51,23 @@ _install() {
   fi
 }
 
+_create_venv() {
+  local python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+    echo "megafp4 needs Python 3.11 or later: name one in the PYTHON variable" >&2
+    exit 1
+  }
+  _logged "$python" -m venv "$MEGAFP4_ROOT/.venv"
+}
+
 setup_venv() {
-  local venv=$MEGAFP4_ROOT/.venv python=${PYTHON:-python3}
-  if [ ! -x "$venv/bin/pip" ]; then
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-      echo "megafp4 needs Python 3.11 or later: name one in the PYTHON variable" >&2
-      exit 1
-    }
-    "$python" -m venv "$venv"
-  fi
-  export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+  local venv=$MEGAFP4_ROOT/.venv lock
+  mkdir -p "$venv"
   # Several nodes or terminals may start from one checkout at once.
-  (
-    flock 9
-    _install "$1"
-  ) 9>"$venv/setup.lock" || exit 1
+  exec {lock}>"$venv/setup.lock"
+  flock "$lock"
+  [ -x "$venv/bin/pip" ] || _create_venv
+  export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+  _install "$1"
+  exec {lock}>&-
 }

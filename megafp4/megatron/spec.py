@@ -41,6 +41,8 @@ def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None
     """The `transformer_layer_spec` for a `GPTModel`: this pipeline stage's layers and the final norm."""
     if config.multi_latent_attention or config.moe_layer_freq != 1 or config.virtual_pipeline_model_parallel_size:
         raise ValueError("gpt_block_spec supports no latent attention, moe_layer_freq or virtual pipeline stages")
+    if config.qk_l2_norm or config.experimental_attention_variant:
+        raise ValueError("gpt_block_spec supports no qk_l2_norm or experimental_attention_variant")
     if config.context_parallel_size > 1:
         raise ValueError("context parallelism is not supported yet: set context_parallel_size=1")
     if config.moe_shared_expert_overlap:

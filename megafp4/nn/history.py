@@ -27,6 +27,7 @@ class ForwardPass:
 class History:
     def __init__(self) -> None:
         self._passes: deque[ForwardPass] = deque(maxlen=_REMEMBERED_CALLS)
+        self._nested: deque[ForwardPass] = deque()
 
     def begin(self) -> ForwardPass:
         """A new forward pass; or during a backward pass, the one that is being recomputed."""
@@ -34,10 +35,19 @@ class History:
         node = torch._C._current_autograd_node()
         if node is None:
             self._passes.append(new)
+            self._nested.clear()
             return new
+        # A checkpoint within a checkpoint runs without gradients in the outer recompute, and once more in its own.
+        # Its node is new by then, and says nothing of the original call.
+        if torch.is_grad_enabled():
+            return self._nested.popleft() if self._nested else self._repeated_by(node) or new
+        self._nested.append(self._repeated_by(node) or new)
+        return self._nested[-1]
+
+    def _repeated_by(self, node: torch.autograd.graph.Node) -> ForwardPass | None:
         # A reentrant checkpoint's node is made before the calls that it repeats. Any other kind of recompute is set
         # off by a node that came after them.
         order = node._sequence_nr()
         before = next((earlier for earlier in reversed(self._passes) if earlier.order <= order), None)
         after = next((later for later in self._passes if later.order > order), None)
-        return (after or before if "Checkpoint" in node.name() else before or after) or new
+        return after or before if "Checkpoint" in node.name() else before or after

@@ -39,8 +39,11 @@ class JsonLinesSink(Sink):
     def __init__(self, path: str | os.PathLike[str], keep_through_step: int | None = None) -> None:
         self.path = Path(path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.dropped_rows = False
         if self.path.exists():
-            os.truncate(self.path, self._bytes_to_keep(keep_through_step))
+            kept = self._bytes_to_keep(keep_through_step)
+            self.dropped_rows = kept < self.path.stat().st_size
+            os.truncate(self.path, kept)
         self._file = self.path.open("a", encoding="utf-8")
 
     def _bytes_to_keep(self, last_step: int | None) -> int:

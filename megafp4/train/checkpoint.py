@@ -29,6 +29,7 @@ class Progress:
     step: int = 0
     sequences: int = 0
     updates: int = 0  # the steps that were not skipped
+    data_fingerprint: int = 0
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
@@ -37,8 +38,8 @@ def list_checkpoints(directory: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
 
-def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, keep: int) -> None:
-    """Write a checkpoint, then remove all but the newest `keep`. Every rank must call it."""
+def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, keep: int | None) -> None:
+    """Write a checkpoint, then remove all but the newest `keep`, if given. Every rank must call it."""
     final = directory / f"step_{progress.step:08d}"
     partial = final.with_suffix(_PARTIAL)
     if dist.get_rank() == 0:
@@ -56,7 +57,7 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
             _sync(path)
         partial.rename(final)
         _sync(directory)
-        for old in list_checkpoints(directory)[:-keep]:
+        for old in list_checkpoints(directory)[:-keep] if keep else []:
             # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
             shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
     dist.barrier()

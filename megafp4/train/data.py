@@ -1,5 +1,6 @@
 """Cuts the token stream into sequences and orders them. The order depends on the seed, and not on the layout."""
 
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -24,6 +25,11 @@ class Sequences:
     def __len__(self) -> int:
         """The sequences in one pass."""
         return self._size
+
+    def fingerprint(self) -> int:
+        """Changes with the corpus's size, the cut into sequences and the held-out share, and samples the tokens."""
+        sizes = f"{len(self._tokens)} {self._size} {self._length}".encode()
+        return zlib.crc32(self.batch(0, 16).numpy().astype("<i8").tobytes(), zlib.crc32(sizes))
 
     def batch(self, first: int, count: int) -> torch.Tensor:
         """Sequences `first` to `first + count` of the series, as [count, length + 1]: the extra token is a label."""

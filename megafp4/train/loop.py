@@ -1,6 +1,7 @@
 """A training run, from top to bottom."""
 
 import contextlib
+import dataclasses
 import time
 from datetime import timedelta
 from typing import Any
@@ -47,7 +48,10 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> None:
         dist.barrier()
         trainer.resume()
         if trainer.progress.step >= config.train.steps:
-            console.say(f"This run has reached step {trainer.progress.step}. Raise train.steps or change run.dir.")
+            if dist.get_rank() == 0:
+                run_folder.finish_logs(folder, config, trainer.progress.step)
+            reached = f"This run has reached step {trainer.progress.step}."
+            console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
             return
 
         sinks: list[Sink] = []
@@ -63,8 +67,8 @@ class Trainer:
         self.layout = layout
         self.device = device
         self.folder = run_directory(config)
-        self.progress = Progress(config.train.seed)
         self.training_data, self.validation_data = load_sequences(config)
+        self.progress = Progress(config.train.seed, data_fingerprint=self.validation_data.fingerprint())
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
@@ -90,8 +94,14 @@ class Trainer:
     def resume(self) -> None:
         checkpoints = list_checkpoints(self.folder / "checkpoints")
         if checkpoints:
+            fingerprint = self.progress.data_fingerprint
             self.progress = load_checkpoint(checkpoints[-1], self.gpt, self.optimizer, self.config.train.seed)
             console.say_fact("resumed from", checkpoints[-1])
+            if self.progress.data_fingerprint != fingerprint:
+                console.say_fact(
+                    "WARNING", "the data has changed: its order is new, and held-out text may have been trained on"
+                )
+                self.progress.data_fingerprint = fingerprint
         elif (self.folder / "metrics.jsonl").exists():
             console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
         if dist.get_rank() == 0:
@@ -101,7 +111,7 @@ class Trainer:
     def run(self, sinks: list[Sink]) -> None:
         config = self.config
         first_step = self.progress.step + 1
-        skipped_in_a_row = 0
+        skipped_in_a_row, save_due = 0, False
         for step in range(first_step, config.train.steps + 1):
             with self.collector:
                 row = self.train_step(step)
@@ -121,10 +131,12 @@ class Trainer:
                 raise FloatingPointError(
                     f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row"
                 )
-            # Weights that give a non-finite loss must not push the good checkpoints out.
-            if self.is_due(step, config.checkpoint.every) and not skipped_in_a_row:
-                directory = self.folder / "checkpoints"
-                save_checkpoint(directory, self.gpt, self.optimizer, self.progress, config.checkpoint.keep)
+            # Weights that give a non-finite loss must not push the good checkpoints out, so a save waits.
+            save_due |= self.is_due(step, config.checkpoint.every)
+            if save_due and (not skipped_in_a_row or step == config.train.steps):
+                keep = None if skipped_in_a_row else config.checkpoint.keep
+                save_checkpoint(self.folder / "checkpoints", self.gpt, self.optimizer, self.progress, keep)
+                save_due = False
 
     def train_step(self, step: int) -> dict[str, Any]:
         config = self.config
@@ -135,7 +147,9 @@ class Trainer:
         lr = learning_rate(config.optimizer, step, config.train.steps)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, lr, loss)
         before = self.progress
-        self.progress = Progress(before.seed, step, before.sequences + len(batch), before.updates + updated)
+        self.progress = dataclasses.replace(
+            before, step=step, sequences=before.sequences + len(batch), updates=before.updates + updated
+        )
         speed = len(batch) * config.data.sequence_length / (time.perf_counter() - started)
         row = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_second": speed}
         return row if updated else row | {"skipped": True}
@@ -145,8 +159,9 @@ class Trainer:
         count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
         batches = (self.validation_data.batch(index * size, size).to(self.device) for index in range(count))
         self.model.eval()
-        # The update has changed the weights, and quantized weights are cached by step: these are the next step's.
-        losses = [run_batch(self.model, batch, self.layout, step + 1, backward=False) for batch in batches]
+        # The update changed the weights within this step. Restarting the noise drops their quantized copies.
+        mf.manual_seed(self.config.train.seed)
+        losses = [run_batch(self.model, batch, self.layout, step, backward=False) for batch in batches]
         self.model.train()
         return sum(losses) / count
 

@@ -13,6 +13,8 @@ from omegaconf import OmegaConf
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink
 from megafp4.train.schema import Config
 
+_LOGS_CLOSED = ".logs_closed"
+
 
 @contextlib.contextmanager
 def claim(folder: Path, config: Config) -> Iterator[None]:
@@ -46,13 +48,15 @@ def changed_settings(folder: Path, config: Config) -> list[str]:
 def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list[Sink]]:
     """Record the settings and open the logs, dropping the rows that came after the checkpoint."""
     settings = dataclasses.asdict(config)
+    diverges = any(change.startswith(("recipe.", "optimizer.", "data.")) for change in changed_settings(folder, config))
+    (folder / _LOGS_CLOSED).unlink(missing_ok=True)
     _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))
     run_id_path = folder / "wandb_run_id"
-    if not run_id_path.exists():
-        _write_atomically(run_id_path, uuid.uuid4().hex[:12])
-    with (
-        JsonLinesSink(folder / "metrics.jsonl", keep_through_step=resumed_step) as json_lines,
-        WandbSink(
+    with JsonLinesSink(folder / "metrics.jsonl", keep_through_step=resumed_step) as json_lines:
+        # wandb cannot take back the dropped steps, and with other settings they will not come out the same.
+        if not run_id_path.exists() or (diverges and json_lines.dropped_rows):
+            _write_atomically(run_id_path, uuid.uuid4().hex[:12])
+        with WandbSink(
             folder,
             mode=config.wandb.mode,
             project=config.wandb.project,
@@ -61,9 +65,16 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
             run_id=run_id_path.read_text().strip(),
             config=settings,
             history=json_lines.rows(),
-        ) as wandb,
-    ):
-        yield [json_lines, wandb]
+        ) as wandb:
+            yield [json_lines, wandb]
+    (folder / _LOGS_CLOSED).touch()
+
+
+def finish_logs(folder: Path, config: Config, last_step: int) -> None:
+    """A job killed after its last checkpoint may have left wandb without its rows."""
+    if not (folder / _LOGS_CLOSED).exists():
+        with open_sinks(folder, config, last_step):
+            pass
 
 
 def _flatten(value: Any, key: str = "") -> dict[str, Any]:

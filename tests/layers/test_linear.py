@@ -229,7 +229,9 @@ def test_pipelined_recompute_finds_its_microbatch(recipe, reentrant, stepped):
             output.backward()
         return layer.weight.grad
 
-    assert torch.equal(gradients(lambda f, x: f(x)), gradients(functools.partial(checkpoint, use_reentrant=reentrant)))
+    expected, once = gradients(lambda f, x: f(x)), functools.partial(checkpoint, use_reentrant=reentrant)
+    assert torch.equal(gradients(once), expected)
+    assert torch.equal(gradients(lambda f, x: once(functools.partial(once, f), x)), expected)
 
 
 def test_a_narrow_grouped_bias_gradient_does_not_stall():

@@ -125,8 +125,13 @@ def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
     command = [*ONE_RANK, *SMALL, "model=tiny_dense", "train.steps=2", f"run.dir={tmp_path}"]
     succeed(*command)
     rows = read_rows(tmp_path)
+    # What a kill between the last checkpoint and the end of the job leaves.
+    (tmp_path / ".logs_closed").unlink()
+    next(tmp_path.glob("wandb/offline-run-*/*.wandb")).write_bytes(b"")
     assert "has reached step 2" in succeed(*command)
     assert read_rows(tmp_path) == rows
+    (wandb_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert [row["_step"] for row in read_wandb_history(wandb_file)] == [1, 2]
     succeed(*command, "train.steps=3")
     assert read_rows(tmp_path)[:-1] == rows
 

@@ -1,5 +1,7 @@
 """Whole training steps in each parallel layout, against one rank."""
 
+import contextlib
+import io
 import json
 from datetime import timedelta
 
@@ -234,6 +236,31 @@ def test_a_statistics_file_selects_layers_and_steps(tmp_path):
     assert logged == [set(), expected, set(), expected]
 
 
+def check_awkward_moments(folder):
+    trainer = make_trainer(folder / "skips", "model=tiny_dense")
+    weight = trainer.gpt.decoder.layers[0].input_layernorm.weight
+    weight.register_hook(lambda gradient: gradient * (torch.nan if trainer.progress.step in (1, 3) else 1))
+    run(trainer)
+    assert [path.name for path in list_checkpoints(folder / "skips/checkpoints")] == ["step_00000003", "step_00000004"]
+
+    for overrides, warns in (("", False), ("data.validation_share=0.1", True)):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            make_trainer(folder / "skips", f"model=tiny_dense {overrides}").resume()
+        assert ("the data has changed" in output.getvalue()) == warns
+
+    losses = []
+    for switch in ("null", 2):
+        trainer = make_trainer(folder / "switch", f"train.dtype=bfloat16 recipe.high_precision_forward_from={switch}")
+        trainer.train_step(1)
+        losses.append(trainer.validate(1))
+        assert switch == 2 or trainer.validate(2) == losses[0], "validation used the weights from before the update"
+    assert losses[0] == losses[1]
+
+
+def test_skipped_saves_changed_data_and_validation_before_a_switch(tmp_path):
+    run_ranks(1, check_awkward_moments, tmp_path)
+
+
 def check_recompute(folder, overrides):
     results = {}
     for mode, expected_calls in {"none": [1, 1], "selective": [1, 2], "full": [2, 2]}.items():
@@ -269,6 +296,7 @@ def check_checkpoint_counters(folder):
     run(trainer)
     path = folder / "checkpoints/step_00000002/megafp4.json"
     manifest = json.loads(path.read_text())
+    assert manifest.pop("data_fingerprint")
     assert manifest == {"format_version": 1, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
 
     resumed = make_trainer(folder, "train.seed=5 train.steps=2")
