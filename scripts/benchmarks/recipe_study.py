@@ -16,16 +16,26 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+
+def _search(backward_from: str, rounding: str, rotate_data_gradient: bool = False) -> str:
+    return (
+        f"recipe=search recipe.backward_from={backward_from} "
+        f"recipe.weight_t.rounding={rounding} recipe.input_t.rounding={rounding} "
+        f"recipe.gradient.hadamard={rotate_data_gradient} recipe.weight_t.hadamard={rotate_data_gradient}"
+    )
+
+
 MODELS = ("tiny_dense", "tiny_moe")
 BASELINE = "none"
 RECIPES = {
     BASELINE: "recipe=none",
     "nvidia": "recipe=nvidia",
     "4over6": "recipe=4over6",
-    "search, backward from originals": "recipe=search recipe.backward_from=original "
-    "recipe.weight_t.rounding=nearest recipe.input_t.rounding=nearest",
-    "search, backward from forward": "recipe=search recipe.backward_from=forward "
-    "recipe.weight_t.rounding=unbiased recipe.input_t.rounding=unbiased",
+    "search, backward from originals": _search("original", "nearest"),
+    "search, backward from forward": _search("forward", "unbiased"),
+    "search, data gradient rotated": _search("original", "nearest", rotate_data_gradient=True),
+    # No contender, since two of its GEMMs are in high precision: it shows what a perfect backward pass would leave.
+    "search, exact backward": "recipe=qat recipe.input.scale_rule=search",
 }
 # Two layers, so that no recipe leaves one out.
 SETTINGS = (
@@ -95,7 +105,7 @@ def plot(gaps: dict[tuple[str, str], list[float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     recipes = [recipe for recipe in RECIPES if recipe != BASELINE]
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(MODELS), sharex=True, sharey=True), MODELS, strict=True):
         for row, recipe in enumerate(recipes):
             mean, error = mean_and_error(gaps[recipe, model])
