@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import operator
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class Position:
     step: int
     microbatch: int
 
+    @functools.cached_property
     def draws(self) -> tuple[int, int]:
         """The noise draw of the whole step, for weights, and that of the microbatch."""
         return hash64(self.seed, self.step), hash64(self.seed, self.step, self.microbatch)
@@ -69,7 +71,7 @@ def _move_to(position: Position | None) -> None:
     state.position = position
     if position is not None:
         for draws in state.device_draws.values():
-            for slot, value in zip(draws, position.draws(), strict=True):
+            for slot, value in zip(draws, position.draws, strict=True):
                 slot.fill_(value)
 
 

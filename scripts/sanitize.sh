@@ -34,7 +34,9 @@ run() {
 }
 
 suite=(-n 2 --dist worksteal --max-worker-restart 0 tests/kernels tests/layers/test_linear.py)
-both_orders=(--backend={cpu,cpu:portable} --backend=cuda_emulated:{sm_80,sm_90\,reversed,sm_100,sm_120\,reversed})
+read -ra both_orders < <(python -c 'import megafp4 as mf
+print(*(f"--backend=cpu:{name}" for name in mf.backends.cpu_instruction_sets()))')
+both_orders+=(--backend=cuda_emulated:{sm_80,sm_90\,reversed,sm_100,sm_120\,reversed})
 
 case "${1:-}" in
   --build) build ;;

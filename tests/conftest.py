@@ -12,7 +12,7 @@ import megafp4 as mf
 BACKENDS = [
     "reference",
     "cpu",
-    "cpu:portable",
+    *(f"cpu:{name}" for name in mf.backends.cpu_instruction_sets()[1:]),
     "cuda_emulated:sm_80",
     "cuda_emulated:sm_90,reversed",
     "cuda_emulated:sm_100",

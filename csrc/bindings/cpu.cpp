@@ -6,23 +6,22 @@
 namespace py = pybind11;
 using namespace megafp4;
 
+template <class Args>
+py::cpp_function bound(void (*kernel)(const Args&, int)) {
+  return py::cpp_function([kernel](py::handle fields, int threads) {
+    const Args args = bindings::read<Args>(fields);
+    const py::gil_scoped_release unlocked;
+    kernel(args, threads);
+  });
+}
+
 PYBIND11_MODULE(_cpu, module) {
-  bindings::bind_records(module);
-  const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("instruction_sets", &cpu::instruction_sets);
-  py::class_<cpu::Kernels>(module, "Kernels")
-      .def(py::init([](const std::string& instruction_set) { return cpu::kernels_for(instruction_set); }))
-      .def(
-          "amax", [](cpu::Kernels& k, const QuantizeArgs& args, int threads) { k.amax(args, threads); }, unlocked)
-      .def(
-          "encode", [](cpu::Kernels& k, const QuantizeArgs& args, int threads) { k.encode(args, threads); }, unlocked)
-      .def(
-          "statistics", [](cpu::Kernels& k, const StatisticsArgs& args, int threads) { k.statistics(args, threads); },
-          unlocked)
-      .def(
-          "dequantize", [](cpu::Kernels& k, const DequantizeArgs& args, int threads) { k.dequantize(args, threads); },
-          unlocked)
-      .def(
-          "gemm", [](cpu::Kernels& k, const GemmArgs& args, int threads) { k.gemm(args, threads); }, unlocked)
-      .def("pad_rows", [](cpu::Kernels&, const PadArgs& args, int threads) { cpu::pad_rows(args, threads); }, unlocked);
+  module.def("kernels", [](const std::string& instruction_set) {
+    using namespace py::literals;
+    const cpu::Kernels& kernels = cpu::kernels_for(instruction_set);
+    return py::dict("amax"_a = bound(kernels.amax), "encode"_a = bound(kernels.encode),
+                    "statistics"_a = bound(kernels.statistics), "dequantize"_a = bound(kernels.dequantize),
+                    "gemm"_a = bound(kernels.gemm), "pad_rows"_a = bound(cpu::pad_rows));
+  });
 }

@@ -7,19 +7,24 @@
 
 using namespace megafp4;
 
+template <class Args>
+auto bound(void (*kernel)(const Args&, const cuda::Target&)) {
+  return [kernel](pybind11::handle args, pybind11::handle target) {
+    kernel(bindings::read<Args>(args), bindings::read<cuda::Target>(target));
+  };
+}
+
 PYBIND11_MODULE(MEGAFP4_MODULE, module) {
-  bindings::bind_records(module);
-  bindings::record<cuda::Target, int, void*>(module, "Target");
-  module.def("amax", &cuda::amax);
-  module.def("encode", &cuda::encode);
-  module.def("statistics", &cuda::statistics);
-  module.def("dequantize", &cuda::dequantize);
-  module.def("swizzle_scales", &cuda::swizzle_scales);
-  module.def("pad_rows", &cuda::pad_rows);
-  module.def("group_offsets", &cuda::group_offsets);
-  module.def("gemm_decoding", &cuda::gemm_decoding);
-  module.def("gemm_block_scaled", &cuda::gemm_block_scaled);
-  module.def("gemm_few_rows", &cuda::gemm_few_rows);
+  module.def("amax", bound(cuda::amax));
+  module.def("encode", bound(cuda::encode));
+  module.def("statistics", bound(cuda::statistics));
+  module.def("dequantize", bound(cuda::dequantize));
+  module.def("swizzle_scales", bound(cuda::swizzle_scales));
+  module.def("pad_rows", bound(cuda::pad_rows));
+  module.def("group_offsets", bound(cuda::group_offsets));
+  module.def("gemm_decoding", bound(cuda::gemm_decoding));
+  module.def("gemm_block_scaled", bound(cuda::gemm_block_scaled));
+  module.def("gemm_few_rows", bound(cuda::gemm_few_rows));
 #ifdef MEGAFP4_EMULATED
   module.def("configure", [](int sm, bool reversed) { emulator::settings() = {sm, reversed}; });
 #else

@@ -1,9 +1,11 @@
-// The structs of core/args.h as Python classes with positional constructors. Pointers and enums arrive as integers.
+// The structs of core/args.h, read from nested tuples of their fields. Pointers and enums arrive as integers.
+// A tuple costs a tenth of a bound class to make, and a launch needs about ten.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <type_traits>
+#include <utility>
 
 #include "core/args.h"
 
@@ -11,34 +13,57 @@ namespace megafp4::bindings {
 
 namespace py = pybind11;
 
-template <class Field>
-using Wire =
-    std::conditional_t<std::is_pointer_v<Field>, uintptr_t, std::conditional_t<std::is_enum_v<Field>, int, Field>>;
+template <class Record>
+Record read(py::handle value);
 
-template <class Record, class... Fields>
-void record(py::module_& module, const char* name) {
-  py::class_<Record>(module, name, py::module_local()).def(py::init([](Wire<Fields>... fields) {
-    return Record{(Fields)fields...};
-  }));
+// Converts to whichever field it initializes.
+struct Field {
+  py::handle value;
+
+  template <class Type>
+  operator Type() const {
+    return read<Type>(value);
+  }
+};
+
+template <class Record, size_t... kIndex>
+constexpr auto takes(std::index_sequence<kIndex...>) -> decltype(Record{(void(kIndex), Field{})...}, true) {
+  return true;
 }
 
-inline void bind_records(py::module_& module) {
-  record<Spec, Rule, Error, bool, bool, Rounding, bool, Scaling, float>(module, "Spec");
-  record<Matrix, void*, DType, int64_t, int64_t>(module, "Matrix");
-  record<Groups, const int64_t*, int, int64_t, int64_t>(module, "Groups");
-  record<Axis, uint32_t, uint32_t, uint32_t>(module, "Axis");
-  record<Placement, Axis, Axis, uint32_t>(module, "Placement");
-  record<Operand, bool, Spec, float*, uint8_t*, uint8_t*, float*, uint8_t*, uint64_t>(module, "Operand");
-  record<QuantizeArgs, Matrix, Groups, Operand, Operand, const int64_t*, Placement>(module, "QuantizeArgs");
-  record<StatisticsArgs, QuantizeArgs, double*>(module, "StatisticsArgs");
-  record<Strided<uint8_t>, const uint8_t*, int64_t, int64_t>(module, "Bytes");
-  record<Strided<float>, const float*, int64_t, int64_t>(module, "Floats");
-  record<Packed, Strided<uint8_t>, Strided<uint8_t>, Strided<float>>(module, "Packed");
-  record<DequantizeArgs, Packed, Matrix>(module, "DequantizeArgs");
-  record<GemmArgs, Packed, Matrix, Packed, Groups, bool, int64_t, int64_t, int64_t, Matrix, bool>(module, "GemmArgs");
-  record<PadArgs, const uint8_t*, uint8_t*, int64_t, Groups, bool>(module, "PadArgs");
-  record<OffsetsArgs, const int64_t*, int64_t*, int, int64_t, int64_t, int64_t>(module, "OffsetsArgs");
-  record<SwizzleArgs, Strided<uint8_t>, uint8_t*, int, int64_t, int64_t>(module, "SwizzleArgs");
+template <class Record>
+constexpr bool takes(...) {
+  return false;
+}
+
+template <class Record, size_t kCount = 16>
+constexpr size_t field_count() {
+  if constexpr (takes<Record>(std::make_index_sequence<kCount>())) {
+    return kCount;
+  } else {
+    return field_count<Record, kCount - 1>();
+  }
+}
+
+template <class Record, size_t... kIndex>
+Record read_fields(py::handle tuple, std::index_sequence<kIndex...>) {
+  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != sizeof...(kIndex)) {
+    throw py::type_error(py::type_id<Record>() + " must be a tuple of " + std::to_string(sizeof...(kIndex)));
+  }
+  return Record{Field{PyTuple_GET_ITEM(tuple.ptr(), kIndex)}...};
+}
+
+template <class Record>
+Record read(py::handle value) {
+  if constexpr (std::is_pointer_v<Record>) {
+    return reinterpret_cast<Record>(value.cast<uintptr_t>());
+  } else if constexpr (std::is_enum_v<Record>) {
+    return static_cast<Record>(value.cast<int>());
+  } else if constexpr (std::is_arithmetic_v<Record>) {
+    return value.cast<Record>();
+  } else {
+    return read_fields<Record>(value, std::make_index_sequence<field_count<Record>()>());
+  }
 }
 
 }  // namespace megafp4::bindings

@@ -48,8 +48,7 @@ MEGAFP4_INLINE F32 rounding_variance(const F32 (&values)[kBlock], const BlockSca
   for (int i = 0; i < kBlock; ++i) {
     const F32 scaled = minimum(magnitude(values[i]) * scale.factor, splat(kCodeMax));
     const F32 power = binade(scaled, 1.0f);
-    const F32 rounder = e2m1_rounder(power);
-    const F32 to_nearer = magnitude(scaled - ((scaled + rounder) - rounder));
+    const F32 to_nearer = magnitude(scaled - e2m1_nearest(scaled, power));
     sum += to_nearer * add_exact_product(power, splat(0.5f), -to_nearer);
   }
   return sum * (scale.value * scale.value);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -11,6 +12,9 @@
 #if defined(__AVX2__) && MEGAFP4_LANES == 8
 #include <immintrin.h>
 #define MEGAFP4_AVX2 1
+#elif defined(__AVX512VNNI__) && MEGAFP4_LANES == 16
+#include <immintrin.h>
+#define MEGAFP4_AVX512 1
 #endif
 
 #ifdef __CUDACC__
@@ -68,6 +72,10 @@ MEGAFP4_INLINE F32 maximum(F32 a, F32 b) { return fmaxf(a, b); }
 MEGAFP4_INLINE F32 magnitude(F32 a) { return from_bits(to_bits(a) & 0x7fffffffu); }
 MEGAFP4_INLINE F32 minimum(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 MEGAFP4_INLINE F32 maximum(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+#elif defined(MEGAFP4_AVX512)
+MEGAFP4_INLINE F32 magnitude(F32 a) { return from_bits(to_bits(a) & 0x7fffffffu); }
+MEGAFP4_INLINE F32 minimum(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+MEGAFP4_INLINE F32 maximum(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 #else
 MEGAFP4_INLINE F32 magnitude(F32 a) { return from_bits(to_bits(a) & 0x7fffffffu); }
 MEGAFP4_INLINE F32 minimum(F32 a, F32 b) { return a < b ? a : b; }
@@ -80,12 +88,30 @@ MEGAFP4_INLINE F32 larger_magnitude(F32 a, F32 b) {
   return bit_cast<F32>(x > y ? x : y);
 }
 
-// a * b + c, only for an exact product: fused and unfused then agree, so each target takes its cheaper form.
-MEGAFP4_INLINE F32 add_exact_product(F32 a, F32 b, F32 c) {
+#if defined(__CUDA_ARCH__) || defined(MEGAFP4_AVX2) || defined(MEGAFP4_AVX512)
+#define MEGAFP4_FAST_FMA 1
+#endif
+
+// a * b + c, rounded once.
+MEGAFP4_INLINE F32 fused(F32 a, F32 b, F32 c) {
 #if defined(__CUDA_ARCH__)
   return __fmaf_rn(a, b, c);
 #elif defined(MEGAFP4_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(MEGAFP4_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(MEGAFP4_LANES)
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return fmaf(a, b, c);
+#endif
+}
+
+// a * b + c, only for an exact product: fused and unfused then agree, so each target takes its cheaper form.
+MEGAFP4_INLINE F32 add_exact_product(F32 a, F32 b, F32 c) {
+#ifdef MEGAFP4_FAST_FMA
+  return fused(a, b, c);
 #else
   return a * b + c;
 #endif
@@ -98,6 +124,12 @@ MEGAFP4_INLINE void multiply_wide(U32 a, uint32_t b, U32& high, U32& low) {
   const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32((__m256i)a, 0xf5), factor);
   high = (U32)_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xf5), odd, 0xaa);
   low = (U32)_mm256_blend_epi32(even, _mm256_shuffle_epi32(odd, 0xa0), 0xaa);
+#elif defined(MEGAFP4_AVX512)
+  const __m512i factor = _mm512_set1_epi32(b);
+  const __m512i even = _mm512_mul_epu32((__m512i)a, factor);
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64((__m512i)a, 32), factor);
+  high = (U32)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB);
+  low = (U32)_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CCAA);
 #elif defined(MEGAFP4_LANES)
   for (int lane = 0; lane < kLanes; ++lane) high[lane] = static_cast<uint64_t>(a[lane]) * b >> 32;
   low = a * b;

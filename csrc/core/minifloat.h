@@ -25,7 +25,16 @@ MEGAFP4_INLINE U32 e2m1_code(F32 value_plus_rounder) {
   return (bits + (bits >> 22)) & 7u;
 }
 
+// The nearest E2M1 value to a magnitude of at most 6, whose binade is `power`.
+MEGAFP4_INLINE F32 e2m1_nearest(F32 value, F32 power) {
+  return add_exact_product(power, splat(-0x1p22f), add_exact_product(power, splat(0x1p22f), value));
+}
+
 MEGAFP4_INLINE F32 e2m1_value(U32 code) {
+#ifdef MEGAFP4_AVX512
+  return _mm512_permutexvar_ps((__m512i)code,
+                               F32{0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6});
+#endif
   const U32 low = code & 7u;
 #ifdef MEGAFP4_AVX2
   const F32 size = _mm256_permutevar8x32_ps(F32{0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, (__m256i)low);
@@ -53,6 +62,28 @@ MEGAFP4_INLINE F32 float16_value(U32 half) {
   return from_bits(size | (half >> 15 << 31));
 }
 
+// The nearest 16-bit floats, in the low end of each lane.
+MEGAFP4_INLINE U32 bfloat16_bits(F32 value) {
+  const U32 bits = to_bits(value);
+  return (value != value ? splat_bits(kNanBits) : bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+}
+
+MEGAFP4_INLINE U32 float16_bits(F32 value) {
+  const F32 size = minimum(magnitude(value), splat(65536.0f));
+  const U32 bits = to_bits(size), normal = (bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
+  const U32 rounded = size < 0x1p-14f ? to_bits(size + 0.5f) & 0x7ffu : normal;
+  return (value != value ? splat_bits(0x7e00) : rounded) | (to_bits(value) >> 31 << 15);
+}
+
+// value / range for the two ranges there are, as a product with a reciprocal in two parts. A quotient by 3 or 21 is
+// never near a tie, so this is the IEEE one from 2^-120 up; below that it may be a step off, which squaring loses.
+// Both parts are positive, so that an infinite value stays one.
+MEGAFP4_INLINE F32 times_reciprocal(F32 value, float range) {
+  const bool three = range == 1536.0f;
+  return fused(value, splat(three ? 0x1.555554p-11f : 0x1.861860p-12f),
+               value * (three ? 0x1.555556p-35f : 0x1.861862p-36f));
+}
+
 // The conversions that some GPUs have an instruction for. The block arithmetic takes this, or a type derived from it.
 struct SoftwareConvert {
   static MEGAFP4_INLINE U32 scale_byte(F32 value) {
@@ -73,8 +104,7 @@ struct SoftwareConvert {
     MEGAFP4_UNROLL
     for (F32& value : pair) {
       const F32 clamped = minimum(value, splat(kCodeMax));
-      const F32 rounder = e2m1_rounder(binade(clamped, 1.0f));
-      value = (clamped + rounder) - rounder;
+      value = e2m1_nearest(clamped, binade(clamped, 1.0f));
     }
   }
 
@@ -99,7 +129,13 @@ struct SoftwareConvert {
     }
   }
 
-  static MEGAFP4_INLINE F32 divide_before_squaring(F32 value, float range) { return value / range; }
+  static MEGAFP4_INLINE F32 divide_before_squaring(F32 value, float range) {
+#ifdef MEGAFP4_FAST_FMA
+    return times_reciprocal(value, range);
+#else
+    return value / range;
+#endif
+  }
 };
 
 }  // namespace megafp4::MEGAFP4_ISA

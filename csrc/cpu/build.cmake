@@ -15,5 +15,8 @@ endfunction()
 add_instruction_set(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 8 -mavx2 -mfma -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
-  target_compile_definitions(_cpu PRIVATE MEGAFP4_BUILT_AVX2)
+  # GCC 12 reports the undefined vectors inside its own AVX-512 headers.
+  add_instruction_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
+    -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_definitions(_cpu PRIVATE MEGAFP4_BUILT_X86)
 endif()

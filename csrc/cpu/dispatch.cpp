@@ -10,16 +10,22 @@ struct InstructionSet {
   Kernels kernels;
 };
 
+#define MEGAFP4_INSTRUCTION_SET(isa)                                              \
+  InstructionSet {                                                                \
+    #isa, { isa::amax, isa::encode, isa::statistics, isa::dequantize, isa::gemm } \
+  }
+
 const std::vector<InstructionSet>& supported() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
-#ifdef MEGAFP4_BUILT_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", {avx2::amax, avx2::encode, avx2::statistics, avx2::dequantize, avx2::gemm}});
+#ifdef MEGAFP4_BUILT_X86
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back(MEGAFP4_INSTRUCTION_SET(avx512));
     }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(MEGAFP4_INSTRUCTION_SET(avx2));
 #endif
-    found.push_back(
-        {"portable", {portable::amax, portable::encode, portable::statistics, portable::dequantize, portable::gemm}});
+    found.push_back(MEGAFP4_INSTRUCTION_SET(portable));
     return found;
   }();
   return sets;

@@ -1,9 +1,22 @@
+#include <algorithm>
+
 #include "core/block.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
+#include "cpu/screening.h"
 
 namespace megafp4::MEGAFP4_ISA {
 namespace {
+
+MEGAFP4_INLINE U32 global_indices(const Axis& axis, U32 indices) {
+  if (!axis.segment) return indices + axis.offset;
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = global_index(axis, indices[lane]);
+  return indices;
+}
+
+MEGAFP4_INLINE U32 columns_from(int64_t first, uint32_t step) {
+  return lane_indices() * step + static_cast<uint32_t>(first);
+}
 
 // One operand, with what every block of it needs.
 struct Encoder {
@@ -26,84 +39,153 @@ struct Encoder {
     return tensor_scale(spec, splat(spec.scaling == Scaling::kNone ? 0.0f : operand.amax[index]));
   }
 
-  // Lane l stands at (row_in_group + row, col + l * col_step) of the input.
-  MEGAFP4_INLINE NoisePlace place(const RowSpan& span, int row, int64_t col, uint32_t col_step, bool transposed) const {
+  // Lane l stands at (row_in_group + rows[l], cols[l]) of the input.
+  MEGAFP4_INLINE NoisePlace place(const RowSpan& span, U32 rows, U32 cols, bool transposed) const {
     if (spec.rounding == Rounding::kNearest) return {0, 0, U32{}, U32{}};
-    U32 cols = lane_indices() * col_step + static_cast<uint32_t>(col);
-    if (placement.cols.segment) {
-      for (int lane = 0; lane < kLanes; ++lane) cols[lane] = global_index(placement.cols, cols[lane]);
-    } else {
-      cols += placement.cols.offset;
-    }
-    const U32 rows = splat_bits(global_index(placement.rows, static_cast<uint32_t>(span.row_in_group + row)));
+    rows = global_indices(placement.rows, rows + static_cast<uint32_t>(span.row_in_group));
+    cols = global_indices(placement.cols, cols);
     return {key, placement.first_group + span.group, transposed ? cols : rows, (transposed ? rows : cols) / kBlock};
   }
 
   // Lane l goes to block first + l * step of the output.
   MEGAFP4_INLINE void store(const EncodedBlock& block, int64_t first, int64_t step, int64_t lanes) const {
     uint8_t *codes = operand.codes + first * kBlockBytes, *scales = operand.scales + first;
-#ifdef MEGAFP4_AVX2
     if (step == 1 && lanes >= kLanes) {
-      const __m256i first_words = _mm256_permute4x64_epi64((__m256i)block.codes[0], 0xd8);
-      const __m256i second_words = _mm256_permute4x64_epi64((__m256i)block.codes[1], 0xd8);
-      const __m256i low = _mm256_unpacklo_epi32(first_words, second_words);
-      const __m256i high = _mm256_unpackhi_epi32(first_words, second_words);
-      memcpy(codes, &low, sizeof low);
-      memcpy(codes + sizeof low, &high, sizeof high);
-      const __m256i bytes = (__m256i)block.scale;
-      const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
-      _mm_storel_epi64(reinterpret_cast<__m128i*>(scales), _mm_packus_epi16(shorts, shorts));
+      store_interleaved(block.codes[0], block.codes[1], codes);
+      store_bytes(block.scale, scales);
       return;
     }
-#endif
     for (int lane = 0; lane < smaller(lanes, kLanes); ++lane) {
       const uint32_t words[2] = {block.codes[0][lane], block.codes[1][lane]};
       memcpy(codes + lane * step * kBlockBytes, words, kBlockBytes);
       scales[lane * step] = static_cast<uint8_t>(block.scale[lane]);
     }
   }
+
+  // The same for a task's panels, whose blocks are neighbours in a transposed operand: a lane writes a cache line.
+  void store_panels(const EncodedBlock (&blocks)[kTaskPanels], int count, int64_t first, int64_t step,
+                    int64_t lanes) const {
+    if (count < kTaskPanels || lanes < kLanes) {
+      for (int panel = 0; panel < count; ++panel) store(blocks[panel], first + panel, step, lanes);
+      return;
+    }
+    U32 words[2 * kTaskPanels], scales[2] = {};
+    MEGAFP4_UNROLL
+    for (int panel = 0; panel < kTaskPanels; ++panel) {
+      words[2 * panel] = blocks[panel].codes[0];
+      words[2 * panel + 1] = blocks[panel].codes[1];
+      scales[panel / 4] |= blocks[panel].scale << (panel % 4 * 8);
+    }
+    uint8_t scale_rows[kLanes][kTaskPanels];
+    store_interleaved(scales[0], scales[1], scale_rows[0]);
+    for (int lane = 0; lane < kLanes; lane += 4) {
+      for (int word = 0; word < 2 * kTaskPanels; word += kLanes) {
+        U32 lines[4];
+        load_transposed(reinterpret_cast<const uint8_t*>(words + word) + 4 * lane, sizeof(U32), lines);
+        for (int i = 0; i < 4; ++i) {
+          memcpy(operand.codes + (first + (lane + i) * step) * kBlockBytes + 4 * word, &lines[i], sizeof(U32));
+        }
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane)
+      memcpy(operand.scales + first + lane * step, scale_rows[lane], kTaskPanels);
+  }
+};
+
+// A block's way to its scale is one long chain. Taking each step for several vectors lets their chains overlap.
+constexpr int kBatch = 4;
+
+struct Batch {
+  F32 values[kBatch][kBlock];
+  TensorScale tensors[kBatch];
+  NoisePlace places[kBatch];
+  EncodedBlock encoded[kBatch];
 };
 
 // One copy of the unrolled arithmetic serves every layout and input type.
-__attribute__((noinline)) EncodedBlock quantize_lanes(const Spec& spec, const F32 (&values)[kBlock],
-                                                      const TensorScale& tensor, const NoisePlace& place) {
-  return quantize_block(spec, values, largest_magnitude(values), tensor, place);
+__attribute__((noinline)) void quantize_batch(const Spec& spec, int count, Batch& batch) {
+  const bool screens = spec.rule != Rule::kMax && spec.rounding == Rounding::kNearest && !spec.fast_math &&
+                       spec.error == Error::kSquared;
+  F32 largest[kBatch];
+  BlockScale scales[kBatch];
+  for (int i = 0; i < count; ++i) largest[i] = largest_magnitude(batch.values[i]);
+  for (int i = 0; i < count; ++i) {
+    if (screens && screen_scales(spec, batch.values[i], largest[i], batch.tensors[i], scales[i])) continue;
+    scales[i] = choose_scale<SoftwareConvert>(spec, largest[i], batch.tensors[i], [&](const BlockScale& candidate) {
+      return block_error<SoftwareConvert>(spec, batch.values[i], candidate, batch.tensors[i]);
+    });
+  }
+  for (int i = 0; i < count; ++i) {
+    batch.encoded[i] =
+        encode_block<SoftwareConvert>(spec, batch.values[i], largest[i], scales[i], batch.tensors[i], batch.places[i]);
+  }
 }
 
 template <DType kType>
 void encode_rows(const Task<kType>& task, const Encoder& out) {
+  const uint32_t task_blocks = static_cast<uint32_t>(ceil_div(task.end_col - task.first_col, kBlock));
+  const float per_block = 1.0f / task_blocks;
+  Batch batch;
   for (const Panel<kType>& panel : task) {
-    for (int row = 0; row < smaller(kBlock, out.rows - panel.padded_row); ++row) {
-      const int64_t out_row = panel.padded_row + row;
-      const TensorScale tensor = out.scale_at(out.spec.scaling == Scaling::kRow ? out_row : panel.span.group);
-      for (int64_t col = task.first_col; col < task.end_col; col += kUnitCols) {
-        F32 values[kBlock];
-        panel.load_row(row, col, out.spec.hadamard, values);
-        out.store(quantize_lanes(out.spec, values, tensor, out.place(panel.span, row, col, kBlock, false)),
-                  out_row * out.row_blocks + col / kBlock, 1, out.row_blocks - col / kBlock);
+    const int rows = static_cast<int>(smaller(kBlock, out.rows - panel.padded_row));
+    task.for_each_run(panel, rows, out.spec, [&](const Run<kType>& run) {
+      const int64_t out_row = panel.padded_row + run.row;
+      std::fill_n(batch.tensors, kBatch, out.scale_at(out.spec.scaling == Scaling::kRow ? out_row : panel.span.group));
+      for (int64_t first = 0; first < run.blocks; first += kBatch * kLanes) {
+        const int count = static_cast<int>(smaller(kBatch, ceil_div(run.blocks - first, kLanes)));
+        for (int i = 0; i < count; ++i) {
+          run.load(first + i * kLanes, out.spec.hadamard, batch.values[i]);
+          if (out.spec.rounding == Rounding::kNearest) continue;
+          // A run has at most 4096 blocks, so this float quotient truncates to the integer one.
+          const U32 blocks = columns_from(first + i * kLanes, 1);
+          const U32 later_rows =
+              bit_cast<U32>(__builtin_convertvector((to_float(bit_cast<I32>(blocks)) + 0.5f) * per_block, I32));
+          const U32 cols = (blocks - later_rows * task_blocks) * kBlock + static_cast<uint32_t>(task.first_col);
+          batch.places[i] = out.place(panel.span, later_rows + run.row, cols, false);
+        }
+        quantize_batch(out.spec, count, batch);
+        for (int i = 0; i < count; ++i) {
+          const int64_t block = first + i * kLanes;
+          out.store(batch.encoded[i], out_row * out.row_blocks + task.first_col / kBlock + block, 1,
+                    run.blocks - block);
+        }
       }
-    }
+    });
   }
 }
 
 template <DType kType>
 void encode_columns(const Task<kType>& task, const Encoder& out) {
   typename Panel<kType>::Unit unit;
+  EncodedBlock encoded[kBlock][kTaskPanels];
+  Batch batch;
   for (int64_t unit_col = task.first_col; unit_col < task.end_col; unit_col += kUnitCols) {
-    for (const Panel<kType>& panel : task) {
+    const int vectors = static_cast<int>(ceil_div(smaller(kUnitCols, task.end_col - unit_col), kLanes));
+    for (int index = 0; index < task.panel_count; ++index) {
+      const Panel<kType>& panel = task.panels[index];
       panel.copy_unit(unit_col, unit);
-      TensorScale tensor = out.scale_at(panel.span.group);
-      for (int64_t col = unit_col; col < smaller(unit_col + kUnitCols, task.end_col); col += kLanes) {
-        if (out.spec.scaling == Scaling::kRow) {
-          F32 amax{};
-          memcpy(&amax, out.operand.amax + panel.span.group * out.rows + col, smaller(kLanes, out.rows - col) * 4);
-          tensor = tensor_scale(out.spec, amax);
+      std::fill_n(batch.tensors, kBatch, out.scale_at(panel.span.group));
+      for (int first = 0; first < vectors; first += kBatch) {
+        const int count = static_cast<int>(smaller(kBatch, vectors - first));
+        for (int i = 0; i < count; ++i) {
+          const int64_t col = unit_col + (first + i) * kLanes;
+          task.prefetch_next_unit(index, first + i, unit_col);
+          if (out.spec.scaling == Scaling::kRow) {
+            F32 amax{};
+            memcpy(&amax, out.operand.amax + panel.span.group * out.rows + col, smaller(kLanes, out.rows - col) * 4);
+            batch.tensors[i] = tensor_scale(out.spec, amax);
+          }
+          panel.load_columns(unit, (first + i) * kLanes, out.spec.hadamard, batch.values[i]);
+          batch.places[i] = out.place(panel.span, U32{}, columns_from(col, 1), true);
         }
-        F32 values[kBlock];
-        panel.load_columns(unit, static_cast<int>(col - unit_col), out.spec.hadamard, values);
-        out.store(quantize_lanes(out.spec, values, tensor, out.place(panel.span, 0, col, 1, true)),
-                  col * out.row_blocks + panel.padded_row / kBlock, out.row_blocks, out.rows - col);
+        quantize_batch(out.spec, count, batch);
+        for (int i = 0; i < count; ++i) encoded[first + i][index] = batch.encoded[i];
       }
+    }
+    for (int vector = 0; vector < vectors; ++vector) {
+      const int64_t col = unit_col + vector * kLanes;
+      out.store_panels(encoded[vector], task.panel_count, col * out.row_blocks + task.panels[0].padded_row / kBlock,
+                       out.row_blocks, out.rows - col);
     }
   }
 }
@@ -127,8 +209,8 @@ void quantize_tiles(const Encoder& out, const Tiles& tiles, const TensorScale& t
     return errors[0];
   });
   for (int row = 0; row < kBlock; ++row) {
-    const NoisePlace place =
-        transposed ? out.place(span, 0, col + row, kBlock, true) : out.place(span, row, col, kBlock, false);
+    const NoisePlace place = transposed ? out.place(span, U32{}, columns_from(col + row, kBlock), true)
+                                        : out.place(span, splat_bits(row), columns_from(col, kBlock), false);
     encoded[row] = encode_block<SoftwareConvert>(out.spec, tiles[row], largest, scale, tensor, place);
   }
 }
@@ -158,8 +240,10 @@ template <DType kType>
 void encode_tiles(const Task<kType>& task, const Encoder& out, bool transposed) {
   // Without the rotation both layouts hold the same tile, so it is quantized as it lies and its codes are turned.
   const bool turn_values = transposed && out.spec.hadamard;
+  EncodedBlock columns[kBlock][kTaskPanels];
   for (int64_t col = task.first_col; col < task.end_col; col += kUnitCols) {
-    for (const Panel<kType>& panel : task) {
+    for (int index = 0; index < task.panel_count; ++index) {
+      const Panel<kType>& panel = task.panels[index];
       Tiles tiles, turned;
       for (int row = 0; row < kBlock; ++row) panel.load_row(row, col, out.spec.hadamard && !transposed, tiles[row]);
       for (int row = 0; turn_values && row < kBlock; ++row) {
@@ -172,13 +256,17 @@ void encode_tiles(const Task<kType>& task, const Encoder& out, bool transposed) 
       if (transposed && !turn_values) transpose_codes(encoded);
       for (int row = 0; row < kBlock; ++row) {
         if (transposed) {
-          out.store(encoded[row], (col + row) * out.row_blocks + panel.padded_row / kBlock, kBlock * out.row_blocks,
-                    ceil_div(out.rows - col - row, kBlock));
+          columns[row][index] = encoded[row];
         } else if (panel.padded_row + row < out.rows) {
           out.store(encoded[row], (panel.padded_row + row) * out.row_blocks + col / kBlock, 1,
                     out.row_blocks - col / kBlock);
         }
       }
+    }
+    for (int row = 0; transposed && row < smaller(kBlock, out.rows - col); ++row) {
+      out.store_panels(columns[row], task.panel_count,
+                       (col + row) * out.row_blocks + task.panels[0].padded_row / kBlock, kBlock * out.row_blocks,
+                       ceil_div(out.rows - col - row, kBlock));
     }
   }
 }

@@ -1,12 +1,15 @@
 #include <omp.h>
 
+#include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "core/gemm_problem.h"
-#include "cpu/block_dot.h"
 #include "cpu/kernels.h"
+#include "cpu/output.h"
 #include "cpu/parallel.h"
+#include "cpu/unpack.h"
 
 namespace megafp4::MEGAFP4_ISA {
 namespace {
@@ -14,8 +17,6 @@ namespace {
 // A task owns a tile of the output and unpacks its operands a slab at a time, so that they stay in L2.
 constexpr int kTileRows = 512;
 constexpr int kTileCols = 256;
-constexpr int kSlabBlocks = 32;
-constexpr int kStripRows = 8;
 constexpr int kTileVectors = kTileCols / kLanes;
 
 struct Tile {
@@ -23,141 +24,163 @@ struct Tile {
   int64_t row, rows, col, cols;
 };
 
+template <class Product>
 struct Scratch {
-  ColumnBlock columns[kTileVectors][kSlabBlocks];
-  RowBlock strip[kSlabBlocks][kStripRows];
-  F32 totals[kTileRows / kStripRows][kTileVectors][kStripRows];
+  using Strip = typename Product::Columns[Product::kSlabBlocks][Product::kStripVectors];
+  using Totals = F32[Product::kStripRows][Product::kStripVectors];
+
+  Strip columns[kTileVectors / Product::kStripVectors];
+  typename Product::Rows rows[Product::kSlabBlocks];
+  Totals totals[kTileRows / Product::kStripRows][kTileVectors / Product::kStripVectors];
 };
 
-void store(const GemmArgs& args, float* out, F32 values, int64_t count) {
-  if (count >= kLanes) {
-    if (args.accumulate) values += load<F32>(out);
-    memcpy(out, &values, sizeof values);
-    return;
-  }
-  for (int lane = 0; lane < count; ++lane) out[lane] = args.accumulate ? values[lane] + out[lane] : values[lane];
+const float* float_row(const GemmArgs& args, const Tile& tile, int64_t row) {
+  return static_cast<const float*>(args.a_float.data) + (tile.problem.out_row + tile.row + row) * args.a_float.cols;
 }
 
-void unpack_slab(const Packed& b, int group, int64_t col, int cols, int64_t first, int blocks, ColumnBlock* out) {
-  constexpr int kStep = kLanes / 2;  // The blocks in one vector's worth of words.
-  const int64_t stride = b.codes.row_stride;
-  for (int block = 0; block < blocks; block += kStep) {
-    const uint8_t* codes = b.codes.at(group, col) + (first + block) * kBlockBytes;
-    const uint8_t* scales = b.scales.at(group, col) + first + block;
-    const int count = static_cast<int>(smaller(kStep, blocks - block));
-    U32 words[kLanes];
-    uint32_t scale_bytes[kLanes] = {};
-    if (count == kStep && cols == kLanes) {
-      load_transposed(codes, stride, words);
-      for (int lane = 0; lane < kLanes; ++lane) memcpy(scale_bytes + lane, scales + lane * b.scales.row_stride, kStep);
-    } else {
-      uint8_t edge[kLanes][kStep * kBlockBytes] = {};
-      for (int lane = 0; lane < cols; ++lane) {
-        memcpy(edge[lane], codes + lane * stride, count * kBlockBytes);
-        memcpy(scale_bytes + lane, scales + lane * b.scales.row_stride, count);
-      }
-      load_transposed(edge[0], sizeof edge[0], words);
-    }
-    for (int i = 0; i < count; ++i) {
-      unpack_columns(words + 2 * i, e4m3_value((load<U32>(scale_bytes) >> (8 * i)) & 0xffu), out[block + i]);
+// Readies up to kLanes rows of `a`, from the tile's row `band` on.
+void load_band(const GemmArgs& args, const Tile& tile, int64_t band, int64_t first, int blocks,
+               PackedProduct::Rows* out) {
+  unpack_slab<1>(args.a, tile.problem.group, tile.problem.a_row + tile.row + band, tile.rows - band, first, blocks,
+                 out);
+}
+
+void load_band(const GemmArgs& args, const Tile& tile, int64_t band, int64_t first, int blocks,
+               FloatProduct::Rows* out) {
+  for (int row = 0; row < smaller(kLanes, tile.rows - band); ++row) {
+    const float* source = float_row(args, tile, band + row) + first * kBlock;
+    for (int block = 0; block < blocks; ++block) {
+      for (int i = 0; i < kBlock; i += kLanes)
+        memcpy(out[block].values[row] + i, source + block * kBlock + i, sizeof(F32));
     }
   }
 }
 
-template <int kRows>
-__attribute__((noinline)) void multiply_strip(const RowBlock (*strip)[kStripRows], const ColumnBlock* columns,
-                                              int blocks, bool first_slab, F32* totals) {
-  F32 sums[kRows];
+// `upcoming` is a line of memory to fetch for each block meanwhile.
+template <class Product, int kRows>
+__attribute__((noinline)) void multiply_strip(const typename Product::Rows* rows, int first_row,
+                                              const typename Scratch<Product>::Strip& columns, int blocks,
+                                              bool first_slab, typename Scratch<Product>::Totals& totals,
+                                              const void* upcoming) {
+  constexpr int kVectors = Product::kStripVectors;
+  F32 sums[kRows * kVectors];
   MEGAFP4_UNROLL
-  for (int row = 0; row < kRows; ++row) sums[row] = first_slab ? F32{} : totals[row];
+  for (int i = 0; i < kRows * kVectors; ++i) sums[i] = first_slab ? F32{} : totals[i / kVectors][i % kVectors];
   for (int block = 0; block < blocks; ++block) {
-    MEGAFP4_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row] = add_block_dot(strip[block][row], columns[block], sums[row]);
+    if (upcoming) prefetch_ahead(static_cast<const uint8_t*>(upcoming), 1, block * 64);
+    Product::template add_block<kRows>(rows[block], first_row, columns[block], sums);
   }
   MEGAFP4_UNROLL
-  for (int row = 0; row < kRows; ++row) totals[row] = sums[row];
+  for (int i = 0; i < kRows * kVectors; ++i) totals[i / kVectors][i % kVectors] = sums[i];
 }
 
-constexpr decltype(&multiply_strip<1>) kStripKernels[kStripRows] = {
-    multiply_strip<1>, multiply_strip<2>, multiply_strip<3>, multiply_strip<4>,
-    multiply_strip<5>, multiply_strip<6>, multiply_strip<7>, multiply_strip<8>};
+template <class Product, size_t... kIndex>
+constexpr auto strip_kernels(std::index_sequence<kIndex...>) {
+  return std::array{multiply_strip<Product, kIndex + 1>...};
+}
 
-void packed_tile(const GemmArgs& args, const Tile& tile, Scratch& scratch) {
+template <class Product>
+void multiply_tile(const GemmArgs& args, const Tile& tile, Scratch<Product>& scratch) {
+  constexpr int kRows = Product::kStripRows, kVectors = Product::kStripVectors, kSlab = Product::kSlabBlocks;
+  constexpr bool kPacked = std::is_same_v<Product, PackedProduct>;
+  static constexpr auto kKernels = strip_kernels<Product>(std::make_index_sequence<kRows>());
   const GemmProblem& problem = tile.problem;
   const int group = problem.group, vectors = static_cast<int>(ceil_div(tile.cols, kLanes));
-  const float* scale_values = scale_table();
+  const int strips = static_cast<int>(ceil_div(vectors, kVectors));
   F32 b_scales[kTileVectors] = {};
   for (int col = 0; col < tile.cols; ++col) {
     b_scales[col / kLanes][col % kLanes] = *args.b.tensor_scale.at(group, tile.col + col);
   }
   // An empty contraction still makes one pass, which writes its zeros.
-  for (int64_t done = 0; done == 0 || done < problem.blocks; done += kSlabBlocks) {
+  for (int64_t done = 0; done == 0 || done < problem.blocks; done += kSlab) {
     const int64_t first = problem.first_block + done;
-    const int blocks = static_cast<int>(smaller(kSlabBlocks, problem.blocks - done));
-    for (int v = 0; v < vectors; ++v) {
-      const int cols = static_cast<int>(smaller(kLanes, tile.cols - v * kLanes));
-      unpack_slab(args.b, group, tile.col + v * kLanes, cols, first, blocks, scratch.columns[v]);
+    const int blocks = static_cast<int>(smaller(kSlab, problem.blocks - done));
+    const bool last_slab = done + blocks == problem.blocks;
+    for (int v = 0; v < strips * kVectors; ++v) {
+      unpack_slab<kVectors>(args.b, group, tile.col + v * kLanes, tile.cols - v * kLanes, first, blocks,
+                            &scratch.columns[v / kVectors][0][v % kVectors]);
     }
-    for (int64_t strip = 0; strip < tile.rows; strip += kStripRows) {
-      const int rows = static_cast<int>(smaller(kStripRows, tile.rows - strip));
-      const int64_t a_row = problem.a_row + tile.row + strip;
-      auto& totals = scratch.totals[strip / kStripRows];
-      for (int row = 0; row < rows; ++row) {
-        const uint8_t* codes = args.a.codes.at(group, a_row + row) + first * kBlockBytes;
-        const uint8_t* scales = args.a.scales.at(group, a_row + row) + first;
-        for (int block = 0; block < blocks; ++block) {
-          unpack_row(codes + block * kBlockBytes, scale_values[scales[block]], scratch.strip[block][row]);
+    for (int64_t band = 0; band < tile.rows; band += kLanes) {
+      const int rows = static_cast<int>(smaller(kLanes, tile.rows - band));
+      const int64_t out_start = (problem.out_row + tile.row + band) * args.n + tile.col;
+      // With one slab there is nothing to keep, and the same few totals stay in the cache.
+      auto* totals = scratch.totals + (problem.blocks > kSlab ? band / kRows : 0);
+      load_band(args, tile, band, first, blocks, scratch.rows);
+      for (int strip = 0, call = 0; strip < strips; ++strip) {
+        for (int row = 0; row < rows; row += kRows, ++call) {
+          // Each call fetches one row: of the next band of a float `a`, or of the output that is about to be written.
+          const void* upcoming = nullptr;
+          if (!kPacked && call < smaller(kLanes, tile.rows - band - kLanes)) {
+            upcoming = float_row(args, tile, band + kLanes + call) + first * kBlock;
+          } else if (kPacked && last_slab && call < rows) {
+            upcoming =
+                static_cast<uint8_t*>(args.out.data) + (out_start + call * args.n) * element_bytes(args.out.dtype);
+          }
+          kKernels[smaller(kRows, rows - row) - 1](scratch.rows, row, scratch.columns[strip], blocks, done == 0,
+                                                   totals[row / kRows][strip], upcoming);
         }
       }
-      for (int v = 0; v < vectors; ++v) {
-        kStripKernels[rows - 1](scratch.strip, scratch.columns[v], blocks, done == 0, totals[v]);
-      }
-      if (done + blocks < problem.blocks) continue;
-      for (int row = 0; row < rows; ++row) {
-        const float a_scale = *args.a.tensor_scale.at(group, a_row + row);
-        float* out =
-            static_cast<float*>(args.out.data) + (problem.out_row + tile.row + strip + row) * args.n + tile.col;
-        for (int v = 0; v < vectors; ++v) {
-          store(args, out + v * kLanes, totals[v][row] * a_scale * b_scales[v], tile.cols - v * kLanes);
-        }
+      for (int row = 0; last_slab && row < rows; ++row) {
+        const float a_scale = kPacked ? *args.a.tensor_scale.at(group, problem.a_row + tile.row + band + row) : 1.0f;
+        F32 results[kTileVectors];
+        for (int v = 0; v < vectors; ++v)
+          results[v] = totals[row / kRows][v / kVectors][row % kRows][v % kVectors] * a_scale * b_scales[v];
+        store_run(results, tile.cols, args.accumulate, args.out, out_start + row * args.n);
       }
     }
   }
 }
 
-// Decodes `b` in registers, which pays for a few rows of `a`.
-template <int kRows>
-void float_strip(const GemmArgs& args, const Tile& tile, int64_t first_row) {
-  const float* scale_values = scale_table();
+// A lone float row is not worth unpacking `b` for, so this decodes it in registers. A lane takes a word of codes.
+void multiply_row(const GemmArgs& args, const Tile& tile) {
+  constexpr int kStepBlocks = kLanes / 2;
+  const int64_t steps = ceil_div(args.blocks, kStepBlocks), whole_steps = args.blocks / kStepBlocks;
+  std::vector<float> by_nibble(steps * 8 * kLanes);
+  const float* a = float_row(args, tile, 0);
+  for (int64_t i = 0; i < args.blocks * kBlock; ++i) {
+    by_nibble[(i / (8 * kLanes) * 8 + i % 8) * kLanes + i / 8 % kLanes] = a[i];
+  }
   const int group = tile.problem.group;
-  const int64_t width = args.a_float.cols;
-  const float* a = static_cast<const float*>(args.a_float.data) + first_row * width;
-  for (int64_t col = tile.col; col < tile.col + tile.cols; ++col) {
-    const uint8_t *codes = args.b.codes.at(group, col), *scales = args.b.scales.at(group, col);
-    F32 sums[kRows][kBlockVectors] = {};
-    for (int64_t block = 0; block < args.blocks; ++block) {
-      F32 values[kBlockVectors];
-      decode_block(codes + block * kBlockBytes, scale_values[scales[block]], values);
+  F32 results[kTileVectors] = {};
+  for (int64_t col = 0; col < tile.cols; ++col) {
+    const uint8_t *codes = args.b.codes.at(group, tile.col + col), *scales = args.b.scales.at(group, tile.col + col);
+    F32 sums{};
+    const auto add_step = [&](int64_t step, const uint8_t* step_codes, const uint8_t* step_scales) {
+      F32 values[8], parts[2] = {};
+      const float unit = decode_nibbles(load<U32>(step_codes), values);
       MEGAFP4_UNROLL
-      for (int i = 0; i < kRows * kBlockVectors; ++i) {
-        const int row = i / kBlockVectors, part = i % kBlockVectors;
-        sums[row][part] += values[part] * load<F32>(a + row * width + block * kBlock + part * kLanes);
+      for (int i = 0; i < 8; ++i) {
+        parts[i % 2] = multiply_add(values[i], load<F32>(&by_nibble[(step * 8 + i) * kLanes]), parts[i % 2]);
       }
+      sums = multiply_add(parts[0] + parts[1], e4m3_value(load_bytes_twice(step_scales)) * unit, sums);
+    };
+    for (int64_t step = 0; step < whole_steps; ++step) {
+      add_step(step, codes + step * sizeof(U32), scales + step * kStepBlocks);
     }
-    for (int row = 0; row < kRows; ++row) {
-      float sum = 0;
-      for (int i = 0; i < kBlock; ++i) sum += sums[row][i / kLanes][i % kLanes];
-      float* out = static_cast<float*>(args.out.data) + (first_row + row) * args.n + col;
-      store(args, out, splat(sum * *args.b.tensor_scale.at(group, col)), 1);
+    if (const int64_t left = args.blocks % kStepBlocks) {
+      uint8_t last_codes[sizeof(U32)] = {}, last_scales[kStepBlocks] = {};
+      memcpy(last_codes, codes + whole_steps * sizeof(U32), left * kBlockBytes);
+      memcpy(last_scales, scales + whole_steps * kStepBlocks, left);
+      add_step(whole_steps, last_codes, last_scales);
     }
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    results[col / kLanes][col % kLanes] = sum * *args.b.tensor_scale.at(group, tile.col + col);
   }
+  store_run(results, tile.cols, args.accumulate, args.out, (tile.problem.out_row + tile.row) * args.n + tile.col);
 }
 
-void float_tile(const GemmArgs& args, const Tile& tile) {
-  int64_t row = tile.problem.out_row + tile.row;
-  const int64_t end = row + tile.rows;
-  for (; row + 4 <= end; row += 4) float_strip<4>(args, tile, row);
-  for (; row < end; ++row) float_strip<1>(args, tile, row);
+template <class Product>
+void multiply_tiles(const GemmArgs& args, const std::vector<Tile>& tiles, int threads) {
+  // Kept between calls, since faulting in fresh pages would cost more than a small GEMM.
+  thread_local std::vector<std::unique_ptr<Scratch<Product>>> kept;
+  while (static_cast<int>(kept.size()) < threads) kept.emplace_back(new Scratch<Product>);
+  const auto& scratch = kept;
+  parallel_for(tiles.size(), threads, [&](int64_t index) {
+    const Tile& tile = tiles[index];
+    if (args.a_float.data && tile.rows == 1) return multiply_row(args, tile);
+    multiply_tile(args, tile, *scratch[omp_get_thread_num()]);
+  });
 }
 
 }  // namespace
@@ -172,15 +195,8 @@ void gemm(const GemmArgs& args, int threads) {
       }
     }
   }
-  if (args.a_float.data) {
-    return parallel_for(tiles.size(), threads, [&](int64_t index) { float_tile(args, tiles[index]); });
-  }
-  // Kept between calls, since faulting in fresh pages would cost more than a small GEMM.
-  thread_local std::vector<std::unique_ptr<Scratch>> kept;
-  while (static_cast<int>(kept.size()) < threads) kept.emplace_back(new Scratch);
-  const auto& scratch = kept;
-  parallel_for(tiles.size(), threads,
-               [&](int64_t index) { packed_tile(args, tiles[index], *scratch[omp_get_thread_num()]); });
+  args.a_float.data ? multiply_tiles<FloatProduct>(args, tiles, threads)
+                    : multiply_tiles<PackedProduct>(args, tiles, threads);
 }
 
 }  // namespace megafp4::MEGAFP4_ISA

@@ -13,8 +13,8 @@ struct Kernels {
   void (*amax)(const QuantizeArgs&, int threads);
   void (*encode)(const QuantizeArgs&, int threads);
   void (*statistics)(const StatisticsArgs&, int threads);
-  void (*dequantize)(const DequantizeArgs&, int threads);  // To float32.
-  void (*gemm)(const GemmArgs&, int threads);              // To float32, and from float32 where `a` is not packed.
+  void (*dequantize)(const DequantizeArgs&, int threads);
+  void (*gemm)(const GemmArgs&, int threads);  // An `a` that is not packed must be float32.
 };
 
 // The instruction sets that this processor can run, the fastest first.
@@ -36,3 +36,4 @@ void pad_rows(const PadArgs& args, int threads);
 
 MEGAFP4_DECLARE_KERNELS(portable)
 MEGAFP4_DECLARE_KERNELS(avx2)
+MEGAFP4_DECLARE_KERNELS(avx512)

@@ -17,6 +17,32 @@ constexpr int kUnitCols = kBlock * kLanes;
 constexpr int kTaskPanels = 8;
 constexpr int64_t kTaskCols = 4096;
 
+// Consecutive blocks of the input: part of one row, or several whole rows. Zeros follow its `real` elements.
+template <DType kType>
+struct Run {
+  const uint8_t* source;
+  int64_t real;
+  int64_t blocks;
+  int row;  // Where it starts in its panel.
+
+  // Lane l takes block first + l.
+  MEGAFP4_INLINE void load(int64_t first, bool hadamard, F32 (&values)[kBlock]) const {
+    constexpr int kBytes = element_bytes(kType), kUnitBytes = kUnitCols * kBytes;
+    const int64_t left = real - first * kBlock;
+    uint8_t edge[kUnitBytes];
+    const uint8_t* unit = edge;
+    if (left >= kUnitCols) {
+      unit = source + first * kBlock * kBytes;
+      prefetch_ahead(unit, kUnitBytes);
+    } else {
+      memset(edge, 0, sizeof edge);
+      if (left > 0) memcpy(edge, source + first * kBlock * kBytes, left * kBytes);
+    }
+    load_blocks<kType>(unit, values);
+    if (hadamard) rotate(values, kType);
+  }
+};
+
 template <DType kType>
 struct Panel {
   static constexpr int kBytes = element_bytes(kType);
@@ -36,27 +62,30 @@ struct Panel {
     return static_cast<const uint8_t*>(x->data) + ((span.source_row + row) * x->cols + col) * kBytes;
   }
 
-  MEGAFP4_INLINE void copy_row(int row, int64_t col, uint8_t* out) const {
-    if (row < span.rows_left && col + kUnitCols <= x->cols) {
-      MEGAFP4_UNROLL
-      for (int i = 0; i < kUnitCols * kBytes; i += sizeof(U32)) memcpy(out + i, at(row, col) + i, sizeof(U32));
-      return;
+  void copy_unit(int64_t col, Unit& unit) const {
+    const int64_t bytes = smaller(kUnitCols, x->cols - col) * kBytes;
+    for (int row = 0; row < kBlock; ++row) {
+      uint8_t* out = unit.rows[row];
+      if (row < span.rows_left && bytes == sizeof unit.rows[row]) {
+        MEGAFP4_UNROLL
+        for (int i = 0; i < kUnitCols * kBytes; i += sizeof(U32)) memcpy(out + i, at(row, col) + i, sizeof(U32));
+        continue;
+      }
+      // Columns are read a whole block at a time.
+      memset(out, 0, ceil_div(bytes, kBlock * kBytes) * kBlock * kBytes);
+      if (row < span.rows_left) memcpy(out, at(row, col), bytes);
     }
-    memset(out, 0, kUnitCols * kBytes);
-    if (row < span.rows_left) memcpy(out, at(row, col), (x->cols - col) * kBytes);
   }
 
-  void copy_unit(int64_t col, Unit& unit) const {
-    for (int row = 0; row < kBlock; ++row) copy_row(row, col, unit.rows[row]);
+  Run<kType> row_run(int row, int64_t first_col, int64_t end_col) const {
+    const bool real = row < span.rows_left;
+    return {real ? at(row, first_col) : nullptr, real ? end_col - first_col : 0, ceil_div(end_col - first_col, kBlock),
+            row};
   }
 
   // Lane l takes the block of `row` that starts at col + 16 l.
   MEGAFP4_INLINE void load_row(int row, int64_t col, bool hadamard, F32 (&values)[kBlock]) const {
-    uint8_t edge[kUnitCols * kBytes];
-    const bool whole = row < span.rows_left && col + kUnitCols <= x->cols;
-    if (!whole) copy_row(row, col, edge);
-    load_blocks<kType>(whole ? at(row, col) : edge, values);
-    if (hadamard) rotate(values, kType);
+    row_run(row, col, x->cols).load(0, hadamard, values);
   }
 
   // Lane l takes column col + l of the unit.
@@ -76,6 +105,26 @@ struct Task {
 
   const Panel<kType>* begin() const { return panels; }
   const Panel<kType>* end() const { return panels + panel_count; }
+
+  // One row of the unit that a walk down the panels, and then across, comes to next.
+  MEGAFP4_INLINE void prefetch_next_unit(int panel, int row, int64_t col) const {
+    constexpr int kUnitBytes = kUnitCols * element_bytes(kType);
+    const bool last = panel + 1 == panel_count;
+    const Panel<kType>& next = panels[last ? 0 : panel + 1];
+    if (row < next.span.rows_left) prefetch_ahead(next.at(row, col), kUnitBytes, last ? kUnitBytes : 0);
+  }
+
+  // Covers the first `rows` rows of a panel. Rows that share a tensor scale join, so that narrow ones fill the lanes.
+  template <class Work>
+  MEGAFP4_INLINE void for_each_run(const Panel<kType>& panel, int rows, const Spec& spec, const Work& work) const {
+    const int64_t cols = panel.x->cols;
+    const bool joined = end_col - first_col == cols && cols % kBlock == 0 && spec.scaling != Scaling::kRow;
+    for (int row = 0; row < rows; row += joined ? rows : 1) {
+      Run<kType> run = panel.row_run(row, first_col, end_col);
+      if (joined) run = {run.source, run.real * panel.real_rows(), run.blocks * rows, 0};
+      work(run);
+    }
+  }
 };
 
 template <DType kType, class Work>

@@ -60,11 +60,13 @@ __global__ void __launch_bounds__(kTileThreads) amax_tiles(const __grid_constant
 }  // namespace
 
 void amax(const QuantizeArgs& args, const Target& target) {
-  for (const bool transposed : {false, true}) {
-    float* values = (transposed ? args.transposed : args.rowwise).amax;
-    const int64_t count = scale_count(args, transposed);
+  const auto clear = [&](float* values, int64_t count) {
     if (count) check(cudaMemsetAsync(values, 0, count * sizeof(float), stream_of(target)), "clearing the amax");
-  }
+  };
+  const int64_t rowwise = scale_count(args, false), transposed = scale_count(args, true);
+  const bool adjacent = rowwise && args.transposed.amax == args.rowwise.amax + rowwise;
+  clear(args.rowwise.amax, adjacent ? rowwise + transposed : rowwise);
+  if (!adjacent) clear(args.transposed.amax, transposed);
   launch("amax", amax_tiles, tile_count(args), kTileThreads, target, args);
 }
 

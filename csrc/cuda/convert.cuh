@@ -39,13 +39,7 @@ struct DeviceConvert : SoftwareConvert {
     pair[1] = high_bfloat16(rounded);
   }
 
-  // A multiply and one exact correction give the IEEE quotient, but for a tie among subnormals, which squaring
-  // loses. An infinite value would turn into NaN, and the minimum turns it back.
-  static MEGAFP4_INLINE F32 divide_before_squaring(F32 value, float range) {
-    const float reciprocal = range == 1536.0f ? 1.0f / 1536.0f : 1.0f / 2688.0f;
-    const float estimate = value * reciprocal;
-    return minimum(__fmaf_rn(__fmaf_rn(-estimate, range, value), reciprocal, estimate), from_bits(0x7f800000u));
-  }
+  static MEGAFP4_INLINE F32 divide_before_squaring(F32 value, float range) { return times_reciprocal(value, range); }
 };
 
 MEGAFP4_INLINE float decode_scale(uint32_t byte) { return ptx::has_e4m3() ? ptx::from_e4m3(byte) : e4m3_value(byte); }

@@ -11,7 +11,7 @@ import torch
 
 from megafp4.backends.base import SUMS, Backend, Operand
 
-__all__ = ["SUMS", "Backend", "Operand", "backend_name", "describe", "get_backend", "use_backend"]
+__all__ = ["SUMS", "Backend", "Operand", "backend_name", "cpu_instruction_sets", "describe", "get_backend", "use_backend"]
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
 
@@ -47,7 +47,11 @@ def backend_name(device: torch.device | str) -> str:
 
 
 def get_backend(device: torch.device, name: str = "") -> Backend:
-    name = name or backend_name(device)
+    return _checked_backend(device, name or backend_name(device))
+
+
+@functools.cache
+def _checked_backend(device: torch.device, name: str) -> Backend:
     if name == device.type and name not in _MODULES:
         raise ValueError(f"no native backend runs on {name!r} tensors; use_backend('reference') runs on any device")
     backend = _load(name)
@@ -60,3 +64,8 @@ def describe(device: torch.device | str) -> str:
     """The backend for `device` and the code path that it takes, for a log."""
     device = torch.device(device)
     return get_backend(device).describe(device)
+
+
+def cpu_instruction_sets() -> list[str]:
+    """The suffixes that "cpu:" takes on this processor, fastest first."""
+    return importlib.import_module(f"{__name__}._cpu").instruction_sets()

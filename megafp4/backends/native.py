@@ -1,7 +1,8 @@
-"""What the native backends share: turning tensors into the structs of csrc/core/args.h."""
+"""What the native backends share: turning tensors into the structs of csrc/core/args.h, as nested tuples."""
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from types import ModuleType
 from typing import Any
@@ -9,103 +10,99 @@ from typing import Any
 import torch
 
 from megafp4.backends.base import Backend, Operand
-from megafp4.format import FLOAT_DTYPES, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import FLOAT_DTYPES, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.spec import CHOICES
 
+Record = tuple[Any, ...]
+
 _UINT64 = 2**64 - 1
+_DTYPES = {dtype: index for index, dtype in enumerate(FLOAT_DTYPES)}
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+@functools.cache
+def _spec(code: int) -> Record:
+    spec = QuantSpec.from_code(code)
+    rule, error, fast_math, tiled, rounding, hadamard, scaling, _ = (
+        choices.index(getattr(spec, name)) for name, choices in CHOICES.items()
+    )
+    return rule, error, bool(fast_math), bool(tiled), rounding, bool(hadamard), scaling, spec.ceiling
+
+
+_NO_OPERAND = (False, _spec(0), 0, 0, 0, 0, 0, 0)
+_NO_MATRIX = (0, 0, 0, 0)
+_NO_PACKED = ((0, 0, 0),) * 3
+
+
+def _matrix(tensor: torch.Tensor) -> Record:
+    assert tensor.is_contiguous()
+    shape = tensor.shape
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
+
+
+def _groups(groups: RowGroups) -> Record:
+    offsets, rows, padded_rows = groups
+    return (0, 1, rows, padded_rows) if offsets is None else (offsets.data_ptr(), groups.size, rows, padded_rows)
+
+
+def _operand(operand: Operand | None) -> Record:
+    if operand is None:
+        return _NO_OPERAND
+    spec, amax, out, key = operand
+    if out is None:
+        return True, _spec(spec.code), amax.data_ptr(), 0, 0, 0, 0, 0
+    codes, scales, tensor_scale, swizzled = out
+    outputs = (
+        codes.data_ptr(),
+        scales.data_ptr(),
+        tensor_scale.data_ptr(),
+        0 if swizzled is None else swizzled.data_ptr(),
+    )
+    return True, _spec(spec.code), amax.data_ptr(), *outputs, key & _UINT64
+
+
+def strided_bytes(tensor: torch.Tensor) -> Record:
+    strides = tensor.stride()
+    return tensor.data_ptr(), strides[0] if len(strides) == 3 else 0, strides[-2]
+
+
+def _packed(packed: Packed) -> Record:
+    codes, scales, scale, _ = packed
+    (groups, rows), (group_stride, row_stride) = scale.shape, scale.stride()
+    floats = scale.data_ptr(), group_stride * (groups > 1), row_stride * (rows > 1)
+    return strided_bytes(codes), strided_bytes(scales), floats
+
+
+def _quantize_args(
+    x: torch.Tensor,
+    groups: RowGroups,
+    rowwise: Operand | None,
+    transposed: Operand | None,
+    draw: torch.Tensor | None = None,
+    placement: Placement = UNSHARDED,
+) -> Record:
+    counter = 0 if draw is None else draw.data_ptr()
+    return _matrix(x), _groups(groups), _operand(rowwise), _operand(transposed), counter, placement
+
+
+def gemm_args(
+    a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, out: torch.Tensor, accumulate: bool
+) -> Record:
+    left = (_packed(a), _NO_MATRIX) if isinstance(a, Packed) else (_NO_PACKED, _matrix(a))
+    shape = out.shape
+    sizes = shape[-2], shape[-1], b.scales.shape[-1]
+    return *left, _packed(b), _groups(groups), over_contraction, *sizes, _matrix(out), accumulate
 
 
 class NativeBackend(Backend):
     def __init__(self, extension: ModuleType) -> None:
         self._extension = extension
-        self._specs: dict[int, Any] = {}
-        self._no_operand = extension.Operand(False, self._spec(QuantSpec()), 0, 0, 0, 0, 0, 0)
-        self._no_matrix = extension.Matrix(0, 0, 0, 0)
-        self._no_packed = extension.Packed(*[extension.Bytes(0, 0, 0)] * 2, extension.Floats(0, 0, 0))
-        self._unsharded = self._placement(Placement())
 
     @abstractmethod
-    def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
+    def _launch(self, kernel: str, args: Record, device: torch.device) -> None:
         """Run one kernel of the extension."""
 
-    def _spec(self, spec: QuantSpec) -> Any:
-        if spec.code not in self._specs:
-            rule, error, fast_math, tiled, rounding, hadamard, scaling, _ = (
-                choices.index(getattr(spec, name)) for name, choices in CHOICES.items()
-            )
-            self._specs[spec.code] = self._extension.Spec(
-                rule, error, bool(fast_math), bool(tiled), rounding, bool(hadamard), scaling, spec.ceiling
-            )
-        return self._specs[spec.code]
-
-    def _matrix(self, tensor: torch.Tensor) -> Any:
-        assert tensor.is_contiguous()
-        rows, cols = tensor.shape[:-1].numel(), tensor.shape[-1]
-        return self._extension.Matrix(tensor.data_ptr(), FLOAT_DTYPES.index(tensor.dtype), rows, cols)
-
-    def _groups(self, groups: RowGroups) -> Any:
-        return self._extension.Groups(_address(groups.offsets), groups.size, groups.rows, groups.padded_rows)
-
-    def _placement(self, placement: Placement) -> Any:
-        axis = self._extension.Axis
-        return self._extension.Placement(axis(*placement.rows), axis(*placement.cols), placement.first_group)
-
-    def _operand(self, operand: Operand | None) -> Any:
-        if operand is None:
-            return self._no_operand
-        outputs = map(_address, operand.out or (None,) * 4)
-        return self._extension.Operand(
-            True, self._spec(operand.spec), operand.amax.data_ptr(), *outputs, operand.key & _UINT64
-        )
-
-    def _bytes(self, tensor: torch.Tensor) -> Any:
-        return self._extension.Bytes(tensor.data_ptr(), tensor.stride(0) * (tensor.dim() == 3), tensor.stride(-2))
-
-    def _packed(self, packed: Packed) -> Any:
-        scale = packed.tensor_scale
-        strides = (stride * (size > 1) for size, stride in zip(scale.shape, scale.stride(), strict=True))
-        floats = self._extension.Floats(scale.data_ptr(), *strides)
-        return self._extension.Packed(self._bytes(packed.codes), self._bytes(packed.scales), floats)
-
-    def _quantize_args(
-        self,
-        x: torch.Tensor,
-        groups: RowGroups,
-        rowwise: Operand | None,
-        transposed: Operand | None,
-        draw: torch.Tensor | None = None,
-        placement: Placement | None = None,
-    ) -> Any:
-        return self._extension.QuantizeArgs(
-            self._matrix(x),
-            self._groups(groups),
-            self._operand(rowwise),
-            self._operand(transposed),
-            _address(draw),
-            self._unsharded if placement is None else self._placement(placement),
-        )
-
-    def _gemm_args(
-        self,
-        a: Packed | torch.Tensor,
-        b: Packed,
-        groups: RowGroups,
-        over_contraction: bool,
-        out: torch.Tensor,
-        accumulate: bool,
-    ) -> Any:
-        left = (self._packed(a), self._no_matrix) if isinstance(a, Packed) else (self._no_packed, self._matrix(a))
-        sizes = (*out.shape[-2:], b.scales.shape[-1])
-        return self._extension.GemmArgs(
-            *left, self._packed(b), self._groups(groups), over_contraction, *sizes, self._matrix(out), accumulate
-        )
-
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
-        self._launch("amax", self._quantize_args(x, groups, rowwise, transposed), x.device)
+        self._launch("amax", _quantize_args(x, groups, rowwise, transposed), x.device)
 
     def encode(
         self,
@@ -116,20 +113,19 @@ class NativeBackend(Backend):
         draw: torch.Tensor | None,
         placement: Placement,
     ) -> None:
-        self._launch("encode", self._quantize_args(x, groups, rowwise, transposed, draw, placement), x.device)
+        self._launch("encode", _quantize_args(x, groups, rowwise, transposed, draw, placement), x.device)
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
     ) -> None:
         # The kernel reads no amax, so the tensor scale fills its place.
         wanted = Operand(spec, operand.tensor_scale, operand)
-        source = self._quantize_args(x, groups, None if transposed else wanted, wanted if transposed else None)
-        self._launch("statistics", self._extension.StatisticsArgs(source, sums.data_ptr()), x.device)
+        source = _quantize_args(x, groups, None if transposed else wanted, wanted if transposed else None)
+        self._launch("statistics", (source, sums.data_ptr()), x.device)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
-        self._launch("dequantize", self._extension.DequantizeArgs(self._packed(source), self._matrix(out)), out.device)
+        self._launch("dequantize", (_packed(source), _matrix(out)), out.device)
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
         row_bytes = source.shape[1] * source.element_size()
-        args = self._extension.PadArgs(source.data_ptr(), out.data_ptr(), row_bytes, self._groups(groups), to_padded)
-        self._launch("pad_rows", args, out.device)
+        self._launch("pad_rows", (source.data_ptr(), out.data_ptr(), row_bytes, _groups(groups), to_padded), out.device)

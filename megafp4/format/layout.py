@@ -100,22 +100,32 @@ class Packed(NamedTuple):
 
     def tensors(self) -> list[torch.Tensor]:
         """`Packed(*packed.tensors())` is `packed` again."""
-        return [tensor for tensor in self if tensor is not None]
+        return list(self[:3] if self.swizzled is None else self)  # type: ignore[arg-type]
 
     def stacked(self, count: int, rows: int, transposed: bool) -> Packed:
         """View `count` groups that had `rows` rows each as [count, ...], one matrix for each group."""
         codes, scales, tensor_scale, swizzled = self
         if transposed:
             blocks = block_count(rows)
-            codes = codes.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., : blocks * BLOCK // 2]
-            scales = scales.unflatten(1, (count, -1 if blocks else 0)).transpose(0, 1)[..., :blocks]
-            return Packed(codes, scales, tensor_scale, swizzled)
-        padded = (count, codes.shape[0] // count)
+            return Packed(
+                _stack(codes, (count, codes.shape[0], blocks * BLOCK // 2), codes.shape[1] // count),
+                _stack(scales, (count, codes.shape[0], blocks), scales.shape[1] // count),
+                tensor_scale,
+                swizzled,
+            )
+        padded = codes.shape[0] // count
         if tensor_scale.shape[1] != 1:
-            tensor_scale = tensor_scale.view(padded)[:, :rows]
+            tensor_scale = tensor_scale.view(count, padded)[:, :rows]
         return Packed(
-            codes.unflatten(0, padded)[:, :rows], scales.unflatten(0, padded)[:, :rows], tensor_scale, swizzled
+            _stack(codes, (count, rows, codes.shape[1]), padded * codes.stride(0)),
+            _stack(scales, (count, rows, scales.shape[1]), padded * scales.stride(0)),
+            tensor_scale,
+            swizzled,
         )
+
+
+def _stack(matrix: torch.Tensor, shape: tuple[int, int, int], step: int) -> torch.Tensor:
+    return matrix.as_strided(shape, (step, matrix.stride(0), 1))
 
 
 class Axis(NamedTuple):
@@ -136,3 +146,6 @@ class Placement(NamedTuple):
     rows: Axis = Axis()
     cols: Axis = Axis()
     first_group: int = 0
+
+
+UNSHARDED = Placement()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -15,11 +14,14 @@ from megafp4.nn.history import ForwardPass
 from megafp4.nn.noise import Draw, PassCounter, draws_at
 from megafp4.nn.operands import InputScale, Quantizer, Source
 from megafp4.nn.plan import Plan
-from megafp4.nn.products import Operand, Products
+from megafp4.nn.products import ForwardOperand, Operand, Products
 from megafp4.ops.checks import as_matrix
+from megafp4.ops.library import share_amax
 from megafp4.ops.passes import Layouts
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
+
+_NO_DRAW = Draw()
 
 
 @dataclass
@@ -27,13 +29,12 @@ class QuantizedWeight:
     """What is known of the weight. Under `mf.step`, a step's calls share one."""
 
     amaxes: Layouts[torch.Tensor] | None = None
-    draw: Draw = Draw()  # noqa: RUF009
+    draw: Draw = _NO_DRAW
     rowwise: Packed | None = None
     transposed: Packed | None = None
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One call of a layer. `local_tokens` groups this rank's input, and `products.tokens` all that the GEMMs see."""
 
     quantizer: Quantizer
@@ -61,13 +62,13 @@ def _sum_over_ranks(partial: torch.Tensor, plan: Plan, split: str) -> Pending[to
 def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
     """The draws of the weight and of the input."""
     recipe = call.quantizer.recipe
-    random = [bool(spec and spec.random) for spec in (recipe.input, recipe.weight, recipe.input_t, recipe.weight_t)]
-    if not any(random):
-        return Draw(), Draw()
+    random = recipe.random_operands
+    if random.isdisjoint(("input", "weight", "input_t", "weight_t")):
+        return _NO_DRAW, _NO_DRAW
     this = call.forward_pass
     if this.position is not None:
         return draws_at(this.position, device)
-    if not any(random[:2]):
+    if random.isdisjoint(("input", "weight")):
         draw = call.passes.upcoming_backward(device)
         return draw, draw
     this.draw = this.draw or call.passes.forward(device)
@@ -76,7 +77,7 @@ def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
 
 def _backward_draw(call: Call, sources: list[Source]) -> Draw:
     if not any(spec and spec.random for source in sources for spec in source.specs):
-        return Draw()
+        return _NO_DRAW
     device, position = sources[0].matrix.device, call.forward_pass.position
     return call.passes.backward(device) if position is None else draws_at(position, device)[1]
 
@@ -84,6 +85,8 @@ def _backward_draw(call: Call, sources: list[Source]) -> Draw:
 def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor, decoded: Source | None) -> Operand:
     if known.transposed is not None:
         return known.transposed
+    if decoded is None and known.rowwise is not None and call.quantizer.recipe.follows_forward("weight"):
+        return ForwardOperand(known.rowwise)
     assert known.amaxes is not None
     specs = (None, call.quantizer.recipe.weight_t)
     source = decoded or Source("weight", as_matrix(weight), call.products.weights, specs, known.amaxes)
@@ -138,8 +141,10 @@ class LinearFunction(torch.autograd.Function):
         input_t = recipe.input_t if needs_dw and not recipe.follows_forward("input") else None
         weight_t = None if recipe.follows_forward("weight") else recipe.weight_t
         frozen_amax = call.input_scale.given_amax(recipe.input)
-        inputs = Source("input", x, call.local_tokens, (recipe.input, input_t), frozen_amax=frozen_amax)
+        inputs = Source("input", x, call.local_tokens, (recipe.input, input_t))
+        inputs.frozen_amax, inputs.keeps_amaxes = frozen_amax, call.input_scale.recording
         weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t))
+        weights.keeps_amaxes = needs_dx and call.step_weight is None and share_amax(*weights.specs)
         known = call.step_weight or QuantizedWeight()
 
         quantizer.check_tokens("input", inputs.groups.rows, (recipe.input, recipe.input_t if needs_dw else None))
@@ -161,7 +166,7 @@ class LinearFunction(torch.autograd.Function):
 
         ctx.call, ctx.input_dtype, ctx.gradient_specs = call, x.dtype, gradient_specs
         keeps_rowwise = call.step_weight is not None or recipe.follows_forward("weight")
-        ctx.known = known if keeps_rowwise else dataclasses.replace(known, rowwise=None)
+        ctx.known = known if keeps_rowwise else QuantizedWeight(known.amaxes, known.draw)
         # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
         ctx.weight_owner = weight if call.fuse_main_grad or call.recorder else None
         operand = x_operands[0 if recipe.follows_forward("input") else 1]
@@ -183,9 +188,11 @@ class LinearFunction(torch.autograd.Function):
         recipe, known, width = quantizer.recipe, ctx.known, weight.shape[-1]
         x: Any = Packed(*saved) if len(saved) > 1 else saved[0] if saved else None
         decoded_x = decoded_weight = None
-        if needs_dw and recipe.follows_forward("input"):
+        if needs_dw and recipe.follows_forward("input") and recipe.input_t is None:
+            x = ForwardOperand(x)
+        elif needs_dw and recipe.follows_forward("input"):
             decoded_x = quantizer.decoded("input", x, call.local_tokens, width)
-        if needs_dx and recipe.follows_forward("weight") and known.transposed is None:
+        if needs_dx and recipe.follows_forward("weight") and recipe.weight_t and known.transposed is None:
             decoded_weight = quantizer.decoded("weight", known.rowwise, call.products.weights, width)
 
         sources = [source for source in (gradients, decoded_x, decoded_weight) if source is not None]
@@ -193,7 +200,7 @@ class LinearFunction(torch.autograd.Function):
         draw = _backward_draw(call, sources)
         operands = quantizer.encode(gradients, draw)
         if decoded_x is not None:
-            x = quantizer.encode(decoded_x, draw)[1] or decoded_x.matrix.to(call.products.dtype)
+            x = quantizer.encode(decoded_x, draw)[1]
         # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
         if needs_dx:
             dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)

@@ -42,7 +42,7 @@ def draws_at(position: clock.Position, device: torch.device) -> tuple[Draw, Draw
         if capturing(device):
             of_step, of_microbatch = on_device.clone()
             return Draw(device=of_step), Draw(device=of_microbatch)
-    step, microbatch = position.draws()
+    step, microbatch = position.draws
     return Draw(step), Draw(microbatch)
 
 

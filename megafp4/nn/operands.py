@@ -10,6 +10,7 @@ import torch
 from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
 from megafp4.nn.noise import Draw, operand_key
 from megafp4.nn.plan import Plan, Role
+from megafp4.nn.products import ForwardOperand, Operand
 from megafp4.ops import passes
 from megafp4.ops.passes import Layouts
 from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
@@ -29,6 +30,7 @@ class Source:
     specs: Layouts[QuantSpec]
     amaxes: Layouts[torch.Tensor] = (None, None)
     frozen_amax: float | None = None  # stands for the row-wise layout's
+    keeps_amaxes: bool = False  # something reads them after the encoding
 
 
 @dataclass
@@ -56,27 +58,31 @@ class Quantizer:
     plan: Plan
     backend: str
 
-    def _shares_amax(self, role: Role, spec: QuantSpec, transposed: bool) -> bool:
+    def _sharing_layouts(self, role: Role, specs: Layouts[QuantSpec]) -> list[int]:
+        """The layouts whose amax is the largest over all ranks."""
         axis = self.plan.sharded_axis(role)
         # A gathered operand has one tensor scale for all ranks' tokens, so its reduction is never optional.
         if axis is None or not (self.recipe.invariant or self.plan.gathers(role)):
-            return False
+            return []
         # A row's amax is shared only where the row itself is cut.
-        return spec.tensor_scale == "tensor" or axis != transposed
+        return [
+            layout for layout, spec in enumerate(specs) if spec and (spec.tensor_scale == "tensor" or axis != layout)
+        ]
 
     def measure(self, sources: Sequence[Source]) -> None:
-        """Fill in the sources' amaxes, with at most one collective."""
+        """Fill in the amaxes that are shared or kept, with at most one collective. `encode` measures the others."""
         shared = []
         for source in sources:
             specs = source.specs if source.frozen_amax is None else (None, source.specs[1])
-            source.amaxes = passes.measure(source.matrix, source.groups, specs, self.backend)
-            for transposed, (spec, amax) in enumerate(zip(specs, source.amaxes, strict=True)):
-                if spec is not None and amax is not None and self._shares_amax(source.role, spec, bool(transposed)):
-                    shared.append(amax)
+            sharing = self._sharing_layouts(source.role, specs)
+            if sharing or source.keeps_amaxes:
+                source.amaxes = passes.measure(source.matrix, source.groups, specs, self.backend)
+                shared += [amax for layout in sharing if (amax := source.amaxes[layout]) is not None]
             if source.frozen_amax is not None:
                 frozen = source.matrix.new_full((source.groups.size, 1), source.frozen_amax, dtype=torch.float32)
                 source.amaxes = (frozen, source.amaxes[1])
-        reduce_amaxes(shared, self.plan.group)
+        if shared:
+            reduce_amaxes(shared, self.plan.group)
 
     def check_tokens(self, role: Role, tokens: int, specs: Layouts[QuantSpec]) -> None:
         rowwise, transposed = specs
@@ -88,16 +94,20 @@ class Quantizer:
 
     def encode(self, source: Source, draw: Draw) -> Layouts[Packed]:
         role, matrix, groups = source.role, source.matrix, source.groups
-        whole = getattr(self.recipe, role)
-        # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
-        twin = whole is not None and whole.tiled and whole == getattr(self.recipe, f"{role}_t")
-        keys = operand_key(self.name, role, draw), operand_key(self.name, role if twin else f"{role}_t", draw)
+        rowwise, transposed = source.specs
+        keys = [0, 0]
+        if rowwise is not None and rowwise.random:
+            keys[0] = operand_key(self.name, role, draw)
+        if transposed is not None and transposed.random:
+            # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
+            twin = transposed.tiled and transposed == getattr(self.recipe, role)
+            keys[1] = operand_key(self.name, role if twin else f"{role}_t", draw)
         placement = self.plan.placement(role, groups.rows // groups.size, matrix.shape[1])
         return passes.encode(matrix, groups, source.specs, source.amaxes, keys, draw.device, placement, self.backend)
 
     def decoded(self, role: Role, rowwise: Packed, groups: RowGroups, cols: int) -> Source:
         """A forward operand's values, to make the backward pass's operand from."""
-        matrix = passes.decode(rowwise, groups, cols, False, self.backend)
+        matrix = passes.decode(rowwise, groups, cols, self.backend)
         return Source(role, matrix, groups, (None, getattr(self.recipe, f"{role}_t")))
 
     def record(self, recorder: Recorder | None, source: Source, operands: Layouts[Packed]) -> None:
@@ -114,11 +124,16 @@ class Quantizer:
             sums = passes.compare(source.matrix, source.groups, spec, operand, transposed, self.backend)
             recorder.add(tensor, sums, None if source.groups.offsets is None else self.plan.first_expert)
 
-    def gather(self, role: Role, operand: Packed | torch.Tensor, transposed: bool) -> Pending[Packed | torch.Tensor]:
+    def gather(self, role: Role, operand: Operand, transposed: bool) -> Pending[Operand]:
         """All ranks' tokens of an operand. One in high precision is never transposed."""
         if not self.plan.gathers(role):
             return Pending(lambda: operand)
         if isinstance(operand, torch.Tensor):
             return Pending(all_gather_rows(operand, self.plan.group).wait)
+        if isinstance(operand, ForwardOperand):
+            pending = gather_packed(
+                operand.rowwise, self.plan.group, False, getattr(self.recipe, role).tensor_scale == "row"
+            )
+            return Pending(lambda: ForwardOperand(pending.wait()))
         per_row = getattr(self.recipe, f"{role}_t" if transposed else role).tensor_scale == "row"
         return Pending(gather_packed(operand, self.plan.group, transposed, per_row).wait)

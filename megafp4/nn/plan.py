@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megafp4.format import BLOCK, Axis, Placement
+from megafp4.format import BLOCK, UNSHARDED, Axis, Placement
 from megafp4.parallel import Group, rank_in, size_of
 
 #: A linear's three tensors, each a matrix: [tokens, in], [out, in] and [tokens, out].
@@ -67,7 +67,7 @@ class Plan:
     def placement(self, role: Role, rows: int, cols: int) -> Placement:
         axis = self.sharded_axis(role)
         if axis is None:
-            return Placement(first_group=self.first_expert)
+            return Placement(first_group=self.first_expert) if self.first_expert else UNSHARDED
         segments = self.segments if self.split == "column" and role != "input" else 1
         segment = (cols if axis else rows) // segments
         offset = rank_in(self.group) * segment

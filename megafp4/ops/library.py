@@ -5,19 +5,41 @@ A spec travels as `QuantSpec.code`, or -1 for a layout that is not wanted. A bac
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from megafp4.backends import SUMS, Operand, get_backend
-from megafp4.format import Axis, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import UNSHARDED, Axis, Packed, Placement, QuantSpec, RowGroups
 
 _library = torch.library.Library("megafp4", "DEF")
 
 
-def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
-    """Register an op whose outputs come from `allocate`, which doubles as its fake kernel."""
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _needs_dispatcher(*tensors: torch.Tensor) -> bool:
+    """Whether anything but the kernel wants to see this call: a tracer, a mode, the profiler or a special tensor."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg():
+            return True
+    return torch._C._are_functorch_transforms_active()
+
+
+def _define(
+    schema: str,
+    allocate: Callable[..., Any],
+    fill: Callable[..., None],
+    users_tensors: Callable[..., tuple[torch.Tensor, ...]] | None = None,
+) -> Any:
+    """Register an op whose outputs come from `allocate`, which doubles as its fake kernel.
+
+    The dispatcher costs more than a small kernel. An op that names `users_tensors` goes around it where it can.
+    """
 
     def run(*args: Any) -> Any:
         outputs = allocate(*args)
@@ -27,15 +49,30 @@ def _define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"megafp4::{name}", allocate, lib=_library)
-    return getattr(torch.ops.megafp4, name).default
+    op = getattr(torch.ops.megafp4, name).default
+    if users_tensors is None:
+        return op
+    return lambda *args: op(*args) if _needs_dispatcher(*users_tensors(*args)) else run(*args)
+
+
+@functools.cache
+def _wanted_by_code(rowwise: int, transposed: int) -> list[tuple[QuantSpec, bool]]:
+    return [(QuantSpec.from_code(code), turn) for code, turn in ((rowwise, False), (transposed, True)) if code >= 0]
 
 
 def _wanted(specs: Sequence[int]) -> list[tuple[QuantSpec, bool]]:
-    return [(QuantSpec.from_code(code), bool(transposed)) for transposed, code in enumerate(specs) if code >= 0]
+    return _wanted_by_code(*specs)
 
 
 def _by_layout(specs: Sequence[int], operands: list[Operand]) -> tuple[Operand | None, Operand | None]:
     return operands[0] if specs[0] >= 0 else None, operands[-1] if specs[1] >= 0 else None
+
+
+def share_amax(rowwise: QuantSpec | None, transposed: QuantSpec | None) -> bool:
+    """Whether both layouts must have the same amax, so that one measurement serves them."""
+    if rowwise is None or transposed is None or rowwise.hadamard or transposed.hadamard:
+        return False
+    return rowwise.tensor_scale == transposed.tensor_scale == "tensor"
 
 
 def _allocate_amax(
@@ -64,14 +101,27 @@ amax = _define(
     "amax(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, str backend) -> Tensor[]",
     _allocate_amax,
     _fill_amax,
+    lambda x, *_: (x,),
 )
 
 
 def _allocate_encoded(
     x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], swizzle: bool, *_: Any
 ) -> list[torch.Tensor]:
-    groups = RowGroups(offsets, x.shape[0], padded_rows)
-    return [part for spec, turn in _wanted(specs) for part in Packed.empty(x, groups, spec, turn, swizzle).tensors()]
+    groups, outputs = RowGroups(offsets, x.shape[0], padded_rows), []
+    for spec, transposed in _wanted(specs):
+        outputs += Packed.empty(x, groups, spec, transposed, swizzle)[: 3 + swizzle]
+    return outputs  # type: ignore[return-value]
+
+
+def _room_for_amaxes(specs: list[QuantSpec], outs: list[Packed]) -> Sequence[torch.Tensor]:
+    """An amax has the shape of its tensor scale. Two that must be equal are one tensor."""
+    first = outs[0].tensor_scale
+    if len(specs) == 2 and share_amax(*specs):
+        return (torch.empty_like(first),) * 2
+    if len(specs) == 2 and first.shape == outs[1].tensor_scale.shape:
+        return first.new_empty((2, *first.shape)).unbind()  # a GPU clears neighbours in one launch
+    return [torch.empty_like(out.tensor_scale) for out in outs]
 
 
 def _fill_encoded(
@@ -81,27 +131,37 @@ def _fill_encoded(
     padded_rows: int,
     specs: list[int],
     swizzle: bool,
-    amaxes: list[torch.Tensor],
+    rowwise_amax: torch.Tensor | None,
+    transposed_amax: torch.Tensor | None,
     keys: list[int],
     draw: torch.Tensor | None,
     place: list[int],
     backend: str,
 ) -> None:
-    parts = 3 + swizzle
-    operands = [
-        Operand(spec, amaxes[index], Packed(*outputs[parts * index : parts * (index + 1)]), keys[transposed])
-        for index, (spec, transposed) in enumerate(_wanted(specs))
-    ]
-    groups = RowGroups(offsets, x.shape[0], padded_rows)
-    placement = Placement(Axis(*place[:3]), Axis(*place[3:6]), place[6])
-    get_backend(x.device, backend).encode(x.contiguous(), groups, *_by_layout(specs, operands), draw, placement)
+    x, groups, kernels = x.contiguous(), RowGroups(offsets, x.shape[0], padded_rows), get_backend(x.device, backend)
+    wanted, parts, given = _wanted(specs), 3 + swizzle, (rowwise_amax, transposed_amax)
+    outs = [Packed(*outputs[start : start + parts]) for start in range(0, len(outputs), parts)]
+    room = _room_for_amaxes([spec for spec, _ in wanted], outs)
+    operands: list[Operand | None] = [None, None]
+    unmeasured: list[Operand | None] = [None, None]
+    for (spec, layout), out, fresh in zip(wanted, outs, room, strict=True):
+        amax = given[layout]
+        operands[layout] = Operand(spec, fresh if amax is None else amax, out, keys[layout])
+        if amax is None and spec.tensor_scale != "none" and not (unmeasured[0] and unmeasured[0].amax is fresh):
+            unmeasured[layout] = operands[layout]
+    if unmeasured[0] or unmeasured[1]:
+        kernels.amax(x, groups, unmeasured[0], unmeasured[1])
+    placement = Placement(Axis(*place[:3]), Axis(*place[3:6]), place[6]) if any(place) else UNSHARDED
+    kernels.encode(x, groups, operands[0], operands[1], draw, placement)
 
 
+# It measures an amax that it is not given.
 encode = _define(
-    "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, bool swizzle, Tensor[] amaxes, int[] keys, "
-    "Tensor? draw, SymInt[] placement, str backend) -> Tensor[]",
+    "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, bool swizzle, Tensor? rowwise_amax, "
+    "Tensor? transposed_amax, int[] keys, Tensor? draw, SymInt[] placement, str backend) -> Tensor[]",
     _allocate_encoded,
     _fill_encoded,
+    lambda x, *_: (x,),
 )
 
 
@@ -172,6 +232,7 @@ gemm_into = _define(
     "bool over_contraction, bool accumulate, str backend) -> ()",
     lambda *args: None,
     _fill_product,
+    lambda out, a, b, *_: (out, *a, *b),
 )
 
 

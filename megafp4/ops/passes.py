@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 
 from megafp4.backends import get_backend
-from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format.layout import block_count
 from megafp4.ops import library
 from megafp4.ops.groups import unpad_rows
 
@@ -17,11 +19,8 @@ Layouts = tuple[T | None, T | None]
 
 
 def _codes(specs: Layouts[QuantSpec]) -> list[int]:
-    return [-1 if spec is None else spec.code for spec in specs]
-
-
-def _is_plain(spec: QuantSpec | None) -> bool:
-    return spec is not None and spec.tensor_scale == "tensor" and not spec.hadamard
+    rowwise, transposed = specs
+    return [-1 if rowwise is None else rowwise.code, -1 if transposed is None else transposed.code]
 
 
 def measure(x: torch.Tensor, groups: RowGroups, specs: Layouts[QuantSpec], backend: str = "") -> Layouts[torch.Tensor]:
@@ -29,7 +28,7 @@ def measure(x: torch.Tensor, groups: RowGroups, specs: Layouts[QuantSpec], backe
     rowwise, transposed = (spec if spec and spec.tensor_scale != "none" else None for spec in specs)
     if rowwise is None and transposed is None:
         return None, None
-    shared = _is_plain(rowwise) and _is_plain(transposed)
+    shared = library.share_amax(rowwise, transposed)
     codes = _codes((rowwise, None if shared else transposed))
     amaxes = library.amax(x, groups.offsets, groups.padded_rows, codes, backend)
     return amaxes[0] if rowwise else None, amaxes[-1] if transposed else None
@@ -39,23 +38,19 @@ def encode(
     x: torch.Tensor,
     groups: RowGroups,
     specs: Layouts[QuantSpec],
-    amaxes: Layouts[torch.Tensor],
-    keys: tuple[int, int] = (0, 0),
+    amaxes: Layouts[torch.Tensor] = (None, None),
+    keys: Sequence[int] = (0, 0),
     draw: torch.Tensor | None = None,
-    placement: Placement = Placement(),  # noqa: B008
+    placement: Placement = UNSHARDED,
     backend: str = "",
 ) -> Layouts[Packed]:
+    """An amax that is not given is measured first, in the same op."""
     if specs[0] is None and specs[1] is None:
         return None, None
-    given = [
-        x.new_empty((groups.size, 1), dtype=torch.float32) if amax is None else amax
-        for spec, amax in zip(specs, amaxes, strict=True)
-        if spec is not None
-    ]
     place = [*placement.rows, *placement.cols, placement.first_group]
     swizzle = not x.is_meta and get_backend(x.device, backend).swizzles(x.device)
     outputs = library.encode(
-        x, groups.offsets, groups.padded_rows, _codes(specs), swizzle, given, keys, draw, place, backend
+        x, groups.offsets, groups.padded_rows, _codes(specs), swizzle, *amaxes, keys, draw, place, backend
     )
     parts = 3 + swizzle
     return Packed(*outputs[:parts]) if specs[0] else None, Packed(*outputs[-parts:]) if specs[1] else None
@@ -68,19 +63,22 @@ def compare(
     return library.statistics(x, groups.offsets, groups.padded_rows, spec.code, operand[:3], transposed, backend)
 
 
-def decode_blocks(operand: Packed, groups: RowGroups, transposed: bool, backend: str = "") -> torch.Tensor:
-    """Every element of an operand as it lies, padding included, in float32."""
+def decode_rows(
+    operand: Packed, group: int, rows: slice, cols: int, transposed: bool, dtype: torch.dtype, backend: str = ""
+) -> torch.Tensor:
+    """Some padded rows of one group, of the matrix that an operand was made from. They must start on a block."""
     codes, scales, tensor_scale, _ = operand
-    cols = scales.shape[1] * BLOCK
-    if len(tensor_scale) == 1:
-        return library.dequantize(codes, scales, tensor_scale, cols, torch.float32, backend)
-    of_rows = tensor_scale[groups.group_of_rows(padded=True)]
-    if not transposed:
-        return library.dequantize(codes, scales, of_rows.t(), cols, torch.float32, backend)
-    return library.dequantize(codes, scales, tensor_scale.new_ones(1, 1), cols, torch.float32, backend) * of_rows.t()
+    if transposed:
+        first, end = rows.start // BLOCK, block_count(rows.stop)
+        codes, scales = codes[:, first * BLOCK // 2 : end * BLOCK // 2], scales[:, first:end]
+        return library.dequantize(codes, scales, tensor_scale[group, None], rows.stop - rows.start, dtype, backend).t()
+    tensor_scale = tensor_scale[:, rows] if tensor_scale.shape[1] > 1 else tensor_scale[group % len(tensor_scale), None]
+    return library.dequantize(codes[rows], scales[rows], tensor_scale, cols, dtype, backend)
 
 
-def decode(operand: Packed, groups: RowGroups, cols: int, transposed: bool, backend: str = "") -> torch.Tensor:
-    """An operand's values in the shape of the matrix that it was made from."""
-    blocks = decode_blocks(operand, groups, transposed, backend)
-    return unpad_rows((blocks.t() if transposed else blocks)[: groups.padded_rows, :cols], groups, backend)
+def decode(rowwise: Packed, groups: RowGroups, cols: int, backend: str = "") -> torch.Tensor:
+    """The whole matrix that a row-wise operand was made from, in float32, to quantize it again."""
+    codes, scales, tensor_scale, _ = rowwise
+    if len(tensor_scale) > 1:
+        tensor_scale = tensor_scale[groups.group_of_rows(padded=True)].t()
+    return unpad_rows(library.dequantize(codes, scales, tensor_scale, cols, torch.float32, backend), groups, backend)

@@ -8,7 +8,7 @@ from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, Packed, QuantSpec, R
 from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 from megafp4.ops.passes import encode, measure
-from megafp4.parallel import Group, reduce_amaxes, sizes_agree
+from megafp4.parallel import Group, reduce_amaxes, size_of, sizes_agree
 
 
 def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, int], x: torch.Tensor) -> torch.Tensor:
@@ -36,10 +36,11 @@ def _quantize(
     check_type("spec", spec, QuantSpec)
     key = (as_integer("seed", seed) + 2**63) % 2**64 - 2**63
     specs = (None, spec) if transpose else (spec, None)
-    if amax is None:
-        found = measure(x, groups, specs)[transpose]
-    else:
+    found = None
+    if amax is not None:
         found = _given_amax(amax, spec, groups.scale_shape(spec, x.shape[1], transpose), x)
+    elif size_of(group) > 1:
+        found = measure(x, groups, specs)[transpose]
     if found is not None:
         if spec.tensor_scale == "row" and not sizes_agree(found.numel(), group, x.device):
             raise ValueError("with tensor_scale='row', every rank of group must hold a part of the same rows")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -79,6 +80,10 @@ class Recipe:
     def enabled(self) -> bool:
         """Whether any operand is quantized."""
         return any(getattr(self, operand) is not None for operand in OPERANDS)
+
+    @functools.cached_property
+    def random_operands(self) -> frozenset[str]:
+        return frozenset(operand for operand in OPERANDS if (spec := getattr(self, operand)) and spec.random)
 
     def high_precision(self) -> Recipe:
         return dataclasses.replace(self, **dict.fromkeys(OPERANDS))  # type: ignore[arg-type]

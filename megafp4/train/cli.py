@@ -42,9 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
 
         # Megatron is slow to import, so bad settings are refused first.
-        _silence_megatron()
-        if (reason := hide_unusable_apex()) and os.environ.get("RANK", "0") == "0":
-            print(f"NVIDIA apex is installed but not used: {reason}", flush=True)
+        prepare_megatron()
         from megafp4.train.loop import train
 
         train(config, recipe, layout)
@@ -57,6 +55,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr, flush=True)
         return 1
     return 0
+
+
+def prepare_megatron() -> None:
+    """Call it before Megatron is imported."""
+    _silence_megatron()
+    if (reason := hide_unusable_apex()) and os.environ.get("RANK", "0") == "0":
+        print(f"NVIDIA apex is installed but not used: {reason}", flush=True)
 
 
 def _end_with_torchrun() -> None:

@@ -26,7 +26,7 @@ def test_packed_times_packed(device, dirty_memory, m, n, k):
         assert_near(mf.gemm(a, b), decode(a) @ decode(b).T)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [*SIZES, (8, 40, 4096), (16, 70, 640)])
+@pytest.mark.parametrize(("m", "n", "k"), [*SIZES, (1, 270, 336), (8, 40, 4096), (16, 70, 640)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_floating_point_times_packed(device, dirty_memory, m, n, k, dtype):
     a, b = randn(m, k, device=device).to(dtype), mf.quantize(randn(n, k, device=device), SPECS[m % 2])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import awkward, block, decode
+from cases import assert_same_bytes, awkward, block, decode
 
 import megafp4 as mf
 from megafp4 import QuantSpec
@@ -55,3 +55,24 @@ def test_that_check_fails_biased_roundings():
 
     assert largest_bias(best_of_two_draws) > 10
     assert largest_bias(lambda x: mf.quantize(x, QuantSpec(rounding="stochastic")).dequantize()) > 10
+
+
+@pytest.mark.parametrize("rule", ["4over6", "search"])
+def test_candidates_that_nearly_tie_are_decided_as_the_reference_does(native_device, rule):
+    """The CPU kernels go by estimates of the errors where those are far enough apart."""
+    spec, (low, high) = QuantSpec(rule), torch.randn(2, 1024, 16).clamp(-2, 2)
+    low[:, 0] = high[:, 0] = torch.rand(1024) + 2
+
+    def reference(x):
+        with mf.use_backend("reference"):
+            return mf.quantize(x, spec, amax=5.0)
+
+    # Bisection ends on two neighbouring blocks that choose different scales.
+    first_choice = reference(low).scales.float()
+    for _ in range(26):
+        middle = (low + high) / 2
+        same = reference(middle).scales.float() == first_choice
+        low, high = torch.where(same, middle, low), torch.where(same, high, middle)
+    # One close call sends its whole vector to the exact errors, so each block fills a vector.
+    x = torch.cat([low, high]).repeat(1, 16)
+    assert_same_bytes(mf.quantize(x.to(native_device), spec, amax=5.0), reference(x))

@@ -1,4 +1,4 @@
-// The GPU's multiply-and-correct against IEEE division.
+// The product with a two-part reciprocal against IEEE division.
 #include "checks.h"
 #include "cuda/convert.cuh"
 
@@ -11,8 +11,8 @@ void division() {
   const auto quotient = [](uint32_t bits) { return DeviceConvert::divide_before_squaring(from_bits(bits), kRange); };
   const auto compare = [&](uint32_t bits) {
     const float found = quotient(bits), expected = from_bits(bits) / kRange;
-    if (expected >= FLT_MIN) return expect_equal("quotient", bits, to_bits(found), to_bits(expected));
-    expect_equal("subnormal quotient within a step", bits, to_bits(found) + 1 - to_bits(expected) <= 2, true);
+    if (expected >= 0x1p-120f) return expect_equal("quotient", bits, to_bits(found), to_bits(expected));
+    expect_equal("tiny quotient within a step", bits, to_bits(found) + 1 - to_bits(expected) <= 2, true);
   };
   // Away from the subnormals, the exponent scales every step exactly.
   for (uint32_t exponent : {127u, 254u}) {

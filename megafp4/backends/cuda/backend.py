@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import Gemm, Paths
-from megafp4.backends.native import NativeBackend
+from megafp4.backends.native import NativeBackend, gemm_args, strided_bytes
 from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
@@ -62,7 +62,7 @@ class CudaBackend(NativeBackend):
         return SWIZZLE_ROWS if self.swizzles(device) else SWIZZLE_BLOCKS * BLOCK
 
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
-        args = self._extension.OffsetsArgs(splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
+        args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
         self._launch("group_offsets", args, offsets.device)
 
     def statistics(
@@ -81,7 +81,7 @@ class CudaBackend(NativeBackend):
         if operand.swizzled is not None and len(operand.swizzled) == size:
             return operand.swizzled
         out = operand.scales.new_empty(size)
-        args = self._extension.SwizzleArgs(self._bytes(operand.scales), out.data_ptr(), count, rows, blocks)
+        args = (strided_bytes(operand.scales), out.data_ptr(), count, rows, blocks)
         self._launch("swizzle_scales", args, out.device)
         return out
 
@@ -97,6 +97,6 @@ class CudaBackend(NativeBackend):
         path = self.paths(out.device).choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
         a, b = _aligned_codes(a) if isinstance(a, Packed) else _aligned(a), _aligned_codes(b)
         if path in _KERNELS:
-            self._launch(_KERNELS[path], self._gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
+            self._launch(_KERNELS[path], gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
         else:
             _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out, accumulate))

@@ -59,7 +59,6 @@ class EmulatedBackend(CudaBackend):
                 raise ValueError(f"the emulator's options are sm_<number>, reversed and safe, got {option!r}")
         self._reversed = "reversed" in options
         self._paths = choose_paths(self._sm, [binary_for(self._sm)], "safe" in options)
-        self._target = extension.Target(0, 0)
 
     def paths(self, device: torch.device) -> Paths:
         return self._paths
@@ -69,7 +68,7 @@ class EmulatedBackend(CudaBackend):
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         self._extension.configure(binary_for(self._sm), self._reversed)
-        getattr(self._extension, kernel)(args, self._target)
+        getattr(self._extension, kernel)(args, (0, 0))
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a.float() @ b.float()

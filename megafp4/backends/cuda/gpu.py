@@ -86,7 +86,7 @@ class GpuBackend(CudaBackend):
         index = self._index(device)
         if index not in self._trusted:
             self._check_first_use(index)
-        target = self._extension.Target(index, torch.cuda.current_stream(index).cuda_stream)
+        target = (index, torch.cuda.current_stream(index).cuda_stream)
         if index == torch.cuda.current_device():
             getattr(self._extension, kernel)(args, target)
             return

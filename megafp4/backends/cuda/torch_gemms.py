@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -46,11 +47,17 @@ def _tensor_scales(a: Packed, b: Packed) -> list[torch.Tensor]:
     return [a.tensor_scale * b.tensor_scale] if both_scalar else [a.tensor_scale.t(), b.tensor_scale]
 
 
+@functools.cache
+def _one(device: torch.device) -> torch.Tensor:
+    """Made by the self-check at first use, and so never inside a CUDA graph."""
+    return torch.ones(1, 1, dtype=torch.float32, device=device)
+
+
 def decode_then_mm(backend: CudaBackend, product: Product) -> None:
     """code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores."""
     a, b = product.a, product.b
     dtype = torch.bfloat16 if isinstance(a, Packed) else a.dtype
-    one = b.tensor_scale.new_ones(1, 1)
+    one = _one(b.codes.device)
 
     def decoded(operand: Packed) -> torch.Tensor:
         values = operand.codes.new_empty((len(operand.codes), operand.scales.shape[1] * BLOCK), dtype=dtype)
