@@ -4,11 +4,44 @@ import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 
-def best_seconds(contenders: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+class Row(NamedTuple):
+    """A measurement beside its target: a speed-up that must be `at_least` it, or else a cost that may be at most it."""
+
+    work: str
+    ours: float
+    peer: float
+    relation: str
+    target: float
+    at_least: bool = False
+    unit: str = "ms"
+
+    @property
+    def ratio(self) -> float:
+        return round(self.peer / self.ours if self.at_least else self.ours / self.peer, 2)
+
+    @property
+    def margin(self) -> float:
+        """1 or more where the target is met."""
+        return self.ratio / self.target if self.at_least else self.target / self.ratio
+
+
+def best_ms(*contenders: Callable[[], object], rounds: int = 15) -> list[float]:
+    return [seconds * 1e3 for seconds in best_seconds(dict(enumerate(contenders)), rounds).values()]
+
+
+def uneven_splits(groups: int, rows: int) -> list[int]:
+    """As an unbalanced router gives them: log-normal sizes, and one group that is empty."""
+    weights = torch.randn(groups, generator=torch.Generator().manual_seed(0)).mul(0.8).exp()
+    weights[1] = 0
+    return (weights.cumsum(0) / weights.sum() * rows).round().long().diff(prepend=torch.zeros(1).long()).tolist()
+
+
+def best_seconds(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[Any, float]:
     """The shortest of `rounds` calls of each, after one to warm up."""
     best = dict.fromkeys(contenders, float("inf"))
     for round_number in range(rounds + 1):

@@ -1,4 +1,4 @@
-"""Counts what a layer sends and what it saves for its backward pass. The tests use it too."""
+"""Counts what a layer sends, what it saves for its backward pass and what it launches. The tests use it too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from megafp4.backends import get_backend
 
 
 @dataclass
@@ -56,3 +58,28 @@ def observe(forward: Callable[[], torch.Tensor]) -> Traffic:
     with _Recorder(traffic.backward):
         out.backward(torch.randn_like(out))
     return traffic
+
+
+class _TorchKernels(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if op.namespace == "aten" and not op.is_view and "empty" not in name:
+            self.names.append(name)
+        return op(*args, **(kwargs or {}))
+
+
+def count_launches(run: Callable[[], object]) -> tuple[list[str], list[str]]:
+    """The kernels that the CPU tensors' backend launches, and the PyTorch ops around them that compute or copy."""
+    backend: Any = get_backend(torch.device("cpu"))
+    launch, ours = backend._launch, []
+    backend._launch = lambda kernel, *args: (ours.append(kernel), launch(kernel, *args))
+    try:
+        with _TorchKernels() as theirs:
+            run()
+    finally:
+        del backend._launch
+    return ours, theirs.names

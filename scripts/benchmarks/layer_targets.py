@@ -1,0 +1,118 @@
+"""The targets of layers and of whole training steps, and what a layer's step costs beside its kernels."""
+
+import contextlib
+import cProfile
+import io
+import itertools
+import pstats
+import tempfile
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from timing import Row, best_ms, uneven_splits
+from traffic import count_launches
+
+import megafp4 as mf
+
+# Two layers, so that no recipe leaves one out.
+_MOE = (
+    "model=tiny_moe model.num_layers=2 model.hidden_size=1024 model.ffn_hidden_size=1024 model.num_experts=8 "
+    "model.num_attention_heads=16 model.head_dim=64 data.sequence_length=256 train.global_batch_size=16"
+)
+
+
+def _layer_step(layer: torch.nn.Module, tokens: int, *splits: list[int]) -> Callable[[], object]:
+    """Forward and backward as a step's only microbatch, so that the weight is quantized every time."""
+    out_features, in_features = layer.weight.shape[-2:]
+    x, dy = torch.randn(tokens, in_features, requires_grad=True), torch.randn(tokens, out_features)
+    steps = itertools.count()
+
+    def run() -> object:
+        with mf.step(next(steps)):
+            return torch.autograd.grad(layer(x, *splits), (x, layer.weight), dy)
+
+    return run
+
+
+def linear() -> Iterator[Row]:
+    layers = mf.nn.Linear(2048, 2048, recipe="4over6"), torch.nn.Linear(2048, 2048)
+    times = best_ms(*(_layer_step(layer, 2048) for layer in layers), rounds=9)
+    work = "`Linear` forward and backward, 2048³, `4over6`"
+    yield Row(work, *times, "as fast as `torch.nn.Linear`", 1.2, at_least=True)
+
+
+def training() -> Iterator[Row]:
+    from megafp4.recipe import recipe_from_dict
+    from megafp4.train.cli import prepare_megatron
+    from megafp4.train.config import load_config
+    from megafp4.train.layout import plan_layout
+
+    prepare_megatron()
+    from megafp4.train.distributed import process_groups
+    from megafp4.train.loop import Trainer
+
+    device, steps = torch.device("cpu"), itertools.count(1)
+
+    def step(trainer: Trainer, collector: mf.stats.Collector | None = None) -> None:
+        with collector or contextlib.nullcontext():
+            trainer.train_step(number := next(steps))
+        if collector and collector.due(number):
+            collector.reduce()
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        configs = [load_config([*_MOE.split(), f"run.dir={folder}", *recipe]) for recipe in ([], ["recipe=none"])]
+        layout = plan_layout(configs[0], 1, nvfp4=True)
+        with process_groups(layout, device, 0, timedelta(minutes=1)):
+            ours, plain = (Trainer(config, recipe_from_dict(config.recipe), layout, device) for config in configs)
+            every, never = mf.stats.Collector(every=1, per_expert=True), mf.stats.Collector(every=10**9)
+            contenders = (
+                partial(step, plain),
+                partial(step, ours),
+                partial(step, ours, every),
+                partial(step, ours, never),
+            )
+            none, nvfp4, measured, skipped = best_ms(*contenders, rounds=5)
+    work = f"Training step, MoE of hidden size 1024, `{configs[0].recipe['name']}`"
+    yield Row(work, nvfp4, none, "as fast as `recipe=none`", 1, at_least=True)
+    yield Row("That step with statistics, each expert's too", measured, nvfp4, "its time without", 1.1)
+    yield Row("That step when it skips them (2% is noise)", skipped, nvfp4, "its time without", 1.02)
+
+
+def _peak_mib(run: Callable[[], object]) -> float:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes)) / 2**20
+
+
+def growth() -> Iterator[Row]:
+    def experts(count: int, tokens: int) -> Callable[[], object]:
+        layer = mf.nn.GroupedLinear(count, 1024, 1024, recipe="4over6")
+        return _layer_step(layer, tokens, uneven_splits(count, tokens))
+
+    runs = experts(8, 2048), experts(8, 20480), experts(80, 20480)
+    times, peaks = best_ms(*runs, rounds=4), [_peak_mib(run) for run in runs]
+    for index, work in ((1, "Ten times the tokens"), (2, "Ten times the experts, each as busy")):
+        yield Row(f"{work}: time", times[index], times[0], "the time", 10)
+        yield Row(f"{work}: memory", peaks[index], peaks[0], "the peak", 10, unit="MiB")
+
+
+def overhead_table() -> Iterator[str]:
+    """Layers so small that the kernels take no time."""
+    layers: dict[str, tuple[Any, ...]] = {
+        "`torch.nn.Linear`": (torch.nn.Linear(16, 16, bias=False), 16),
+        "`Linear`": (mf.nn.Linear(16, 16, bias=False, recipe="4over6"), 16),
+        "`GroupedLinear`, 4 experts": (mf.nn.GroupedLinear(4, 16, 16, recipe="4over6"), 16, [4] * 4),
+        "`GroupedLinear`, 40 experts": (mf.nn.GroupedLinear(40, 16, 16, recipe="4over6"), 160, [4] * 40),
+    }
+    runs = [_layer_step(*arguments) for arguments in layers.values()]
+    yield "| Forward and backward | µs | Python calls | Our kernels | PyTorch's kernels |\n|---|--:|--:|--:|--:|"
+    for name, run, time in zip(layers, runs, best_ms(*runs, rounds=300), strict=True):
+        profile = cProfile.Profile()
+        profile.runcall(run)
+        calls, (ours, theirs) = pstats.Stats(profile).total_calls, count_launches(run)
+        yield f"| {name} | {time * 1e3:.0f} | {calls} | {len(ours)} | {len(theirs)} |"

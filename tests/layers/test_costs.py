@@ -1,0 +1,61 @@
+"""What a layer's step launches and allocates. Times are the benchmarks' business."""
+
+import pytest
+import torch
+from cases import assert_near
+from torch.utils._python_dispatch import TorchDispatchMode
+from traffic import count_launches
+
+import megafp4 as mf
+from megafp4.nn import products
+
+
+@pytest.mark.parametrize("experts", [None, 2, 40])
+def test_a_step_launches_nine_kernels_however_many_experts(experts):
+    if experts:
+        layer, splits = mf.nn.GroupedLinear(experts, 32, 32, recipe="4over6"), [[80 // experts] * experts]
+    else:
+        layer, splits = mf.nn.Linear(32, 32, bias=False, recipe="4over6"), []
+    x, dy = torch.randn(80, 32, requires_grad=True), torch.randn(80, 32)
+
+    def run(step, microbatch=0):
+        with mf.step(step, microbatch):
+            torch.autograd.grad(layer(x, *splits), (x, layer.weight), dy)
+
+    run(0)
+    ours, theirs = count_launches(lambda: run(1))
+    assert (sorted(ours), theirs) == (["amax"] * 3 + ["encode"] * 3 + ["gemm"] * 3, [])
+    assert len(count_launches(lambda: run(1, microbatch=1))[0]) == 7
+
+
+class LargestDecoded(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.megafp4.dequantize.default:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize(
+    "recipe", [("qat", []), ("4over6", ["input=null", "weight_t=null"]), ("4over6", ["weight=null", "gradient=null"])]
+)
+@pytest.mark.parametrize("splits", [None, [70, 0, 130]])
+def test_an_operand_beside_a_high_precision_one_is_decoded_in_slabs(monkeypatch, recipe, splits):
+    recipe = mf.load_recipe(*recipe)
+    layer = mf.nn.GroupedLinear(3, 48, 80, recipe=recipe) if splits else mf.nn.Linear(48, 80, recipe=recipe)
+    x, dy = torch.randn(200, 48, requires_grad=True), torch.randn(200, 80)
+
+    def run():
+        with mf.step(0), LargestDecoded() as decoded:
+            y = layer(x, splits) if splits else layer(x)
+            return y, *torch.autograd.grad(y, (x, layer.weight), dy), decoded
+
+    *whole, decoded = run()
+    assert decoded.elements >= 48 * 80
+    monkeypatch.setattr(products, "_SLAB_ELEMENTS", 32 * 48)
+    *in_slabs, decoded = run()
+    assert 0 < decoded.elements <= 32 * 48
+    for found, expected in zip(in_slabs, whole, strict=True):
+        assert_near(found, expected)
