@@ -9,15 +9,12 @@ import torch
 
 import megafp4 as mf
 
-BACKENDS = [
-    "reference",
-    "cpu",
-    *(f"cpu:{name}" for name in mf.backends.cpu_instruction_sets()[1:]),
-    "cuda_emulated:sm_80",
-    "cuda_emulated:sm_90,reversed",
-    "cuda_emulated:sm_100",
-    "cuda_emulated:sm_120",
-]
+EMULATED = [f"cuda_emulated:{variant}" for variant in ("sm_80", "sm_90,reversed", "sm_100", "sm_120")]
+
+
+def every_backend():
+    slower = [f"cpu:{name}" for name in mf.backends.cpu_instruction_sets()[1:]]
+    return ["reference", "cpu", *slower, *EMULATED] + ["cuda", "cuda:safe"] * torch.cuda.is_available()
 
 
 def pytest_addoption(parser):
@@ -53,10 +50,7 @@ def seeded():
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("--backend")
-        metafunc.parametrize(
-            "device", chosen or BACKENDS + ["cuda", "cuda:safe"] * torch.cuda.is_available(), indirect=True
-        )
+        metafunc.parametrize("device", metafunc.config.getoption("--backend") or every_backend(), indirect=True)
 
 
 @pytest.fixture
@@ -67,6 +61,13 @@ def device(request):
     with mf.use_backend(request.param):
         if folder and family in ("cpu", "cuda_emulated"):
             assert Path(mf.backends.get_backend(device)._extension.__file__).parent == Path(folder).resolve()
+        yield device
+
+
+@pytest.fixture
+def default_device(device):
+    """On each backend, with new tensors made on its device."""
+    with device:
         yield device
 
 

@@ -11,7 +11,16 @@ import torch
 
 from megafp4.backends.base import SUMS, Backend, Operand
 
-__all__ = ["SUMS", "Backend", "Operand", "backend_name", "cpu_instruction_sets", "describe", "get_backend", "use_backend"]
+__all__ = [
+    "SUMS",
+    "Backend",
+    "Operand",
+    "backend_name",
+    "cpu_instruction_sets",
+    "describe",
+    "get_backend",
+    "use_backend",
+]
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
 

@@ -1,4 +1,4 @@
-"""Recording the largest input that each layer sees, and freezing its tensor scale there, as a server does."""
+"""The largest input that each layer sees: recording it, and freezing the tensor scale there, as a server does."""
 
 from __future__ import annotations
 
@@ -14,9 +14,31 @@ from megafp4.nn.core import LinearCore
 from megafp4.parallel import Group
 
 
-def _cores_with_input_scale(model: torch.nn.Module) -> list[LinearCore]:
-    cores = [core for module in model.modules() if isinstance(core := getattr(module, "core", None), LinearCore)]
-    return [core for core in cores if core.recipe.input is not None and core.recipe.input.tensor_scale == "tensor"]
+def cores_in(model: torch.nn.Module) -> list[LinearCore]:
+    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, LinearCore)]
+
+
+def gather_input_amaxes(model: torch.nn.Module, group: Group = None) -> dict[str, float]:
+    """What each layer has recorded so far, as the largest over the ranks of `group`, which must all call this."""
+    recorded = ((core.name, core.input_scale.largest) for core in cores_in(model))
+    by_rank: list[Any] = [[(name, largest.item()) for name, largest in recorded if largest is not None]]
+    if dist.is_initialized():
+        local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
+        dist.all_gather_object(by_rank, local, group=group)
+    amaxes: dict[str, float] = {}
+    for name, amax in (entry for entries in by_rank for entry in entries):
+        if not math.isfinite(amax):
+            raise ValueError(f"{name} saw a non-finite input, so it has no amax to freeze")
+        amaxes[name] = max(amaxes.get(name, 0.0), amax)
+    return amaxes
+
+
+def restore_input_amaxes(model: torch.nn.Module, amaxes: Mapping[str, float]) -> None:
+    """Replace the layers' records. A layer that `amaxes` does not name has none afterwards."""
+    with torch.inference_mode(False):
+        for core in cores_in(model):
+            amax = amaxes.get(core.name)
+            core.input_scale.largest = None if amax is None else torch.tensor(amax, dtype=torch.float32, device="cpu")
 
 
 @contextlib.contextmanager
@@ -24,32 +46,24 @@ def record_input_amaxes(model: torch.nn.Module, group: Group = None) -> Iterator
     """Gives a dictionary that, once the block ends, holds each layer's largest input magnitude by its name.
 
     It is the largest over a layer's experts, and over the ranks of `group`, which must all call this; the default is
-    all ranks. Frozen layers measure their input again meanwhile.
+    all ranks. It replaces what the layers recorded before. Frozen layers measure their input again meanwhile.
     """
-    cores = _cores_with_input_scale(model)
+    scales = [(core.input_scale, core.input_scale.largest) for core in cores_in(model)]
     amaxes: dict[str, float] = {}
-    for core in cores:
-        core.input_scale.recording, core.input_scale.largest = True, None
+    for scale, _ in scales:
+        scale.recording, scale.largest = True, None
     try:
         yield amaxes
+        amaxes |= gather_input_amaxes(model, group)
     finally:
-        for core in cores:
-            core.input_scale.recording = False
-    by_rank: list[Any] = [
-        [(core.name, core.input_scale.largest.item()) for core in cores if core.input_scale.largest is not None]
-    ]
-    if dist.is_initialized():
-        local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
-        dist.all_gather_object(by_rank, local, group=group)
-    for name, amax in (entry for entries in by_rank for entry in entries):
-        if not math.isfinite(amax):
-            raise ValueError(f"{name} saw a non-finite input, so it has no amax to freeze")
-        amaxes[name] = max(amaxes.get(name, 0.0), amax)
+        for scale, before in scales:
+            scale.recording, scale.largest = False, before
+    restore_input_amaxes(model, amaxes)
 
 
 def freeze_input_scales(model: torch.nn.Module, amaxes: Mapping[str, float] | None) -> None:
     """Quantize each layer's input with its amax from `amaxes`, and clip what is larger. None measures again."""
-    cores = _cores_with_input_scale(model)
+    cores = [core for core in cores_in(model) if core.recipe.input and core.recipe.input.tensor_scale == "tensor"]
     if amaxes is not None:
         if not cores:
             raise ValueError("the model has no layer whose input has one tensor scale, so there is nothing to freeze")

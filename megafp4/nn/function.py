@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from megafp4 import clock
-from megafp4.format import Packed, RowGroups
+from megafp4.format import Packed, QuantSpec, RowGroups
 from megafp4.nn.history import ForwardPass
 from megafp4.nn.noise import Draw, PassCounter, draws_at
 from megafp4.nn.operands import InputScale, Quantizer, Source
@@ -47,6 +48,20 @@ class Call(NamedTuple):
     recorder: Recorder | None
     grad_enabled: bool
     fuse_main_grad: bool
+    fused_with: Sequence[torch.Tensor]
+
+
+class Context(NamedTuple):
+    """What a backward pass needs beside the saved tensors."""
+
+    call: Call
+    needs_dx: bool
+    needs_dw: bool
+    input_dtype: torch.dtype
+    gradient_specs: Layouts[QuantSpec]
+    known: QuantizedWeight
+    # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
+    weight_owner: Any
 
 
 def _or_plain(operand: Packed | None, matrix: torch.Tensor) -> Operand:
@@ -129,94 +144,107 @@ def _record_forward(
         recorder.add_tokens(inputs.groups.offsets[0].diff(), quantizer.plan.first_expert)
 
 
-class LinearFunction(torch.autograd.Function):
-    """x [tokens, in] times weight [out, in] or [groups, out, in]. Of the input, one 4-bit layout is saved."""
+def forward_pass(
+    call: Call, x: torch.Tensor, weight: torch.Tensor, needs_dx: bool, needs_dw: bool
+) -> tuple[torch.Tensor, Context, list[torch.Tensor]]:
+    """x [tokens, in] times weight [out, in] or [groups, out, in]. Of the input, one 4-bit layout is to be saved."""
+    quantizer, recipe = call.quantizer, call.quantizer.recipe
+    weight_draw, input_draw = _forward_draws(call, x.device)
+    # An operand that follows the forward pass is made in the backward pass, from the decoded values.
+    input_t = recipe.input_t if needs_dw and not recipe.follows_forward("input") else None
+    weight_t = None if recipe.follows_forward("weight") else recipe.weight_t
+    frozen_amax = call.input_scale.given_amax(recipe.input)
+    inputs = Source("input", x, call.local_tokens, (recipe.input, input_t))
+    inputs.frozen_amax, inputs.keeps_amaxes = frozen_amax, call.input_scale.observes(call.grad_enabled)
+    weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t))
+    reused_amax = needs_dx and call.step_weight is None and share_amax(*weights.specs)
+    weights.keeps_amaxes, weights.fused_with = reused_amax, call.fused_with
+    known = call.step_weight or QuantizedWeight()
 
+    quantizer.check_tokens("input", inputs.groups.rows, (recipe.input, recipe.input_t if needs_dw else None))
+    gradient_specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
+    quantizer.check_tokens("gradient", len(x) // quantizer.plan.ranks, gradient_specs)
+    quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
+    if inputs.keeps_amaxes:
+        call.input_scale.observe(inputs.amaxes[0])
+    x_operands = quantizer.encode(inputs, input_draw)
+    all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
+    if known.amaxes is None:
+        # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
+        weights.specs = (recipe.weight, weight_t if needs_dx and call.step_weight else None)
+        known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
+        known.amaxes, known.draw = weights.amaxes, weight_draw
+    _record_forward(call, inputs, x_operands, weights, known)
+
+    right = _or_plain(known.rowwise, weights.matrix)
+    out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
+
+    if call.step_weight is None and not recipe.follows_forward("weight"):
+        known = QuantizedWeight(known.amaxes, known.draw)
+    owner = weight if call.fuse_main_grad or call.recorder else None
+    context = Context(call, needs_dx, needs_dw, x.dtype, gradient_specs, known, owner)
+    operand = x_operands[0 if recipe.follows_forward("input") else 1]
+    saved = [x] if operand is None else operand.tensors()
+    return _sum_over_ranks(out, quantizer.plan, "row").wait(), context, saved if needs_dw else []
+
+
+def backward_pass(
+    context: Context, saved: list[torch.Tensor], weight: torch.Tensor, dy: torch.Tensor
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    call, needs_dx, needs_dw = context[:3]
+    quantizer, specs = call.quantizer, context.gradient_specs
+    dy = dy.contiguous()
+    groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
+    gradients = Source("gradient", dy, groups, specs)
+
+    recipe, known, width = quantizer.recipe, context.known, weight.shape[-1]
+    x: Any = Packed(*saved) if len(saved) > 1 else saved[0] if saved else None
+    decoded_x = decoded_weight = None
+    if needs_dw and recipe.follows_forward("input") and recipe.input_t is None:
+        x = ForwardOperand(x)
+    elif needs_dw and recipe.follows_forward("input"):
+        decoded_x = quantizer.decoded("input", x, call.local_tokens, width)
+    if needs_dx and recipe.follows_forward("weight") and recipe.weight_t and known.transposed is None:
+        assert known.rowwise is not None
+        decoded_weight = quantizer.decoded("weight", known.rowwise, call.products.weights, width)
+
+    sources = [source for source in (gradients, decoded_x, decoded_weight) if source is not None]
+    quantizer.measure(sources)
+    draw = _backward_draw(call, sources)
+    operands = quantizer.encode(gradients, draw)
+    if decoded_x is not None:
+        x = quantizer.encode(decoded_x, draw)[1]
+    # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
+    if needs_dx:
+        dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)
+    if needs_dw:
+        same_tensor = needs_dx and specs == (None, None)
+        dy_columns = dy_rows if same_tensor else quantizer.gather("gradient", _or_plain(operands[1], dy), True)
+        x_columns = quantizer.gather("input", x, transposed=True)
+    quantizer.record(call.recorder, gradients, operands)
+
+    dx = dw = None
+    if needs_dx:
+        right = _transposed_weight(call, known, weight, decoded_weight)
+        partial = call.products.times_weight(dy_rows.wait(), right, True, context.input_dtype)
+        dx = _sum_over_ranks(partial, quantizer.plan, "column")
+    if needs_dw:
+        dw = _weight_gradient(call, context.weight_owner, weight, dy_columns.wait(), x_columns.wait())
+        if call.recorder is not None and weight.dim() == 3:
+            call.recorder.watch_gradient(context.weight_owner, call.fuse_main_grad, quantizer.plan.first_expert)
+    return None if dx is None else dx.wait(), dw
+
+
+class LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, call: Call) -> torch.Tensor:
-        quantizer, recipe = call.quantizer, call.quantizer.recipe
         needs_dx, needs_dw = (call.grad_enabled and needed for needed in ctx.needs_input_grad[:2])
-        weight_draw, input_draw = _forward_draws(call, x.device)
-        # An operand that follows the forward pass is made in the backward pass, from the decoded values.
-        input_t = recipe.input_t if needs_dw and not recipe.follows_forward("input") else None
-        weight_t = None if recipe.follows_forward("weight") else recipe.weight_t
-        frozen_amax = call.input_scale.given_amax(recipe.input)
-        inputs = Source("input", x, call.local_tokens, (recipe.input, input_t))
-        inputs.frozen_amax, inputs.keeps_amaxes = frozen_amax, call.input_scale.recording
-        weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t))
-        weights.keeps_amaxes = needs_dx and call.step_weight is None and share_amax(*weights.specs)
-        known = call.step_weight or QuantizedWeight()
-
-        quantizer.check_tokens("input", inputs.groups.rows, (recipe.input, recipe.input_t if needs_dw else None))
-        gradient_specs = (recipe.gradient if needs_dx else None, recipe.gradient_t if needs_dw else None)
-        quantizer.check_tokens("gradient", len(x) // quantizer.plan.ranks, gradient_specs)
-        quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
-        call.input_scale.observe(inputs.amaxes[0])
-        x_operands = quantizer.encode(inputs, input_draw)
-        all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
-        if known.amaxes is None:
-            # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
-            weights.specs = (recipe.weight, weight_t if needs_dx and call.step_weight else None)
-            known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
-            known.amaxes, known.draw = weights.amaxes, weight_draw
-        _record_forward(call, inputs, x_operands, weights, known)
-
-        right = _or_plain(known.rowwise, weights.matrix)
-        out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
-
-        ctx.call, ctx.input_dtype, ctx.gradient_specs = call, x.dtype, gradient_specs
-        keeps_rowwise = call.step_weight is not None or recipe.follows_forward("weight")
-        ctx.known = known if keeps_rowwise else QuantizedWeight(known.amaxes, known.draw)
-        # What comes back from saved-tensor hooks may lack the attributes that Megatron puts on a parameter.
-        ctx.weight_owner = weight if call.fuse_main_grad or call.recorder else None
-        operand = x_operands[0 if recipe.follows_forward("input") else 1]
-        kept = [x] if operand is None else operand.tensors()
-        ctx.save_for_backward(weight, *(kept if needs_dw else []))
-        return _sum_over_ranks(out, quantizer.plan, "row").wait()
+        out, ctx.context, saved = forward_pass(call, x, weight, needs_dx, needs_dw)
+        ctx.save_for_backward(weight, *saved)
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
-        call: Call = ctx.call
-        quantizer, specs = call.quantizer, ctx.gradient_specs
-        needs_dx, needs_dw = ctx.needs_input_grad[:2]
         weight, *saved = ctx.saved_tensors
-        dy = dy.contiguous()
-        groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
-        gradients = Source("gradient", dy, groups, specs)
-
-        recipe, known, width = quantizer.recipe, ctx.known, weight.shape[-1]
-        x: Any = Packed(*saved) if len(saved) > 1 else saved[0] if saved else None
-        decoded_x = decoded_weight = None
-        if needs_dw and recipe.follows_forward("input") and recipe.input_t is None:
-            x = ForwardOperand(x)
-        elif needs_dw and recipe.follows_forward("input"):
-            decoded_x = quantizer.decoded("input", x, call.local_tokens, width)
-        if needs_dx and recipe.follows_forward("weight") and recipe.weight_t and known.transposed is None:
-            decoded_weight = quantizer.decoded("weight", known.rowwise, call.products.weights, width)
-
-        sources = [source for source in (gradients, decoded_x, decoded_weight) if source is not None]
-        quantizer.measure(sources)
-        draw = _backward_draw(call, sources)
-        operands = quantizer.encode(gradients, draw)
-        if decoded_x is not None:
-            x = quantizer.encode(decoded_x, draw)[1]
-        # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
-        if needs_dx:
-            dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)
-        if needs_dw:
-            same_tensor = needs_dx and specs == (None, None)
-            dy_columns = dy_rows if same_tensor else quantizer.gather("gradient", _or_plain(operands[1], dy), True)
-            x_columns = quantizer.gather("input", x, transposed=True)
-        quantizer.record(call.recorder, gradients, operands)
-
-        dx = dw = None
-        if needs_dx:
-            right = _transposed_weight(call, known, weight, decoded_weight)
-            partial = call.products.times_weight(dy_rows.wait(), right, True, ctx.input_dtype)
-            dx = _sum_over_ranks(partial, quantizer.plan, "column")
-        if needs_dw:
-            dw = _weight_gradient(call, ctx.weight_owner, weight, dy_columns.wait(), x_columns.wait())
-            if call.recorder is not None and weight.dim() == 3:
-                call.recorder.watch_gradient(ctx.weight_owner, call.fuse_main_grad, quantizer.plan.first_expert)
-        return None if dx is None else dx.wait(), dw, None
+        return *backward_pass(ctx.context, saved, weight, dy), None

@@ -12,6 +12,7 @@ from megafp4.nn.noise import Draw
 
 # Far more calls than a pipeline keeps waiting for their backward pass.
 _REMEMBERED_CALLS = 256
+_COMPILED_NODES = ("CompiledFunction", "megafp4_linear_forward")
 
 
 @dataclass
@@ -50,4 +51,6 @@ class History:
         order = node._sequence_nr()
         before = next((earlier for earlier in reversed(self._passes) if earlier.order <= order), None)
         after = next((later for later in self._passes if later.order > order), None)
-        return after or before if "Checkpoint" in node.name() else before or after
+        # A compiled graph's node is made just before its calls too.
+        within = after is not None and after.order == order + 1 and any(kind in node.name() for kind in _COMPILED_NODES)
+        return after or before if within or "Checkpoint" in node.name() else before or after

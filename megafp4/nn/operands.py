@@ -31,22 +31,36 @@ class Source:
     amaxes: Layouts[torch.Tensor] = (None, None)
     frozen_amax: float | None = None  # stands for the row-wise layout's
     keeps_amaxes: bool = False  # something reads them after the encoding
+    fused_with: Sequence[torch.Tensor] = ()  # matrices that share the row-wise layout's tensor scale
 
 
 @dataclass
 class InputScale:
-    """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at."""
+    """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at.
+
+    It records every call while `recording`. While `tracking`, it records the finite inputs of calls with gradients.
+    """
 
     recording: bool = False
+    tracking: bool = False
     largest: torch.Tensor | None = None
     frozen: float | None = None
 
     def given_amax(self, spec: QuantSpec | None) -> float | None:
         return self.frozen if spec is not None and spec.tensor_scale == "tensor" and not self.recording else None
 
+    def observes(self, grad_enabled: bool) -> bool:
+        return self.recording or (self.tracking and grad_enabled)
+
     def observe(self, amax: torch.Tensor | None) -> None:
-        if self.recording and amax is not None:
-            self.largest = amax.amax() if self.largest is None else torch.maximum(self.largest, amax.amax())
+        if amax is None or amax.numel() == 0:
+            return
+        seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
+        if self.largest is None or self.largest.is_meta:
+            self.largest = seen
+        else:
+            # In place, so that a replayed CUDA graph goes on recording.
+            self.largest = self.largest.to(seen.device).clamp_(min=seen)
 
 
 @dataclass(frozen=True)
@@ -75,8 +89,9 @@ class Quantizer:
         for source in sources:
             specs = source.specs if source.frozen_amax is None else (None, source.specs[1])
             sharing = self._sharing_layouts(source.role, specs)
-            if sharing or source.keeps_amaxes:
+            if sharing or source.keeps_amaxes or source.fused_with:
                 source.amaxes = passes.measure(source.matrix, source.groups, specs, self.backend)
+                passes.raise_to_fused(source.amaxes[0], source.fused_with, specs[0], self.backend)
                 shared += [amax for layout in sharing if (amax := source.amaxes[layout]) is not None]
             if source.frozen_amax is not None:
                 frozen = source.matrix.new_full((source.groups.size, 1), source.frozen_amax, dtype=torch.float32)

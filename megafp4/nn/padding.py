@@ -7,6 +7,7 @@ import torch
 from megafp4.backends import backend_name
 from megafp4.format import RowGroups
 from megafp4.format.layout import round_up
+from megafp4.format.tensor import check_memory
 from megafp4.ops.checks import as_integer, check_type
 from megafp4.ops.groups import Splits, pad_rows, read_splits, row_groups, unpad_rows
 
@@ -17,7 +18,7 @@ class _Padding(torch.nn.Module):
     def __init__(self, num_gemms: int, align_size: int | None = None) -> None:
         super().__init__()
         self.num_gemms = as_integer("num_gemms", num_gemms, minimum=1)
-        self.align_size = DEFAULT_ALIGNMENT if align_size is None else as_integer("align_size", align_size, minimum=1)
+        self.align_size = DEFAULT_ALIGNMENT if align_size is None else as_integer("align_size", align_size, 1, 2**16)
 
     def _move(self, x: torch.Tensor, groups: RowGroups, to_padded: bool) -> torch.Tensor:
         move = pad_rows if to_padded else unpad_rows
@@ -30,6 +31,7 @@ class _Padding(torch.nn.Module):
 
 def _row_count(name: str, x: torch.Tensor) -> int:
     check_type(name, x, torch.Tensor)
+    check_memory(name, x)
     if x.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension")
     return len(x)

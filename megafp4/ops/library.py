@@ -108,10 +108,11 @@ amax = _define(
 def _allocate_encoded(
     x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], swizzle: bool, *_: Any
 ) -> list[torch.Tensor]:
-    groups, outputs = RowGroups(offsets, x.shape[0], padded_rows), []
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    outputs: list[Any] = []
     for spec, transposed in _wanted(specs):
         outputs += Packed.empty(x, groups, spec, transposed, swizzle)[: 3 + swizzle]
-    return outputs  # type: ignore[return-value]
+    return outputs
 
 
 def _room_for_amaxes(specs: list[QuantSpec], outs: list[Packed]) -> Sequence[torch.Tensor]:

@@ -34,6 +34,15 @@ def measure(x: torch.Tensor, groups: RowGroups, specs: Layouts[QuantSpec], backe
     return amaxes[0] if rowwise else None, amaxes[-1] if transposed else None
 
 
+def raise_to_fused(
+    amax: torch.Tensor | None, others: Sequence[torch.Tensor], spec: QuantSpec | None, backend: str = ""
+) -> None:
+    """Raise a matrix's row-wise amax, in place, to that of the matrices with which it shares a tensor scale."""
+    if amax is not None and spec is not None and spec.tensor_scale == "tensor":
+        for other in others:
+            amax.clamp_(min=measure(other, RowGroups.dense(len(other)), (spec, None), backend)[0])
+
+
 def encode(
     x: torch.Tensor,
     groups: RowGroups,

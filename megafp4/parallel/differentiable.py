@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megafp4.parallel.collectives import Group, all_reduce
+from megafp4.parallel.collectives import Group
 
 
 class _AllToAll(torch.autograd.Function):
@@ -36,7 +36,9 @@ class _SumGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return all_reduce(gradient.clone(memory_format=torch.contiguous_format), ctx.group).wait(), None
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total, None
 
 
 def sum_gradient(x: torch.Tensor, group: Group) -> torch.Tensor:

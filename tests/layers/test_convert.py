@@ -262,18 +262,6 @@ def test_copies_are_converted_and_independent(clone):
 
 
 @pytest.mark.slow
-def test_fused_experts_of_a_transformers_model_are_reported():
-    transformers = pytest.importorskip("transformers", minversion="5")
-    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=50, num_hidden_layers=7, **sizes))
-    with pytest.warns(UserWarning, match=r"MixtralExperts is not a torch\.nn\.Linear"):
-        mf.convert(model, "nvidia")
-    assert converted(model) == [f"model.layers.{i}.self_attn.{part}_proj" for i in range(6) for part in "qkvo"]
-    model(TOKENS, labels=TOKENS).loss.backward()
-    assert model.model.layers[0].self_attn.q_proj.weight.grad.abs().sum() > 0
-
-
-@pytest.mark.slow
 def test_search_has_under_0_7_of_nvidias_kl_divergence_on_smollm2():
     pytest.importorskip("transformers")
     import kl_divergence as kl

@@ -6,13 +6,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 
-from megafp4.nn.converted import ConvertedLinear, convert_layer, is_wrapped, restore_layer
+from megafp4.conversion.converted import Converted, ConvertedLinear, convert_weight, core_of, is_wrapped, restore
+from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, is_router, obstacle
 from megafp4.nn.core import LinearCore
-from megafp4.nn.survey import Layer, find_layers, is_native, obstacle
 from megafp4.ops.checks import check_type
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.recipe.recipe import matches
@@ -66,6 +66,8 @@ def _exclusion(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | No
     if is_native(layer.module):
         return "already a megafp4 layer"
     for place in layer.places:
+        if is_router(place):
+            return "a router, which servers keep in high precision"
         for pattern in (*exclude, *recipe.exclude):
             if matches(pattern, place.name):
                 return f"excluded by {pattern!r}"
@@ -84,8 +86,15 @@ def _close_fused_paths(model: torch.nn.Module) -> None:
                 setattr(module, switch, False)
 
 
+def _share_tensor_scales(model: torch.nn.Module) -> None:
+    for group in fused_groups(model):
+        members = [module for module in group.values() if isinstance(module, ConvertedLinear)]
+        for member in members:
+            member.fused_with = tuple(other for other in members if other is not member)
+
+
 def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAULT_EXCLUDE) -> Model:
-    """Run the model's `torch.nn.Linear` layers in NVFP4, but for those that `exclude` or the recipe leaves out.
+    """Run the model's linears and fused experts in NVFP4, but for those that `exclude` or the recipe leaves out.
 
     It works in place, replaces an earlier conversion, and changes nothing if it raises.
     """
@@ -112,13 +121,17 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
         warnings.warn("\n".join([heading, *_summary(unfit)]), stacklevel=2)
 
     unconvert(model)
+    changing = {id(layer.module) for layer in layers if layer.name not in left}
     for layer in layers:
+        place = layer.places[0]
         if layer.name in left:
-            vars(layer.module)[_REASON] = left[layer.name]
-        else:
-            place = layer.places[0]
-            core = LinearCore(place.name or None, recipe.for_layer(place.name, place.index, place.depth))
-            convert_layer(cast(torch.nn.Linear, layer.module), core)
+            vars(layer.module).setdefault(_REASON, {})[layer.weight] = left[layer.name]
+        if id(layer.module) in changing:
+            own = recipe.for_layer(place.name, place.index, place.depth)
+            core = LinearCore(place.name or None, own.high_precision() if layer.name in left else own)
+            core.input_scale.tracking = True
+            convert_weight(layer.module, layer.weight, core)
+    _share_tensor_scales(model)
     _close_fused_paths(model)
     return model
 
@@ -127,13 +140,13 @@ def unconvert(model: Model) -> Model:
     """Undo `convert`, in place. The weights keep what training has made of them."""
     check_type("model", model, torch.nn.Module)
     for name, module in model.named_modules():
-        if isinstance(module, ConvertedLinear) and is_wrapped(module):
+        if isinstance(module, Converted) and is_wrapped(module):
             raise ValueError(f"{name} has become a {type(module).__name__} since it was converted: undo that first")
     for module in model.modules():
         vars(module).pop(_REASON, None)
         vars(module).update(vars(module).pop(_FUSED_PATH, {}))
-        if isinstance(module, ConvertedLinear):
-            restore_layer(module)
+        if isinstance(module, Converted):
+            restore(module)
     return model
 
 
@@ -142,8 +155,9 @@ def conversion_report(model: torch.nn.Module) -> ConversionReport:
     check_type("model", model, torch.nn.Module)
     report = ConversionReport({}, {})
     for layer in find_layers(model):
-        if isinstance(layer.module, ConvertedLinear):
-            report.converted[layer.name] = layer.module.recipe
+        reason, core = vars(layer.module).get(_REASON, {}).get(layer.weight), core_of(layer.module, layer.weight)
+        if core is not None and reason is None:
+            report.converted[layer.name] = core.recipe
         else:
-            report.left[layer.name] = vars(layer.module).get(_REASON, "mf.convert has not been run on it")
+            report.left[layer.name] = reason or "mf.convert has not been run on it"
     return report

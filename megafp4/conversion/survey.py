@@ -8,17 +8,31 @@ import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 
 import torch
 from torch.nn import Module
 
-from megafp4.nn.converted import ConvertedLinear
+from megafp4.conversion.converted import Converted, ConvertedExperts
 from megafp4.nn.core import LinearCore
 
 # These hold matrices too, but nobody takes them for linear layers.
 _NOT_LINEAR = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.modules.conv._ConvNd, torch.nn.LayerNorm)
+# What transformers' experts can be, beside the plain form that `ConvertedExperts` computes.
+_EXPERT_VARIANTS = {
+    "is_transposed": "transposed weights",
+    "has_bias": "biases",
+    "has_post_expert_norm": "a norm after each expert",
+    "_is_expert_parallel": "transformers' expert parallelism",
+}
+#: Sibling layers that servers stack into one matrix.
+FUSED_LAYERS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,9 +47,10 @@ class Place:
 
 @dataclass
 class Layer:
-    """A module that the model holds under two names has two places."""
+    """A module that the model holds under two names has two places. Fused experts are a layer for each weight."""
 
     module: Module
+    weight: str = "weight"
     places: list[Place] = field(default_factory=list)
 
     @property
@@ -45,7 +60,27 @@ class Layer:
 
 def is_native(module: Module) -> bool:
     """Whether the module is one of megafp4's own layers."""
-    return isinstance(getattr(module, "core", None), LinearCore) and not isinstance(module, ConvertedLinear)
+    return isinstance(getattr(module, "core", None), LinearCore) and not isinstance(module, Converted)
+
+
+def is_router(place: Place) -> bool:
+    leaf = place.name.rpartition(".")[2]
+    return leaf in ("gate", "router", "shared_expert_gate") and hasattr(place.parent, "experts")
+
+
+def is_fused_experts(module: Module) -> bool:
+    stacks = (getattr(module, weight, None) for weight in ConvertedExperts.CORES)
+    return hasattr(module, "_apply_gate") and all(isinstance(stack, torch.Tensor) for stack in stacks)
+
+
+def fused_groups(model: Module) -> Iterator[dict[str, Module]]:
+    """Each set of siblings that a server stacks, by their paths."""
+    for path, parent in model.named_modules():
+        for names in FUSED_LAYERS:
+            children = {f"{path}.{name}".lstrip("."): parent._modules.get(name) for name in names}
+            found = {name: child for name, child in children.items() if isinstance(child, torch.nn.Linear)}
+            if len(found) > 1:
+                yield dict(found)
 
 
 def _is_layer(module: Module) -> bool:
@@ -91,9 +126,11 @@ def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
 
 def find_layers(model: Module) -> list[Layer]:
     """Every linear, and every other module with a weight matrix that a user may expect to see converted."""
-    layers: dict[int, Layer] = {}
+    layers: dict[tuple[int, str], Layer] = {}
     for module, place in _walk(model, Place("")):
-        layers.setdefault(id(module), Layer(module)).places.append(place)
+        for weight in ConvertedExperts.CORES if is_fused_experts(module) else ["weight"]:
+            own = place if weight == "weight" else replace(place, name=f"{place.name}.{weight}".lstrip("."))
+            layers.setdefault((id(module), weight), Layer(module, weight)).places.append(own)
     return list(layers.values())
 
 
@@ -124,26 +161,37 @@ def _read_but_never_called(owner: type) -> frozenset[str]:
     return frozenset(name for name, parts in uses.items() if "weight" in parts and parts <= {"weight", "bias"})
 
 
-def obstacle(layer: Layer) -> str | None:
-    """Why the layer cannot be converted, if it cannot."""
-    module = layer.module
-    kind = module.original_class if isinstance(module, ConvertedLinear) else type(module)
-    if not isinstance(module, torch.nn.Linear):
+def _linear_obstacle(layer: Layer, kind: type) -> str | None:
+    if not issubclass(kind, torch.nn.Linear):
         return f"{kind.__name__} is not a torch.nn.Linear"
     if kind.forward is not torch.nn.Linear.forward:
         return f"{kind.__name__} has its own forward"
-    if "forward" in vars(module):
-        return "its forward has been replaced"
     for place in layer.places:
         owner: type = type(place.parent)
         if place.name.rpartition(".")[2] in _read_but_never_called(owner):
             return f"{owner.__name__} uses its weight without calling it"
+    if not isinstance(layer.module, Converted) and (hasattr(layer.module, "core") or hasattr(layer.module, "recipe")):
+        return "it has an attribute named core or recipe"
+    return None
+
+
+def _experts_obstacle(layer: Layer, kind: type) -> str | None:
+    variants = [variant for flag, variant in _EXPERT_VARIANTS.items() if getattr(layer.module, flag, False)]
+    return f"{kind.__name__} has {' and '.join(variants)}" if variants else None
+
+
+def obstacle(layer: Layer) -> str | None:
+    """Why the layer cannot be converted, if it cannot."""
+    module = layer.module
+    kind = module.original_class if isinstance(module, Converted) else type(module)
+    if why := (_linear_obstacle if layer.weight == "weight" else _experts_obstacle)(layer, kind):
+        return why
+    if "forward" in vars(module):
+        return "its forward has been replaced"
     # Lazy, parametrized, pruned, sharded and already quantized weights all end here.
-    weight = module._parameters.get("weight")
+    weight = module._parameters.get(layer.weight)
     if type(weight) is not torch.nn.Parameter or torch.nn.utils.parametrize.is_parametrized(module):
         return "its weight is not a plain Parameter"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {weight.dtype}"
-    if not isinstance(module, ConvertedLinear) and (hasattr(module, "core") or hasattr(module, "recipe")):
-        return "it has an attribute named core or recipe"
     return None

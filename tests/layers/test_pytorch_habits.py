@@ -1,0 +1,206 @@
+"""The layers under torch.compile, autocast, checkpointing, DDP, FSDP2, copying and opcheck."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import megafp4 as mf
+from megafp4 import QuantSpec
+from megafp4.format import RowGroups
+from megafp4.moe import MoELayer
+from megafp4.nn import compiled, function
+from megafp4.ops import passes
+
+pytestmark = pytest.mark.filterwarnings("error:Dynamo")
+COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = nn.Linear(32, 48), nn.Linear(32, 48), nn.Linear(48, 32)
+
+    def forward(self, x):
+        return self.down_proj(self.gate_proj(x).relu() * self.up_proj(x))
+
+
+class Padded(nn.Module):
+    def __init__(self, recipe):
+        super().__init__()
+        self.pad, self.unpad = mf.nn.RowPadding(3), mf.nn.RowUnpadding(3)
+        self.experts = mf.nn.GroupedLinear(3, 32, 32, bias=True, recipe=recipe, name="experts")
+
+    def forward(self, x):
+        splits = [17, 0, 23]
+        return self.unpad(self.experts(*self.pad(x.flatten(0, 1), splits)), splits)
+
+
+MODELS = {
+    "linear": lambda recipe: mf.nn.Linear(32, 48, recipe=recipe, name="linear"),
+    "converted": lambda recipe: mf.convert(Gated(), recipe),
+    "padded": Padded,
+    "moe": lambda recipe: MoELayer(32, 32, 4, 2, recipe=recipe, name="moe"),
+}
+
+
+def results(model, run, steps=3, microbatches=1):
+    """Outputs and gradients. All of a step's forward passes come before its first backward pass."""
+    found, generator = [], torch.Generator().manual_seed(1)
+    for step in range(steps):
+        inputs, outputs = torch.randn(microbatches, 2, 20, 32, generator=generator).unbind(), []
+        for microbatch, x in enumerate(inputs):
+            with mf.step(step, microbatch):
+                outputs.append(run(x.requires_grad_()) * 3)
+        for x, y in zip(inputs, outputs, strict=True):
+            y.backward(torch.randn(y.shape, generator=generator).to(y.dtype))
+            found += [y, x.grad, *(parameter.grad for parameter in model.parameters())]
+            model.zero_grad()
+    return found
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_full_graph_gives_the_eager_numbers_and_follows_the_steps(kind, compiler):
+    model = MODELS[kind](mf.load_recipe("4over6", ["high_precision_from=2"]))
+    run = torch.compile(model, fullgraph=True, backend=compiler)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        torch.testing.assert_close(results(model, run), results(model, model))
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("inside", [True, False])
+def test_compiled_recompute_repeats_each_microbatchs_noise(inside, compiler):
+    model = mf.convert(Gated(), mf.load_recipe("nvidia", ["input.rounding=stochastic"]))
+    expected = results(model, model, microbatches=2)
+    if inside:
+        run = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend=compiler)
+    else:
+        graph = torch.compile(model, fullgraph=True, backend=compiler)
+        run = lambda x: checkpoint(graph, x, use_reentrant=False)  # noqa: E731
+    torch.testing.assert_close(results(model, run, microbatches=2), expected)
+
+
+def test_equal_layers_and_new_sizes_share_a_graph():
+    first = mf.nn.GroupedLinear(2, 32, 16, recipe="qat")
+    second = copy.deepcopy(first)
+    second.recipe = "nvidia"
+    run = torch.compile(lambda layer, x, splits: layer(x, splits), fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for layer, splits in ((first, [20, 5]), (second, [0, 40])):
+            x = torch.randn(sum(splits), 32)
+            assert torch.equal(run(layer, x, torch.tensor(splits)), layer(x, splits))
+
+
+def test_a_compiled_call_keeps_its_operands_no_longer_than_its_graph(monkeypatch):
+    kept = []
+
+    def watched(*arguments):
+        result = function.forward_pass(*arguments)
+        kept.append(weakref.ref(result[2][0]))
+        return result
+
+    monkeypatch.setattr(compiled, "forward_pass", watched)
+    y = torch.compile(MODELS["linear"]("4over6"), fullgraph=True, backend="aot_eager")(torch.randn(20, 32))
+    assert kept[0]().dtype == torch.uint8
+    del y
+    gc.collect()
+    assert kept[0]() is None
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_autocast_gives_16_bit_outputs_and_full_gradients_compiled_or_not(kind):
+    model = MODELS[kind]("4over6")
+    run = torch.autocast("cpu", torch.bfloat16)(lambda x: model(x))
+    eager = results(model, run, steps=1)
+    assert [tensor.dtype for tensor in eager] == [torch.bfloat16] + [torch.float32] * (len(eager) - 1)
+    torch.testing.assert_close(results(model, torch.compile(run, fullgraph=True, backend="aot_eager"), steps=1), eager)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_used_model_can_be_copied(kind, clone):
+    model = MODELS[kind]("4over6")
+    expected, twin = results(model, model), clone(model)
+    for parameter in model.parameters():
+        parameter.data.mul_(50)
+    torch.testing.assert_close(results(twin, twin), expected, rtol=0, atol=0)
+
+
+def train_data_parallel():
+    from torch.distributed.fsdp import fully_shard
+
+    def gradients(model, rank, owner):
+        x = torch.randn(24, 32, generator=torch.Generator().manual_seed(rank))
+        with mf.step(0, microbatch=rank):
+            model(x).square().sum().backward()
+        return [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in owner.parameters()]
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(mf.convert(Gated(), "4over6"), MODELS["moe"]("4over6"), MODELS["linear"]("4over6"))
+
+    alone = build()
+    expected = [total / 2 for total in [gradients(alone, rank, alone) for rank in range(2)][-1]]
+    ddp, by_block, by_layer = nn.parallel.DistributedDataParallel(build()), build(), build()
+    for module in (*by_block, by_block, *by_layer[0].children(), by_layer):
+        fully_shard(module)
+    for model in (ddp, by_block, by_layer):
+        torch.testing.assert_close(gradients(model, dist.get_rank(), model), expected)
+
+
+def test_ddp_and_fsdp2_give_the_mean_of_the_ranks_gradients():
+    run_ranks(2, train_data_parallel)
+
+
+def compile_tensor_parallel():
+    options = {"recipe": "4over6", "tp_group": dist.group.WORLD, "sequence_parallel": True}
+    model = nn.Sequential(mf.nn.ColumnParallelLinear(32, 64, **options), mf.nn.RowParallelLinear(64, 32, **options))
+
+    def results_of(run):
+        return results(model, lambda x: run(x[:, :16]), steps=1)
+
+    torch.testing.assert_close(results_of(torch.compile(model, fullgraph=True, backend="aot_eager")), results_of(model))
+
+
+def test_tensor_parallel_layers_compile():
+    run_ranks(2, compile_tensor_parallel)
+
+
+def op_arguments():
+    x, spec, groups = torch.randn(20, 32), QuantSpec("4over6"), RowGroups.of_sizes([17, 3], 16, torch.device("cpu"))
+    codes = [spec.code, QuantSpec(rounding="stochastic", hadamard=True).code]
+    packed = passes.encode(x, RowGroups.dense(20), (spec, None))[0].tensors()
+    layer = mf.nn.Linear(32, 16, recipe=mf.load_recipe("qat"))
+    wanted = x.clone().requires_grad_()
+    return layer, {
+        "amax": (x, groups.offsets, 48, codes, ""),
+        "encode": (x, groups.offsets, 48, codes, False, None, None, [1, 2], None, [0] * 7, ""),
+        "statistics": (x, None, 20, spec.code, packed, False, ""),
+        "dequantize": (*packed, 30, torch.bfloat16, ""),
+        "gemm_into": (torch.ones(20, 20), packed, packed, None, 20, 20, False, True, ""),
+        "pad_rows": (wanted, *groups, True, ""),
+        "group_offsets": (torch.tensor([17, 3]), 20, 48, 16, ""),
+        "linear_forward": (layer.core._handle, wanted, layer.weight, [x], None, 20, torch.float32, [True] * 3),
+    }
+
+
+def test_every_op_passes_opcheck():
+    _layer, arguments = op_arguments()
+    names = {name.removeprefix("megafp4::") for name in torch._C._dispatch_get_all_op_names() if "megafp4::" in name}
+    # opcheck copies an op's arguments, and a ticket cannot be copied. It runs this op as linear_forward's gradient.
+    assert names == {*arguments, "linear_backward"}
+    for name, values in arguments.items():
+        assert set(torch.library.opcheck(getattr(torch.ops.megafp4, name).default, values).values()) == {"SUCCESS"}
