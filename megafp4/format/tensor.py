@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megafp4.format.layout import BLOCK, Packed, RowGroups, block_count
+from megafp4.format.layout import BLOCK, Packed, RowGroups, block_count, swizzled_size
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -19,6 +19,34 @@ def _check_dtype(name: str, value: object, *dtypes: torch.dtype) -> None:
     if not isinstance(value, torch.Tensor) or value.dtype not in dtypes:
         found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
         raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, got {found}")
+    check_memory(name, value)
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, int) or value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """Kernels get a bare address, so the tensor must be an ordinary one whose memory is there."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
+    if torch.compiler.is_compiling():
+        return
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if hasattr(tensor, "to_local"):
+            raise TypeError(f"{name} must be a local tensor, got a DTensor: pass its to_local() or its full_tensor()")
+        return
+    if tensor.is_meta or tensor.numel() == 0 or torch._C._are_functorch_transforms_active():
+        return
+    size, last = tensor.element_size(), tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if (tensor.storage_offset() + last + 1) * size > tensor.untyped_storage().nbytes() or not tensor.data_ptr():
+        raise ValueError(f"{name} must have memory for all its elements, but its storage has been freed or shrunk")
+    if tensor.data_ptr() % size:
+        raise ValueError(f"{name} must start at an address that is a multiple of {size}: pass a clone of it")
 
 
 class NVFP4Tensor:
@@ -38,18 +66,27 @@ class NVFP4Tensor:
         _check_dtype("codes", codes, torch.uint8)
         _check_dtype("scales", scales, torch.float8_e4m3fn, torch.uint8)
         if isinstance(tensor_scale, int | float):
-            tensor_scale = torch.full((1,), tensor_scale, dtype=torch.float32, device=codes.device)
-        _check_dtype("tensor_scale", tensor_scale, torch.float32)
+            if abs(tensor_scale) > torch.finfo(torch.float32).max:
+                raise ValueError(f"tensor_scale must fit float32, got {tensor_scale}")
+            tensor_scale = torch.full((1,), float(tensor_scale), dtype=torch.float32, device=codes.device)
+        if codes.dim() == 0:
+            raise ValueError("codes must have at least one dimension")
+        shape = (*codes.shape[:-1], codes.shape[-1] * 2) if shape is None else shape
+        if not isinstance(shape, tuple | list) or not all(isinstance(size, int | torch.SymInt) for size in shape):
+            raise TypeError(f"shape must be a sequence of integers, got {shape!r}")
+        if not shape or not all(0 <= size < 2**62 for size in shape):
+            raise ValueError(f"shape must hold one or more sizes, got {shape}")
         self.codes = codes
         self.scales = scales.view(torch.float8_e4m3fn)
         self.tensor_scale = tensor_scale
-        if codes.dim() == 0:
-            raise ValueError("codes must have at least one dimension")
-        self.shape = torch.Size((*codes.shape[:-1], codes.shape[-1] * 2) if shape is None else shape)
-        self.hadamard = hadamard
-        self._check_shapes()
+        self.shape = torch.Size(shape)
+        self.hadamard = as_flag("hadamard", hadamard)
+        self._check()
 
-    def _check_shapes(self) -> None:
+    def _check(self) -> None:
+        _check_dtype("codes", self.codes, torch.uint8)
+        _check_dtype("scales", self.scales, torch.float8_e4m3fn, torch.uint8)
+        _check_dtype("tensor_scale", self.tensor_scale, torch.float32)
         *leading, width = self.shape
         blocks = block_count(width)
         for name, tensor, last in (("codes", self.codes, blocks * BLOCK // 2), ("scales", self.scales, blocks)):
@@ -76,18 +113,18 @@ class NVFP4Tensor:
     def packed(self) -> Packed:
         """As kernels take it: two-dimensional, with contiguous rows."""
         # The attributes can be assigned to, and a kernel trusts the sizes.
-        self._check_shapes()
+        self._check()
         rows = math.prod(self.shape[:-1])
         return Packed(
             self.codes.reshape(rows, self.codes.shape[-1]).contiguous(),
             self.scales.view(torch.uint8).reshape(rows, self.scales.shape[-1]).contiguous(),
-            self.tensor_scale.detach().float().reshape(1, self.tensor_scale.numel()),
+            self.tensor_scale.detach().reshape(1, self.tensor_scale.numel()),
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The decoded values; after a Hadamard rotation, the rotated ones."""
-        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-            raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        if dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype!r}")
         direct = dtype if dtype in FLOAT_DTYPES else torch.float32
         return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct, "").view(self.shape).to(dtype)
 
@@ -111,6 +148,33 @@ class GroupedNVFP4Tensor:
     transposed: bool
     per_row: bool
     hadamard: bool
+
+    def check(self) -> None:
+        """Whether the parts still fit each other, since a kernel trusts the sizes. Offsets on a GPU are not read."""
+        (offsets, rows, padded_rows), (codes, scales, tensor_scale, swizzled) = self.groups, self.packed
+        _check_dtype("offsets", offsets, torch.int64)
+        assert offsets is not None
+        if offsets.dim() != 2 or len(offsets) != 2 or offsets.shape[1] < 2:
+            raise ValueError(f"offsets must have shape [2, groups + 1], got {list(offsets.shape)}")
+        lines, length = (self.width, padded_rows) if self.transposed else (padded_rows, self.width)
+        blocks, per_group = block_count(length), (len(self), self.width) if self.transposed else (1, padded_rows)
+        parts = [
+            ("offsets", offsets, torch.int64, offsets.shape),
+            ("codes", codes, torch.uint8, (lines, blocks * BLOCK // 2)),
+            ("scales", scales, torch.uint8, (lines, blocks)),
+            ("tensor_scale", tensor_scale, torch.float32, per_group if self.per_row else (len(self), 1)),
+        ]
+        if swizzled is not None:
+            parts.append(("swizzled", swizzled, torch.uint8, (swizzled_size(lines, blocks),)))
+        for name, part, dtype, shape in parts:
+            _check_dtype(name, part, dtype)
+            if part.shape != shape or not part.is_contiguous() or part.device != offsets.device:
+                raise ValueError(f"{name} must be contiguous on {offsets.device} with shape {list(shape)}")
+        if offsets.device.type == "cpu":
+            sizes, rooms = offsets.diff()
+            ordered = bool(((sizes >= 0) & (sizes <= rooms) & (rooms % BLOCK == 0)).all()) and (offsets >= 0).all()
+            if not ordered or offsets[:, 0].any() or offsets[:, -1].tolist() != [rows, padded_rows]:
+                raise ValueError("offsets must be those that split_quantize gave")
 
     @functools.cached_property
     def extents(self) -> list[tuple[slice, slice]]:

@@ -13,7 +13,7 @@ from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
 from megafp4.nn.linear import Device
-from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor
+from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_same_device
 from megafp4.parallel import Group, rank_in, size_of
 from megafp4.recipe import Recipe, as_recipe
 
@@ -86,6 +86,7 @@ class MoELayer(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         check_float_tensor("x", x)
+        check_same_device(x=x, weights=self.router.weight)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"{self.name}: x must have {self.hidden_size} features, got shape {list(x.shape)}")
         if not self._router_shared and not x.is_meta:

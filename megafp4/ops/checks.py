@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from megafp4.format import FLOAT_DTYPES
+from megafp4.format.tensor import check_memory
 
 
 def check_type(name: str, value: object, expected: type) -> None:
@@ -14,15 +15,14 @@ def check_type(name: str, value: object, expected: type) -> None:
 
 
 def check_float_dtype(name: str, dtype: object) -> None:
-    if dtype not in FLOAT_DTYPES:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
 
 
 def check_float_tensor(name: str, x: torch.Tensor) -> None:
     check_type(name, x, torch.Tensor)
     check_float_dtype(name, x.dtype)
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}")
+    check_memory(name, x)
     if x.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension")
 
@@ -33,13 +33,15 @@ def check_same_device(**tensors: torch.Tensor) -> None:
         raise ValueError(f"the tensors must be on one device, got {found}")
 
 
-def as_integer(name: str, value: Any, minimum: int | None = None) -> int:
+def as_integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
     try:
         number = operator.index(value)
-    except TypeError:
+    except (TypeError, RuntimeError):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {number}")
     return number
 
 

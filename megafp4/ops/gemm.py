@@ -105,6 +105,12 @@ def grouped_gemm(
     group. It can be added to `accumulate_into`.
     """
     check_type("b", b, GroupedNVFP4Tensor)
+    for name, operand in (("a", a), ("b", b)):
+        try:
+            if isinstance(operand, GroupedNVFP4Tensor):
+                operand.check()
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}'s {error}") from None
     check_float_dtype("out_dtype", out_dtype)
     left: Packed | torch.Tensor
     if isinstance(a, GroupedNVFP4Tensor):

@@ -9,6 +9,7 @@ import torch
 
 from megafp4.backends import get_backend
 from megafp4.format import BLOCK, RowGroups
+from megafp4.format.tensor import check_memory
 from megafp4.ops import library
 from megafp4.ops.checks import as_integer
 
@@ -22,6 +23,7 @@ def gemm_alignment(device: torch.device, backend: str = "") -> int:
 def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch.Tensor:
     """Checked sizes; or the int64 tensor, where reading it would make the host wait for a device."""
     if isinstance(m_splits, torch.Tensor):
+        check_memory("m_splits", m_splits)
         if m_splits.is_floating_point() or m_splits.is_complex() or m_splits.dtype == torch.bool:
             raise TypeError(f"m_splits must hold integers, got {m_splits.dtype}")
         if m_splits.dim() != 1:
@@ -44,6 +46,8 @@ def row_groups(
 ) -> RowGroups:
     """The groups of `rows` rows, from what `read_splits` gave."""
     if isinstance(splits, torch.Tensor):
+        if splits.is_meta and device.type != "meta":
+            raise ValueError(f"m_splits must be on the CPU or on {device}, got one on the meta device")
         # Room for any splits, since no group needs a whole run of padding.
         capacity = (rows // align + len(splits)) * align
         return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align, backend), rows, capacity)

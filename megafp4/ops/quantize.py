@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, Packed, QuantSpec, RowGroups
+from megafp4.format.tensor import as_flag, check_memory
 from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 from megafp4.ops.passes import encode, measure
@@ -16,7 +17,15 @@ def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, i
         raise ValueError("amax has no meaning with tensor_scale='none'")
     if not isinstance(amax, torch.Tensor | int | float):
         raise TypeError(f"amax must be a number or a tensor, got {type(amax).__name__}")
-    amax = torch.as_tensor(amax, dtype=torch.float32, device=getattr(amax, "device", "cpu")).detach()
+    if isinstance(amax, torch.Tensor):
+        check_memory("amax", amax)
+        if amax.is_complex() or amax.is_meta > x.is_meta:
+            raise TypeError(f"amax must hold real values, got a {amax.dtype} tensor on {amax.device}")
+    amax = torch.as_tensor(
+        amax if isinstance(amax, torch.Tensor) else float(amax),
+        dtype=torch.float32,
+        device=getattr(amax, "device", "cpu"),
+    ).detach()
     if amax.numel() not in (1, shape[1]):
         raise ValueError(f"amax must have {shape[1]} element(s), one for each tensor scale, got {amax.numel()}")
     if amax.device.type == "cpu" and (amax < 0).any():
@@ -36,10 +45,10 @@ def _quantize(
     check_type("spec", spec, QuantSpec)
     key = (as_integer("seed", seed) + 2**63) % 2**64 - 2**63
     specs = (None, spec) if transpose else (spec, None)
-    found = None
+    found, ranks = None, size_of(group)
     if amax is not None:
         found = _given_amax(amax, spec, groups.scale_shape(spec, x.shape[1], transpose), x)
-    elif size_of(group) > 1:
+    elif ranks > 1:
         found = measure(x, groups, specs)[transpose]
     if found is not None:
         if spec.tensor_scale == "row" and not sizes_agree(found.numel(), group, x.device):
@@ -63,10 +72,9 @@ def quantize(
     `amax` replaces the measured one. `group` is a process group to reduce it over. `seed` keys random rounding.
     """
     check_float_tensor("x", x)
+    transpose = as_flag("transpose", transpose)
     matrix = as_matrix(x.detach()).contiguous()
-    codes, scales, tensor_scale, _ = _quantize(
-        matrix, RowGroups.dense(len(matrix)), spec, bool(transpose), amax, group, seed
-    )
+    codes, scales, tensor_scale, _ = _quantize(matrix, RowGroups.dense(len(matrix)), spec, transpose, amax, group, seed)
     shape = matrix.shape[::-1] if transpose else x.shape
     return NVFP4Tensor(
         codes.view(*shape[:-1], codes.shape[1]),
@@ -87,7 +95,8 @@ def split_quantize(
 ) -> GroupedNVFP4Tensor:
     """Quantize consecutive groups of `m_splits` rows in one call, each with its own tensor scale and noise."""
     check_float_tensor("x", x)
+    transpose = as_flag("transpose", transpose)
     matrix = as_matrix(x.detach()).contiguous()
     groups = row_groups(read_splits(m_splits), len(matrix), gemm_alignment(x.device), x.device)
-    packed = _quantize(matrix, groups, spec, bool(transpose), None, group, seed)
-    return GroupedNVFP4Tensor(packed, groups, x.shape[-1], bool(transpose), spec.tensor_scale == "row", spec.hadamard)
+    packed = _quantize(matrix, groups, spec, transpose, None, group, seed)
+    return GroupedNVFP4Tensor(packed, groups, x.shape[-1], transpose, spec.tensor_scale == "row", spec.hadamard)

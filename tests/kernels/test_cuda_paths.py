@@ -111,7 +111,7 @@ def test_operands_at_any_address(cuda_device):
 
 @pytest.mark.slow
 def test_offsets_beyond_32_bits(native_device):
-    if mf.backends.backend_name(native_device) not in ("cpu", "cuda"):
+    if mf.backends.backend_name(native_device) not in ("cpu", "cuda", "cuda_emulated:sm_100"):
         pytest.skip("two thousand million elements take too long here")
     x = torch.zeros(2**18 + 1, 8192, dtype=torch.bfloat16, device=native_device)
     x[-1] = torch.randn(8192)

@@ -95,7 +95,7 @@ def test_empty_zero_and_non_finite_input(device):
         assert found["amax"] == pytest.approx(abs(poison), nan_ok=True)
 
 
-def test_a_known_block():
+def test_a_known_block(default_device):
     x = block(6, 0.1, -0.1, 0.2, -0.2)
     expected = {"underflows%": 25, "mse": 0.00625, "snr_db": 10 * math.log10(361), "amax": 6}
     assert mf.tensor_stats(x, mf.quantize(x)) == pytest.approx(dict.fromkeys(STATISTICS, 0) | expected)

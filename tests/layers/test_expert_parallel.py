@@ -26,11 +26,11 @@ def run(layer, x, dy):
     return y, torch.zeros_like(x) if x.grad is None else x.grad
 
 
-def compare(ep, tp):
+def compare(ep, tp, recipes=("none", "nvidia", ALL_RANDOM)):
     ep_group, tp_group = make_groups(ep, tp)
     ep_rank, tp_rank = ep_group.rank(), tp_group.rank()
     uneven, one_rank_has_none = [50, 7, 30, 21][:ep], [0, 40, 0, 9][:ep] if ep > 1 else [0]
-    for recipe in ("none", "nvidia", ALL_RANDOM):
+    for recipe in recipes:
         for tokens, idle_experts in ((uneven, False), (one_rank_has_none, False), (uneven, True)):
             layers = []
             for groups in ({}, {"ep_group": ep_group, "tp_group": tp_group}):
@@ -62,6 +62,9 @@ def compare(ep, tp):
 def compare_layouts(layouts):
     for ep, tp in layouts:
         compare(ep, tp)
+    for backend in ("reference", "cuda_emulated:sm_90") if dist.get_world_size() == 2 else ():
+        with mf.use_backend(backend):
+            compare(2, 1, ["nvidia"])
 
     torch.manual_seed(dist.get_rank())
     layer = MoELayer(32, 64, 4, 2, recipe="4over6", tp_group=dist.group.WORLD)

@@ -87,7 +87,7 @@ def test_empty_experts(device, dirty_memory):
     assert y.shape == (0, 32) and not dw.any()
 
 
-def test_bias_gradients():
+def test_bias_gradients(default_device):
     for layer, args in (
         (mf.nn.Linear(32, 16, recipe="nvidia"), (torch.randn(16, 32),)),
         (mf.nn.GroupedLinear(2, 32, 16, bias=True, recipe="nvidia"), (torch.randn(32, 32), [16, 16])),
@@ -96,7 +96,7 @@ def test_bias_gradients():
         assert (layer.bias.grad == 16).all()
 
 
-def test_input_of_any_rank_stride_and_type():
+def test_input_of_any_rank_stride_and_type(default_device):
     layer = mf.nn.Linear(48, 16, recipe=NEAREST, dtype=torch.bfloat16)
     x = torch.randn(5, 3, 96, dtype=torch.bfloat16).transpose(0, 1)[..., ::2]
     y, dx, dw = run(layer, x)
@@ -125,18 +125,18 @@ def test_fused_weight_gradients_add_up(device):
     assert_near(weight.main_grad, 1 + 2 * expected_products(NEAREST, x, weight, dy)[2])
 
 
-def test_a_layer_built_on_the_meta_device():
+def test_a_layer_built_on_the_meta_device(default_device):
     layer, twin = (
         mf.nn.Linear(32, 16, recipe="nvidia", name="a", device="meta"),
         mf.nn.Linear(32, 16, recipe="nvidia", name="a"),
     )
     assert layer(torch.empty(4, 32, device="meta")).shape == (4, 16)
-    layer.to_empty(device="cpu").load_state_dict(twin.state_dict())
+    layer.to_empty(device=default_device).load_state_dict(twin.state_dict())
     x = torch.randn(20, 32)
     assert all_equal(run(layer, x), run(twin, x))
 
 
-def test_an_evaluation_leaves_no_trace():
+def test_an_evaluation_leaves_no_trace(default_device):
     layer, x = mf.nn.Linear(32, 16, recipe="nvidia"), torch.randn(20, 32)
     fresh = copy.deepcopy(layer)
     with torch.inference_mode():
@@ -148,7 +148,7 @@ def test_an_evaluation_leaves_no_trace():
         assert all_equal(run(layer, x), run(fresh, x))
 
 
-def test_weights_are_never_stale():
+def test_weights_are_never_stale(default_device):
     layer, x = mf.nn.Linear(32, 16, bias=False, recipe="nvidia"), torch.randn(20, 32)
     before = layer(x)
     layer.weight.data.mul_(2)
@@ -160,9 +160,33 @@ def test_weights_are_never_stale():
     layer.weight.data.mul_(2)
     with mf.step(1):
         assert torch.equal(layer(x), 8 * before)
+    layer.weight.grad = -layer.weight.detach()
+    torch.optim.SGD(layer.parameters(), lr=1).step()
+    with mf.step(2):
+        assert torch.equal(layer(x), 16 * before)
 
 
-def test_noise_follows_seed_name_step_and_microbatch():
+def test_a_resumed_loop_repeats_the_straight_one(default_device):
+    x = torch.randn(32, 32)
+
+    def train(steps, state):
+        mf.manual_seed(0)
+        layer = mf.nn.Linear(32, 16, recipe=ALL_RANDOM, name="layer")
+        layer.load_state_dict(state)
+        with torch.no_grad():
+            layer(x)
+        for step in steps:
+            with mf.step(step):
+                layer(x).square().mean().backward()
+            torch.optim.SGD(layer.parameters(), lr=0.1).step()
+            layer.zero_grad()
+        return layer.state_dict()
+
+    start = torch.nn.Linear(32, 16).state_dict()
+    assert all_equal(train([2, 3], train([0, 1], start)).values(), train(range(4), start).values())
+
+
+def test_noise_follows_seed_name_step_and_microbatch(default_device):
     weight, x = torch.randn(16, 32), torch.randn(32, 32)
 
     def gradient(seed=0, name="a", step=0, microbatch=0):
@@ -189,7 +213,7 @@ def test_outside_a_step_each_call_draws_new_noise():
 @pytest.mark.parametrize("recipe", ["nvidia", ALL_RANDOM, dataclasses.replace(NEAREST, input_t=ALL_RANDOM.input_t)])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("stepped", [False, True])
-def test_recompute_repeats_the_noise(recipe, reentrant, stepped):
+def test_recompute_repeats_the_noise(default_device, recipe, reentrant, stepped):
     model = torch.nn.Sequential(
         mf.nn.Linear(32, 48, recipe=recipe), torch.nn.Tanh(), mf.nn.Linear(48, 16, recipe=recipe)
     )

@@ -66,8 +66,13 @@ def test_sharded_layers_equal_the_unsharded_layer(ranks):
 
 def share_amaxes():
     rank, world = dist.get_rank(), dist.group.WORLD
-    for backend in ("reference", "cpu"):
+    torch.manual_seed(rank)
+    mf.manual_seed(rank)
+    for backend in ("reference", "cpu", "cpu:portable", "cuda_emulated:sm_90", "cuda_emulated:sm_100"):
         with mf.use_backend(backend):
+            rotated = mf.quantize(torch.arange(16.0)[None], mf.QuantSpec(hadamard=True), seed=rank).codes
+            dist.broadcast(of_first_rank := rotated.clone(), 0)
+            assert torch.equal(rotated, of_first_rank)
             x = torch.full((1, 16), [6.0, 1.0][rank])
             assert mf.quantize(x, group=world).scales.float().item() == [448, 72][rank]
             groups = mf.split_quantize(x, [rank, 1 - rank], group=world)
