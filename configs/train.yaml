@@ -17,6 +17,7 @@ train:
   backend: null           # null: the device's own. Or a name, such as cuda:safe or reference
   recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)
   max_skipped_steps: 10   # stop after this many non-finite steps in a row
+  from_pretrained: null   # a Hugging Face Llama, Qwen3 or Qwen3-MoE model to start from; it sets the model's sizes
 
 validation:
   every: 100  # and after the last step; 0: never

@@ -11,7 +11,11 @@ vocab_size: 128256
 rope_base: 500000
 norm_eps: 1.0e-5
 init_std: 0.02
+tie_embeddings: false
+rope_scaling_factor: null
+context_length: null
 num_experts: 0
 top_k: 0
+normalize_top_k: null
 shared_expert_hidden_size: 0
 load_balancing_weight: 0.0

@@ -11,7 +11,11 @@ vocab_size: 151936
 rope_base: 1000000
 norm_eps: 1.0e-6
 init_std: 0.02
+tie_embeddings: false
+rope_scaling_factor: null
+context_length: null
 num_experts: 128
 top_k: 8
+normalize_top_k: null
 shared_expert_hidden_size: 0
 load_balancing_weight: 0.001

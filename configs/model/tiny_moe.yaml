@@ -11,7 +11,11 @@ vocab_size: 256
 rope_base: 10000
 norm_eps: 1.0e-6
 init_std: 0.04
+tie_embeddings: false
+rope_scaling_factor: null
+context_length: null
 num_experts: 4
 top_k: 2
+normalize_top_k: null
 shared_expert_hidden_size: 0
 load_balancing_weight: 0.01

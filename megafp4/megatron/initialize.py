@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,24 +13,41 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 _RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
 
 
+#: From a checkpoint key, a layer or a layer and an expert, and a shape, to that whole tensor; None leaves it.
+WholeTensors = Callable[[str, tuple[int, ...], tuple[int, ...]], torch.Tensor | None]
+
+
 @torch.no_grad()
+def fill_weights(model: Any, whole_tensors: WholeTensors) -> None:
+    """Give each parameter of a Megatron model this rank's shard of its whole tensor."""
+    shards = model.sharded_state_dict()
+    apply_factories(shards)
+    for shard in nested_values(shards):
+        if not isinstance(shard, ShardedTensor):
+            continue
+        stacked = len(shard.global_shape) - shard.data.dim()
+        index = tuple(int(offset) for offset in shard.global_offset[:stacked])
+        whole = whole_tensors(shard.key, index, tuple(shard.global_shape[stacked:]))
+        if whole is not None:
+            extents = zip(shard.global_offset[stacked:], shard.data.shape, strict=True)
+            shard.data.copy_(whole[tuple(slice(start, start + size) for start, size in extents)])
+
+
 def initialize_weights(model: Any, seed: int) -> None:
     """Draw every matrix of a Megatron model from a normal distribution of width `config.init_method_std`.
 
     Megatron seeds a generator for each rank, so its weights change with the layout. Here each whole matrix has a
     generator of its own, keyed by its place in a checkpoint, and a rank keeps its shard.
     """
-    shards = model.sharded_state_dict()
-    apply_factories(shards)
-    for shard in nested_values(shards):
-        if not isinstance(shard, ShardedTensor) or shard.data.dim() != 2:
-            continue
-        layer_and_expert = tuple(int(index) for index in shard.global_offset[:-2])
-        digest = hashlib.sha256(f"{seed}/{shard.key}/{layer_and_expert}".encode()).digest()
+
+    def draw(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor | None:
+        if len(shape) != 2:
+            return None
+        digest = hashlib.sha256(f"{seed}/{key}/{index}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
         std = model.config.init_method_std
-        if shard.key.endswith(_RESIDUAL_PROJECTIONS):
+        if key.endswith(_RESIDUAL_PROJECTIONS):
             std /= math.sqrt(2 * model.config.num_layers)
-        whole = torch.empty(shard.global_shape[-2:]).normal_(std=std, generator=generator)
-        (row, column), (rows, columns) = shard.global_offset[-2:], shard.data.shape
-        shard.data.copy_(whole[row : row + rows, column : column + columns])
+        return torch.empty(shape).normal_(std=std, generator=generator)
+
+    fill_weights(model, draw)

@@ -1,10 +1,12 @@
 """Where rows of metrics go: a JSON Lines file, and wandb. A row is a flat mapping with a `step`."""
 
 import abc
+import contextlib
 import json
 import math
 import netrc
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +14,8 @@ from typing import Any, Self
 from urllib.parse import urlparse
 
 _WANDB_CONNECT_SECONDS = 20
+_WANDB_CALL_SECONDS = 30
+_WANDB_UPLOAD_SECONDS = 600
 
 
 class Sink(abc.ABC):
@@ -69,11 +73,16 @@ class JsonLinesSink(Sink):
         finite = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
         }
-        self._file.write(json.dumps(finite) + "\n")
-        self._file.flush()
+        try:
+            self._file.write(json.dumps(finite) + "\n")
+            self._file.flush()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
 
     def close(self, failed: bool = False) -> None:
-        self._file.close()
+        # After a failed write, closing would try it again and bury the first error.
+        with contextlib.suppress(*[OSError] * failed):
+            self._file.close()
 
     def __str__(self) -> str:
         return str(self.path)
@@ -111,7 +120,8 @@ class WandbSink(Sink):
         options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
         while self._run is None and self.mode != "disabled":
             try:
-                self._run = self._start(options)
+                with _deadline(4 * _WANDB_CALL_SECONDS):
+                    self._run = self._start(options)
             except Exception as error:
                 self._step_down("offline" if self.mode == "online" else "disabled", error)
         self._first_new_step = self._run.step if self._run is not None and self.mode == "online" else 0
@@ -145,7 +155,7 @@ class WandbSink(Sink):
         return wandb.init(mode="offline", reinit="create_new", settings=settings, **options)
 
     def _step_down(self, mode: str, error: Exception) -> None:
-        warnings.warn(f"wandb failed, and is now {mode}: {error}", RuntimeWarning, stacklevel=3)
+        warnings.warn(without_wandb_key(f"wandb failed, and is now {mode}: {error}"), RuntimeWarning, stacklevel=3)
         self.mode = mode
         self._run = None
 
@@ -153,7 +163,9 @@ class WandbSink(Sink):
         if self._run is None or row["step"] < self._first_new_step:
             return
         try:
-            self._run.log({key: value for key, value in row.items() if key != "step"}, step=row["step"], commit=True)
+            with _deadline(_WANDB_CALL_SECONDS):
+                values = {key: value for key, value in row.items() if key != "step"}
+                self._run.log(values, step=row["step"], commit=True)
         except Exception as error:
             self._step_down("disabled", error)
 
@@ -161,13 +173,40 @@ class WandbSink(Sink):
         if self._run is None:
             return
         try:
-            self._run.finish(exit_code=int(failed))
+            with _deadline(_WANDB_UPLOAD_SECONDS if self.mode == "online" else _WANDB_CALL_SECONDS):
+                self._run.finish(exit_code=int(failed))
             self._run = None
         except Exception as error:
             self._step_down("disabled", error)
 
     def __str__(self) -> str:
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """wandb waits for its helper process without limit. Ending that process turns a hang into an error."""
+
+    def end_helper() -> None:
+        import psutil
+
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()
+
+    watchdog = threading.Timer(seconds, end_helper)
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.cancel()
+
+
+def without_wandb_key(text: str) -> str:
+    key = os.environ.get("WANDB_API_KEY", "").strip()
+    return text.replace(key, "[wandb key]") if key else text
 
 
 def has_wandb_login() -> bool:

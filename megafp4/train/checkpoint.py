@@ -1,98 +1,157 @@
 """Megatron distributed checkpoints. One appears under its final name only when it is whole."""
 
 import dataclasses
-import json
 import os
-import re
+import pickle
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from torch.distributed.checkpoint import CheckpointException
 
 from megafp4.megatron.compat import InProcessSaveStrategy
+from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
+from megafp4.train import console
+from megafp4.train.checkpoint_files import CheckpointFiles, check_contents, size_and_checksum
+from megafp4.train.corpus import tokenizer_name
+from megafp4.train.distributed import gather_objects
+from megafp4.train.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
 from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
+from megafp4.train.schema import Config
 
-FORMAT_VERSION = 1
-
-_MANIFEST = "megafp4.json"
 _PARTIAL = ".partial"
+_SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
 
 
-@dataclass
-class Progress:
-    """Where a run stands. `seed` and `step` key the rounding noise; `seed` and `sequences` are the data position."""
-
-    seed: int
-    step: int = 0
-    sequences: int = 0
-    updates: int = 0  # the steps that were not skipped
-    data_fingerprint: int = 0
-
-
-def list_checkpoints(directory: Path) -> list[Path]:
-    """The whole checkpoints in `directory`, oldest first."""
-    found = (path for path in directory.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
-
-
-def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, keep: int | None) -> None:
+def save_checkpoint(
+    directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config, keep: int | None
+) -> Path:
     """Write a checkpoint, then remove all but the newest `keep`, if given. Every rank must call it."""
     final = directory / f"step_{progress.step:08d}"
-    partial = final.with_suffix(_PARTIAL)
-    if dist.get_rank() == 0:
-        for abandoned in directory.glob(f"step_*{_PARTIAL}"):
-            shutil.rmtree(abandoned)
-        partial.mkdir(parents=True)
+    partial, leads = final.with_suffix(_PARTIAL), dist.get_rank() == 0
+    try:
+        if leads:
+            for abandoned in directory.glob(f"step_*{_PARTIAL}"):
+                shutil.rmtree(abandoned)
+            partial.mkdir(parents=True)
+        dist.barrier()
+        _write(partial, gpt, optimizer, progress, config)
+        if leads:
+            partial.rename(final)
+            _sync(directory)
+    except (OSError, RuntimeError, CheckpointException) as error:
+        if (cause := _disk_error(error)) is None:
+            raise
+        if leads:
+            shutil.rmtree(partial, ignore_errors=True)
+        earlier = list_checkpoints(directory)
+        mend = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
+        raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {mend}") from None
+    for old in list_checkpoints(directory)[:-keep] if leads and keep else []:
+        # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
+        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
     dist.barrier()
+    return final
+
+
+def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> None:
     model = _model_state(gpt)
     state = {"model": model, "optimizer": state_to_save(optimizer, model)}
-    dist_checkpointing.save(state, str(partial), sharded_strategy=InProcessSaveStrategy())
+    dist_checkpointing.save(state, str(folder), sharded_strategy=InProcessSaveStrategy())
+    # Each rank reads back its own file, which is still in its node's cache.
+    own = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
     if dist.get_rank() == 0:
-        manifest = {"format_version": FORMAT_VERSION, "dtype": _dtype_name(gpt), **dataclasses.asdict(progress)}
-        (partial / _MANIFEST).write_text(json.dumps(manifest) + "\n")
-        for path in (*partial.iterdir(), partial):
+        own += [path for path in folder.iterdir() if path.suffix != ".distcp"]
+    by_rank = gather_objects({path.name: size_and_checksum(path) for path in own})
+    amaxes = gather_input_amaxes(gpt)
+    if dist.get_rank() == 0:
+        settings = {key: value for key, value in dataclasses.asdict(config).items() if key in _SAVED_SETTINGS}
+        files = {name: summary for files in by_rank for name, summary in files.items()}
+        Manifest(progress, _dtype_name(gpt), settings, tokenizer_name(config.data), amaxes, files).write(folder)
+        for path in (*folder.iterdir(), folder):
             _sync(path)
-        partial.rename(final)
-        _sync(directory)
-        for old in list_checkpoints(directory)[:-keep] if keep else []:
-            # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
-            shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
-    dist.barrier()
 
 
-def load_checkpoint(path: Path, gpt: Any, optimizer: Any, seed: int) -> Progress:
+def _disk_error(error: BaseException | None) -> str | None:
+    """What the system said, from under PyTorch's wrappers."""
+    if isinstance(error, CheckpointException):
+        return next(filter(None, (_disk_error(inner) for inner, _ in error.failures.values())), None)
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if error is not None and "inline_container" in str(error):
+        return _disk_error(error.__context__) or "a write failed, as on a full disk"
+    return None if error is None else _disk_error(error.__context__)
+
+
+def newest_sound_checkpoint(directory: Path) -> Path | None:
+    """Damaged ones that are newer are reported, and renamed. Every rank must call it."""
+    damaged: list[DamagedCheckpoint] = []
+    for path in reversed(gather_objects(list_checkpoints(directory))[0]):
+        try:
+            _on_all_ranks(_check_contents, path)
+        except DamagedCheckpoint as error:
+            damaged.append(error)
+            continue
+        for each in damaged if dist.get_rank() == 0 else []:
+            kept = each.path.with_suffix(".damaged")
+            while kept.exists():
+                kept = kept.with_name(f"{kept.name}_")
+            console.say_fact("WARNING", f"{each}; it is kept as {each.path.rename(kept).name}")
+        return path
+    if damaged:
+        raise ValueError(f"{damaged[0]}, and there is no sound one before it: to start over, remove {directory}")
+    return None
+
+
+def _check_contents(path: Path, rank: int, ranks: int) -> None:
+    check_contents(path, read_manifest(path), rank, ranks)
+
+
+def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
+    """Each rank checks its share, and all raise what any found."""
+    found = None
+    try:
+        check(path, dist.get_rank(), dist.get_world_size())
+    except (ValueError, OSError) as error:
+        found = error
+    for error_of_rank in filter(None, gather_objects(found)):
+        raise error_of_rank
+
+
+def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Progress:
     """Restore the model and the optimizer from a checkpoint of any layout. Every rank must call it."""
-    progress, dtype = _read_manifest(path)
-    if dtype != _dtype_name(gpt):
-        raise ValueError(f"{path} was trained in {dtype}: resume it with train.dtype={dtype}")
-    if progress.seed != seed:
+    manifest = read_manifest(path)
+    progress, saved = manifest.progress, manifest.settings["model"]
+    for key, value in dataclasses.asdict(config.model).items():
+        if saved.get(key, value) != value:
+            raise ValueError(
+                f"{path} is of another model (model.{key} was {saved[key]}, now {value}): choose another run.dir"
+            )
+    if manifest.dtype != _dtype_name(gpt):
+        raise ValueError(f"{path} was trained in {manifest.dtype}: resume it with train.dtype={manifest.dtype}")
+    if progress.seed != config.train.seed:
         raise ValueError(
             f"{path} has seed {progress.seed}, which keys its data order and noise: "
             f"resume it with train.seed={progress.seed}, or choose another run.dir"
         )
+    _on_all_ranks(lambda path, *share: CheckpointFiles(path).check_pickles(*share), path)
     model = _model_state(gpt)
     wanted = {"model": model, "optimizer": state_to_load(optimizer, model)}
     # That check has the first data-parallel rank read every tensor. Here a rank reads those it holds a share of.
-    state = dist_checkpointing.load(wanted, str(path), validate_access_integrity=False)
+    try:
+        state = dist_checkpointing.load(wanted, str(path), validate_access_integrity=False)
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, pickle.UnpicklingError):
+            raise ValueError(f"{path} holds more than plain data, and is not loaded") from None
+        raise ValueError(f"{path} cannot be loaded: {cause}") from None
     gpt.load_state_dict(state["model"])
     restore_state(optimizer, _model_state(gpt), state["optimizer"], progress.updates)
+    restore_input_amaxes(gpt, manifest.input_amaxes)
     return progress
-
-
-def _read_manifest(path: Path) -> tuple[Progress, str]:
-    try:
-        manifest = json.loads((path / _MANIFEST).read_text())
-        version = manifest["format_version"]
-        if version == FORMAT_VERSION:
-            counters = {field.name: int(manifest[field.name]) for field in dataclasses.fields(Progress)}
-            return Progress(**counters), manifest["dtype"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        reason = f"{_MANIFEST} has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is damaged ({reason}): remove it to resume from the one before") from None
-    raise ValueError(f"{path} has format version {version}, and this megafp4 reads {FORMAT_VERSION}")
 
 
 def _model_state(gpt: Any) -> dict[str, Any]:

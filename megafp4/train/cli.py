@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -45,16 +46,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prepare_megatron()
         from megafp4.train.loop import train
 
-        train(config, recipe, layout)
-    except (ValueError, FloatingPointError) as error:
-        if os.environ.get("MEGAFP4_TRACEBACK"):
+        finished = train(config, recipe, layout)
+    except (ValueError, FloatingPointError, OSError, ModuleNotFoundError, RuntimeError) as error:
+        message = _lost_rank(error) if isinstance(error, RuntimeError) else str(error)
+        if message is None or os.environ.get("MEGAFP4_TRACEBACK"):
             raise
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Usually every rank has the same error. torchrun ends this one once the first has reported it.
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {message}", file=sys.stderr, flush=True)
         return 1
-    return 0
+    return 0 if finished else 128 + signal.SIGTERM
+
+
+def _lost_rank(error: RuntimeError) -> str | None:
+    """gloo reports a peer that died or froze as a plain RuntimeError."""
+    found = re.search(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms", str(error))
+    if found is None or "gloo" not in str(error):
+        return None
+    return f"rank {os.environ.get('RANK')} lost another rank ({found[0]}); the same command resumes the run"
 
 
 def prepare_megatron() -> None:

@@ -10,15 +10,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.paths import config_dir
+from megafp4.stats.sinks import without_wandb_key
+from megafp4.train.hf_model import model_settings
 from megafp4.train.schema import Config
 
-_PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir")
+_PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir", "train.from_pretrained")
 
 # What a value must be, its test, and the keys that it holds for. A null is left for the trainer to choose.
 _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -29,7 +32,7 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         model.head_dim model.rope_base model.norm_eps model.init_std parallel.tp parallel.pp parallel.ep parallel.dp
         parallel.cp parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps
         train.steps train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches
-        checkpoint.keep run.print_every""",
+        checkpoint.keep run.print_every model.rope_scaling_factor model.context_length""",
     ),
     (
         "0 or more",
@@ -60,13 +63,33 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
             composed = compose("train", overrides=[_quote_path(override) for override in overrides])
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
     except (HydraException, OmegaConfBaseException) as error:
-        raise ValueError(_summarize(error)) from None
+        raise ValueError(without_wandb_key(_summarize(error))) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"a config file is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(config.recipe, dict):
+        raise ValueError(f"recipe must name a file of the recipe group, not {config.recipe!r}")
+    chosen = [override.partition("=")[2] for override in overrides if override.startswith("recipe=")]
+    config.recipe.setdefault("name", chosen[-1] if chosen else "custom")
+    if config.train.from_pretrained:
+        _adopt_pretrained(config, config.train.from_pretrained, overrides)
     for requirement, holds, keys in _VALUE_RULES:
         for key in keys.split():
             value = operator.attrgetter(key)(config)
             if value is not None and not holds(value):
                 raise ValueError(f"{key} must be {requirement}, not {value!r}")
     return config
+
+
+def _adopt_pretrained(config: Config, source: str, overrides: Sequence[str]) -> None:
+    try:
+        settings = model_settings(source)
+    except ValueError as error:
+        raise ValueError(f"train.from_pretrained: {error}") from None
+    for key in (override.partition("=")[0].lstrip("+") for override in overrides):
+        if key == "model" or (key.startswith("model.") and key.removeprefix("model.") in settings):
+            raise ValueError(f"train.from_pretrained sets {key}: drop that override")
+    config.model = dataclasses.replace(config.model, **settings)
+    config.data.tokenizer = config.data.tokenizer or source
 
 
 def run_directory(config: Config) -> Path:

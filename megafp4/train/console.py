@@ -44,7 +44,7 @@ def say_progress(row: Mapping[str, Any], steps: int) -> None:
     if "val_loss" in row:
         line += f"  validation loss {row['val_loss']:.4f}"
     if row.get("skipped"):
-        line += "  skipped: not finite"
+        line += f"  skipped: not finite, first in {row['first_non_finite']}"
     say(line)
 
 

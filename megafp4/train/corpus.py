@@ -24,6 +24,17 @@ def describe_source(config: DataConfig) -> str:
     return source if config.tokenizer is None else f"{source} (tokenizer {config.tokenizer})"
 
 
+def tokenizer_name(config: DataConfig) -> str | None:
+    """What made the tokens, as far as the settings tell. A folder is named so that it is found from anywhere."""
+    if config.tokenizer is not None:
+        folder = Path(config.tokenizer).expanduser()
+        return str(folder.resolve()) if folder.is_dir() else config.tokenizer
+    try:
+        return None if config.path is not None and find_pair(Path(config.path).expanduser()) else "bytes"
+    except ValueError:  # half of the pair has gone since the start
+        return None
+
+
 def open_on_all_ranks(config: DataConfig, vocab_size: int) -> TokenFile:
     """Returns once every rank has the corpus. If there is a process group, all of its ranks must call this."""
     # A node that has the tokens cached may wait hours for one that has not, so this group has its own timeout.

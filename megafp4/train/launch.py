@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -34,7 +35,7 @@ def main() -> int:
     try:
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), gpus)
-    except ValueError as error:
+    except (ValueError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     # torchrun would give each rank one thread, however many cores there are.
@@ -49,7 +50,7 @@ def main() -> int:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
             print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
-        return 1
+        return 128 + signal.SIGTERM if failure.exitcode == 128 + signal.SIGTERM else 1
     except SignalException as error:
         return 128 + error.sigval
     return 0

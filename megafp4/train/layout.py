@@ -78,6 +78,8 @@ def _check_model(model: ModelConfig) -> None:
         raise ValueError(f"model.head_dim must be even for rotary embeddings, not {model.head_dim}")
     if model.num_experts and not 1 <= model.top_k <= model.num_experts:
         raise ValueError(f"model.top_k must be from 1 to model.num_experts={model.num_experts}, not {model.top_k}")
+    if model.top_k == 1 and model.normalizes_top_k:
+        raise ValueError("model.normalize_top_k with model.top_k=1 leaves the router no gradient: set it to false")
     if model.shared_expert_hidden_size and not model.num_experts:
         raise ValueError(f"model.shared_expert_hidden_size needs a model with experts, and {model.name} has none")
 

@@ -11,25 +11,30 @@ import torch.distributed as dist
 
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, compat
+from megafp4.nn.calibration import cores_in
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
 from megafp4.train import console, run_folder
-from megafp4.train.checkpoint import Progress, list_checkpoints, load_checkpoint, save_checkpoint
+from megafp4.train.checkpoint import load_checkpoint, newest_sound_checkpoint, save_checkpoint
 from megafp4.train.config import run_directory
 from megafp4.train.corpus import describe_source
 from megafp4.train.data import load_sequences
 from megafp4.train.distributed import choose_device, process_groups
 from megafp4.train.fused import describe_adam, describe_norms
 from megafp4.train.layout import Layout
+from megafp4.train.manifest import Progress, list_checkpoints
 from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
+from megafp4.train.non_finite import find_first_non_finite
 from megafp4.train.optimizer import build_optimizer, learning_rate, update_weights
+from megafp4.train.pretrained import load_pretrained
 from megafp4.train.schema import Config
 from megafp4.train.statistics import build_collector, gradient_shards
 from megafp4.train.step import run_batch
+from megafp4.train.termination import Termination
 
 
-def train(config: Config, recipe: Recipe, layout: Layout) -> None:
-    """Train to `train.steps`, from the run folder's newest checkpoint if it has one."""
+def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
+    """Train to `train.steps`, from the run folder's newest checkpoint if it has one. False if SIGTERM cut it short."""
     device = choose_device()
     folder = run_directory(config)
     with contextlib.ExitStack() as stack:
@@ -52,13 +57,13 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> None:
                 run_folder.finish_logs(folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
             console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
-            return
+            return True
 
         sinks: list[Sink] = []
         if dist.get_rank() == 0:
             sinks = stack.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
             console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
-        trainer.run(sinks)
+        return trainer.run(sinks)
 
 
 class Trainer:
@@ -73,7 +78,12 @@ class Trainer:
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
         self.gpt = build_gpt(config, transformer_config(config.model, layout, device, dtype, config.train.recompute))
+        if config.train.from_pretrained and not list_checkpoints(self.folder / "checkpoints"):
+            load_pretrained(self.gpt, config.model, config.train.from_pretrained)
+            console.say_fact("weights", config.train.from_pretrained)
         in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
+        for core in cores_in(self.gpt):
+            core.input_scale.tracking = True  # for an export's activation scales
         self.model = wrap_for_training(self.gpt, device, config.optimizer.distributed)
         self.optimizer = build_optimizer(config.optimizer, self.model)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
@@ -92,11 +102,10 @@ class Trainer:
         console.say_fact("data", f"{describe_source(config.data)}: {counts}")
 
     def resume(self) -> None:
-        checkpoints = list_checkpoints(self.folder / "checkpoints")
-        if checkpoints:
+        if checkpoint := newest_sound_checkpoint(self.folder / "checkpoints"):
             fingerprint = self.progress.data_fingerprint
-            self.progress = load_checkpoint(checkpoints[-1], self.gpt, self.optimizer, self.config.train.seed)
-            console.say_fact("resumed from", checkpoints[-1])
+            self.progress = load_checkpoint(checkpoint, self.gpt, self.optimizer, self.config)
+            console.say_fact("resumed from", checkpoint)
             if self.progress.data_fingerprint != fingerprint:
                 console.say_fact(
                     "WARNING", "the data has changed: its order is new, and held-out text may have been trained on"
@@ -108,7 +117,11 @@ class Trainer:
             for change in run_folder.changed_settings(self.folder, self.config):
                 console.say_fact("changed", change)
 
-    def run(self, sinks: list[Sink]) -> None:
+    def run(self, sinks: list[Sink]) -> bool:
+        with Termination(self.device) as termination:
+            return self._run(sinks, termination)
+
+    def _run(self, sinks: list[Sink], termination: Termination) -> bool:
         config = self.config
         first_step = self.progress.step + 1
         skipped_in_a_row, save_due = 0, False
@@ -117,6 +130,8 @@ class Trainer:
                 row = self.train_step(step)
             if self.collector.due(step):
                 row |= self.collector.reduce(gradient_shard=self.gradient_shard)
+            if "skipped" in row:
+                row["first_non_finite"] = self.explain_skip(step)
             if self.is_due(step, config.validation.every):
                 row["val_loss"] = self.validate(step)
 
@@ -129,14 +144,27 @@ class Trainer:
             skipped_in_a_row = skipped_in_a_row + 1 if "skipped" in row else 0
             if skipped_in_a_row == config.train.max_skipped_steps:
                 raise FloatingPointError(
-                    f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row"
+                    f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row, first in "
+                    f"{row['first_non_finite']}; the checkpoints are from before that"
                 )
             # Weights that give a non-finite loss must not push the good checkpoints out, so a save waits.
+            stopping, last = termination.requested(), step == config.train.steps
             save_due |= self.is_due(step, config.checkpoint.every)
-            if save_due and (not skipped_in_a_row or step == config.train.steps):
+            if stopping or (save_due and (not skipped_in_a_row or last)):
                 keep = None if skipped_in_a_row else config.checkpoint.keep
-                save_checkpoint(self.folder / "checkpoints", self.gpt, self.optimizer, self.progress, keep)
+                saved = save_checkpoint(
+                    self.folder / "checkpoints", self.gpt, self.optimizer, self.progress, config, keep
+                )
                 save_due = False
+            if stopping and not last:
+                console.say(f"Stopped by SIGTERM. The same command resumes from {saved}")
+                return False
+        return True
+
+    def explain_skip(self, step: int) -> str:
+        size = self.config.train.global_batch_size
+        batch = self.training_data.batch(self.progress.sequences - size, size).to(self.device)
+        return find_first_non_finite(self.gpt, lambda: run_batch(self.model, batch, self.layout, step, backward=True))
 
     def train_step(self, step: int) -> dict[str, Any]:
         config = self.config

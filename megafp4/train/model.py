@@ -25,8 +25,7 @@ def transformer_config(
             "moe_ffn_hidden_size": model.ffn_hidden_size,
             "moe_shared_expert_intermediate_size": model.shared_expert_hidden_size or None,
             "moe_router_topk": model.top_k,
-            # A softmax over one chosen expert is constant, and would leave the router without a gradient.
-            "moe_router_pre_softmax": model.top_k == 1,
+            "moe_router_pre_softmax": not model.normalizes_top_k,
             "moe_router_dtype": "fp32",
             # Balanced within each sequence, the loss does not depend on how a batch is cut into microbatches.
             "moe_router_load_balancing_type": "seq_aux_loss",
@@ -85,6 +84,9 @@ def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = No
         post_process=parallel_state.is_pipeline_last_stage(),
         position_embedding_type="rope",
         rotary_base=config.model.rope_base,
+        rope_scaling=config.model.rope_scaling_factor is not None,
+        rope_scaling_factor=config.model.rope_scaling_factor or 1.0,
+        share_embeddings_and_output_weights=config.model.tie_embeddings,
     )
     initialize_weights(gpt, config.train.seed)
     return gpt

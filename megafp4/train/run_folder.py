@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import fcntl
+import json
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink
+from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
 from megafp4.train.schema import Config
 
 _LOGS_CLOSED = ".logs_closed"
@@ -40,14 +43,17 @@ def changed_settings(folder: Path, config: Config) -> list[str]:
     path = folder / "config.yaml"
     if not path.exists():
         return []
-    before, now = _flatten(OmegaConf.to_container(OmegaConf.load(path))), _flatten(dataclasses.asdict(config))
+    try:
+        before, now = _flatten(OmegaConf.to_container(OmegaConf.load(path))), _flatten(dataclasses.asdict(config))
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError):
+        raise ValueError(f"{path} is damaged: remove it, and the run will write it again") from None
     return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
 
 
 @contextlib.contextmanager
 def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list[Sink]]:
     """Record the settings and open the logs, dropping the rows that came after the checkpoint."""
-    settings = dataclasses.asdict(config)
+    settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
     diverges = any(change.startswith(("recipe.", "optimizer.", "data.")) for change in changed_settings(folder, config))
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
     _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))

@@ -22,6 +22,15 @@ class ModelConfig:
     top_k: int
     load_balancing_weight: float
     shared_expert_hidden_size: int
+    tie_embeddings: bool = False
+    rope_scaling_factor: float | None = None
+    normalize_top_k: bool | None = None
+    context_length: int | None = None
+
+    @property
+    def normalizes_top_k(self) -> bool:
+        # A softmax over one chosen expert is constant, and would leave the router without a gradient.
+        return self.top_k > 1 if self.normalize_top_k is None else self.normalize_top_k
 
 
 @dataclass
@@ -76,6 +85,7 @@ class TrainConfig:
     backend: str | None
     recompute: str
     max_skipped_steps: int
+    from_pretrained: str | None
 
 
 @dataclass

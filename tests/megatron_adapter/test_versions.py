@@ -4,18 +4,15 @@ import json
 import os
 import runpy
 import shutil
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import megatron.core
 import pytest
+from other_versions import environment_with, python
 from ranks import run_ranks
 
 from megafp4.megatron import compat
 
-ROOT = Path(__file__).parents[2]
 NEWER = compat.TESTED_VERSIONS[-1]
 
 
@@ -32,27 +29,11 @@ def test_untested_version_gives_one_warning_in_a_job(version, rank, count, monke
     assert [str(warning.message) for warning in caught] == [expected] * count
 
 
-def python(*arguments, env=None):
-    result = subprocess.run([sys.executable, *arguments], env=env, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def newer():
     """An environment in which Python imports the newer version."""
-    folder = ROOT / f"build/megatron-{NEWER}"
-    if not folder.exists():
-        # Renamed when whole, since a fetch may be cut short or run beside another.
-        partial = folder.with_name(f"{folder.name}.partial-{os.getpid()}")
-        try:
-            options = ["--no-deps", "--ignore-requires-python", "--target", partial]
-            python("-m", "pip", "install", *options, f"megatron-core=={NEWER}", "triton==3.9.0")
-            if not folder.exists():
-                partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    return os.environ | {"PYTHONPATH": str(folder), "MEGAFP4_EXPECTED_MEGATRON": NEWER}
+    env = environment_with(f"megatron-{NEWER}", f"megatron-core=={NEWER}", "triton==3.9.0")
+    return env | {"MEGAFP4_EXPECTED_MEGATRON": NEWER}
 
 
 def check_version(expected):
@@ -68,6 +49,8 @@ def test_ranks_load_the_expected_version():
 def test_layers_and_layouts_under_the_newer_version(newer):
     version_test = f"{__file__}::test_ranks_load_the_expected_version"
     tests = [version_test, "tests/megatron_adapter/test_layers.py", "tests/train/test_layouts.py"]
+    tests += ["tests/train/test_faults.py::test_loading_a_checkpoint_runs_no_code_from_it"]
+    tests += ["tests/train/test_hugging_face.py::test_a_pretrained_model_goes_in_and_comes_out"]
     assert "skipped" not in python("-m", "pytest", "-q", "--tb=short", "--show-capture=no", *tests, env=newer)
 
 

@@ -1,3 +1,4 @@
+import os
 import tempfile
 
 import pytest
@@ -12,3 +13,11 @@ def pytest_configure(config):
     patch.setenv("XDG_CACHE_HOME", folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture
+def cpu_without_wandb_login(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", str(tmp_path / "no netrc"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,42 +1,18 @@
 """The trainer as a user runs it."""
 
 import json
-import os
 import signal
 import struct
 import subprocess
-import sys
 import time
 
 import pytest
 import yaml
+from commands import LAUNCHER, ONE_RANK, SMALL, run, succeed
+from trainers import read_rows
 from wandb.proto.wandb_internal_pb2 import Record
 
-SMALL = ["model.num_layers=2", "data.sequence_length=32", "validation.batches=2"]
-ONE_RANK = [sys.executable, "-m", "megafp4.train"]
-LAUNCHER = [sys.executable, "-m", "megafp4.train.launch"]
-
-
-@pytest.fixture(autouse=True)
-def cpu_without_wandb_login(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("NETRC", str(tmp_path / "no netrc"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-def run(*command):
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900)
-
-
-def succeed(*command):
-    result = run(*command)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def read_rows(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
 
 
 def read_wandb_history(path):

@@ -3,53 +3,19 @@
 import contextlib
 import io
 import json
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from ranks import run_ranks
+from trainers import make_trainer, read_rows, run, train_each
 
 from megafp4.paths import config_dir
-from megafp4.recipe import recipe_from_dict
-from megafp4.stats.sinks import JsonLinesSink
-from megafp4.train.checkpoint import list_checkpoints
 from megafp4.train.config import load_config
-from megafp4.train.distributed import start_model_parallel
-from megafp4.train.layout import plan_layout
-from megafp4.train.loop import Trainer
+from megafp4.train.manifest import list_checkpoints
 
-SMALL = "model.num_layers=2 data.sequence_length=32 train.steps=4 validation.batches=2 checkpoint.every=2 stats.every=2"
 SHARED = "model.shared_expert_hidden_size=64"
 DISTRIBUTED = "optimizer.distributed=true"
-
-
-def make_trainer(folder, overrides):
-    config = load_config([*SMALL.split(), *overrides.split(), f"run.dir={folder}"])
-    recipe = recipe_from_dict(config.recipe)
-    layout = plan_layout(config, dist.get_world_size(), recipe.enabled)
-    parallel_state.destroy_model_parallel()
-    start_model_parallel(layout, torch.device("cpu"), config.train.seed, timedelta(minutes=2))
-    return Trainer(config, recipe, layout, torch.device("cpu"))
-
-
-def run(trainer):
-    trainer.resume()
-    if dist.get_rank() == 0:
-        with JsonLinesSink(trainer.folder / "metrics.jsonl") as sink:
-            trainer.run([sink])
-    else:
-        trainer.run([])
-
-
-def train_each(runs):
-    for folder, overrides in runs:
-        run(make_trainer(folder, overrides))
-
-
-def read_rows(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def assert_same_run(folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss"), first_step=1):
@@ -296,15 +262,17 @@ def check_checkpoint_counters(folder):
     run(trainer)
     path = folder / "checkpoints/step_00000002/megafp4.json"
     manifest = json.loads(path.read_text())
-    assert manifest.pop("data_fingerprint")
-    assert manifest == {"format_version": 1, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+    expected = {"format_version": 1, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+    assert manifest["data_fingerprint"] and {key: manifest[key] for key in expected} == expected
 
     resumed = make_trainer(folder, "train.seed=5 train.steps=2")
     resumed.resume()
     assert {int(state["step"]) for state in resumed.optimizer.chained_optimizers[0].optimizer.state.values()} == {1}
     with pytest.raises(ValueError, match=r"resume it with train\.seed=5"):
         make_trainer(folder, "train.seed=6").resume()
-    for content, message in (({"format_version": 9}, "has format version 9"), ({"format_version": 1}, "no 'seed'")):
+    with pytest.raises(ValueError, match=r"another model \(model.top_k was 2, now 1"):
+        make_trainer(folder, "train.seed=5 model.top_k=1").resume()
+    for content, message in (({"format_version": 9}, "has format version 9"), ({"format_version": 1}, "no 'checksum'")):
         path.write_text(json.dumps(content))
         with pytest.raises(ValueError, match=message):
             resumed.resume()
@@ -312,26 +280,3 @@ def check_checkpoint_counters(folder):
 
 def test_checkpoint_holds_its_counters_and_refuses_another_seed(tmp_path):
     run_ranks(1, check_checkpoint_counters, tmp_path)
-
-
-def check_non_finite_steps(folder):
-    trainer = make_trainer(folder / "once", "parallel.pp=2")
-    before = [parameter.clone() for parameter in trainer.gpt.parameters()]
-    layer = trainer.gpt.decoder.layers[0].input_layernorm
-    poison = layer.weight.register_hook(lambda gradient: gradient * (torch.nan if dist.get_rank() == 0 else 1))
-    assert trainer.train_step(1)["skipped"]
-    assert all(map(torch.equal, before, trainer.gpt.parameters()))
-    poison.remove()
-    assert "skipped" not in trainer.train_step(2)
-    assert not all(map(torch.equal, before, trainer.gpt.parameters()))
-
-    trainer = make_trainer(folder / "always", "parallel.tp=2 train.max_skipped_steps=3")
-    trainer.gpt.decoder.layers[1].self_attention.linear_qkv.weight.data[0, 0] = torch.inf
-    with pytest.raises(FloatingPointError, match="3 steps in a row"):
-        run(trainer)
-
-
-def test_non_finite_steps_are_skipped_on_all_ranks_and_a_run_of_them_stops(tmp_path):
-    run_ranks(2, check_non_finite_steps, tmp_path)
-    assert [(row["loss"], row["skipped"]) for row in read_rows(tmp_path / "always")] == [(None, True)] * 3
-    assert list_checkpoints(tmp_path / "always/checkpoints") == []

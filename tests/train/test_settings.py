@@ -122,3 +122,22 @@ def test_folder_in_use_or_of_another_model_is_refused_and_unharmed(tmp_path):
     with pytest.raises(ValueError, match="num_experts was 4, now 8"), run_folder.claim(tmp_path, other):
         pass
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_recipes_from_the_users_own_folder(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/bare.yaml").write_text("weight: {scale_rule: search}")
+    (tmp_path / "recipe/broken.yaml").write_text("weight: {")
+    config = load_config([f"hydra.searchpath=[file://{tmp_path}]", "recipe=bare"])
+    assert config.recipe == {"name": "bare", "weight": {"scale_rule": "search"}}
+    with pytest.raises(ValueError, match=r"not valid YAML.*broken\.yaml"):
+        load_config([f"hydra.searchpath=[file://{tmp_path}]", "recipe=broken"])
+
+
+def test_the_wandb_key_reaches_no_message_and_no_saved_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", key := "a1" * 20)
+    with pytest.raises(ValueError, match="cannot read the override") as caught:
+        load_config([f"WANDB_API_KEY {key}"])
+    config = load_config(["wandb.mode=disabled", "wandb.entity=${oc.env:WANDB_API_KEY}"])
+    with run_folder.open_sinks(tmp_path, config, resumed_step=0):
+        assert key not in str(caught.value) + (tmp_path / "config.yaml").read_text()

@@ -30,9 +30,6 @@ class HuggingFaceTokenizer:
     def __init__(self, name: str) -> None:
         self._tokenizer = _load(name)
         ids = set(self._tokenizer.get_vocab().values())
-        # transformers makes an empty tokenizer of a model's folder that lacks the tokenizer's files.
-        if ids <= set(self._tokenizer.all_special_ids):
-            raise ValueError(f"data.tokenizer: {name} has no vocabulary; are its tokenizer files missing?")
         eos = self._tokenizer.eos_token_id
         self._end = self._tokenizer.sep_token_id if eos is None else eos
         if self._end is None:
@@ -99,21 +96,11 @@ class HuggingFaceTokenizer:
 
 def _load(name: str) -> Any:
     try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise ValueError(f"data.tokenizer needs transformers ({error}): pip install 'megafp4[hf]'") from None
-    folder = Path(name).expanduser()
-    if folder.is_file():
-        raise ValueError(f"data.tokenizer: {name} is a file; name the folder that holds the tokenizer")
-    if name.startswith(("/", ".", "~")) and not folder.exists():
-        raise ValueError(f"data.tokenizer: {name} does not exist")
-    try:
-        return AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises the bare class for a damaged file
-        reason = " ".join(str(error).split())
-        if "trust_remote_code" in reason:
-            reason = "it needs code of its own, which megafp4 never runs. Tokenize to .bin/.idx instead"
-        raise ValueError(f"data.tokenizer: cannot load {name}: {reason}") from None
+        from megafp4.hf.tokenizer import load_tokenizer
+
+        return load_tokenizer(name)
+    except (ImportError, ValueError) as error:
+        raise ValueError(f"data.tokenizer: {error}") from None
 
 
 def _fingerprint(tokenizer: Any) -> str:

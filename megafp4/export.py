@@ -1,0 +1,114 @@
+"""Writes a trainer checkpoint of any layout as a Hugging Face model: `python -m megafp4.export RUN_DIR OUT_DIR`."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megafp4.recipe import Recipe, load_recipe, recipe_from_dict
+from megafp4.train.checkpoint_files import CheckpointFiles, check_contents
+from megafp4.train.hf_model import hf_config, hf_parts
+from megafp4.train.manifest import MANIFEST, Manifest, list_checkpoints, read_manifest
+from megafp4.train.schema import ModelConfig
+
+_PLAIN = "float"
+
+
+def _find_checkpoint(source: Path) -> Path:
+    if (source / MANIFEST).exists():
+        return source
+    if checkpoints := list_checkpoints(source / "checkpoints") or list_checkpoints(source):
+        return checkpoints[-1]
+    raise ValueError(f"{source} is neither a checkpoint nor a run folder that holds one")
+
+
+def _tokenizer(name: str | None) -> Any:
+    from megafp4.hf.tokenizer import byte_tokenizer, load_tokenizer
+
+    if name is None:
+        raise ValueError("the run read .bin/.idx tokens and names no tokenizer: pass --tokenizer NAME, or bytes")
+    return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
+
+
+def _forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
+    if chosen is not None:
+        return load_recipe(chosen)
+    recipe = recipe_from_dict(manifest.settings["recipe"]).at_step(manifest.progress.step)
+    parallel = manifest.settings["parallel"]
+    if not recipe.invariant and max(parallel["tp"], parallel["expert_tp"] or 1) > 1:
+        warnings.warn("with recipe.invariant=false each shard had a tensor scale, and now they share one", stacklevel=1)
+    return recipe
+
+
+def export_checkpoint(options: argparse.Namespace) -> str:
+    from megafp4.hf.formats import INPUT_RANGE, find_format
+    from megafp4.hf.tokenizer import save_tokenizer
+    from megafp4.hf.writer import Writer, new_folder
+
+    path = _find_checkpoint(options.source.expanduser())
+    manifest = read_manifest(path)
+    model, data = ModelConfig(**manifest.settings["model"]), manifest.settings["data"]
+    config = hf_config(model, manifest.dtype, data["sequence_length"])
+    tokenizer = _tokenizer(options.tokenizer or manifest.tokenizer)
+    format = None if options.format == _PLAIN else find_format(options.format)
+    recipe = Recipe() if format is None else _forward_recipe(manifest, options.recipe)
+    amaxes, activations = manifest.input_amaxes, not options.weights_only
+    with new_folder(options.directory) as folder:
+        check_contents(path, manifest)
+        files, writer = CheckpointFiles(path), Writer(folder, format, activations, int(options.shard_gb * 1e9))
+        stored = [name for name in files.shapes if not name.startswith("optimizer.")]
+        for index, key in sorted((place, name) for name in stored for place in files.indices(name)):
+            parts, tensor = hf_parts(model, key, index), files.read(key, index)
+            if tensor.dim() == 1 or key.startswith("embedding."):
+                writer.add_tensor(f"{next(iter(parts))}.weight", tensor)
+                continue
+            own, name = Recipe(), key
+            if ".linear_" in key:
+                name = key.replace("layers.", f"layers.{index[0]}.").replace("experts.experts", "experts")
+                name = name.removesuffix(".weight")
+                own = recipe.for_layer(name, index[0], model.num_layers)
+            amax = INPUT_RANGE if own.input and own.input.tensor_scale == "none" else amaxes.get(name)
+            if own.weight and activations and amax is None:
+                raise ValueError(
+                    f"the run recorded no input amax for {name}, so there is no activation scale. Pass --weights-only; "
+                    "or pass --format float, and calibrate that model with mf.convert"
+                )
+            writer.add_linear(parts, tensor, own.weight, amax)
+        if format is not None and not writer.quantized:
+            raise ValueError(
+                f"no forward pass has an NVFP4 weight at step {manifest.progress.step}: "
+                "pass --recipe qat to quantize the weights now, or --format float"
+            )
+        writer.ignored += ["lm_head"] * model.tie_embeddings
+        save_tokenizer(tokenizer, folder)
+        writer.finish(config | {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos")})
+    bits = "high precision" if format is None else f"{format.name}, {'W4A4' if activations else 'W4A16'}"
+    counts = f"{len(writer.quantized)} linears in NVFP4 and {len(writer.ignored)} in {manifest.dtype}"
+    return f"wrote {path} to {options.directory}: {config['architectures'][0]}, {bits}, {counts}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m megafp4.export", description=(__doc__ or "").partition(":")[0])
+    parser.add_argument("source", type=Path, help="a run folder, for its newest checkpoint; or one checkpoint")
+    parser.add_argument("directory", type=Path, help="a new or empty folder")
+    parser.add_argument("--format", choices=["compressed-tensors", "modelopt", _PLAIN], default="compressed-tensors")
+    parser.add_argument("--weights-only", action="store_true", help="W4A16 instead of W4A4")
+    parser.add_argument("--recipe", help="quantize with this recipe instead of the run's own")
+    parser.add_argument("--tokenizer", help="a Hugging Face name or folder, or bytes, instead of the run's own")
+    parser.add_argument("--shard-gb", type=float, default=2, help="the size of a shard, and so the memory needed")
+    options = parser.parse_args(arguments)
+    if not 0 < options.shard_gb < 1e6:
+        parser.error("--shard-gb must be above 0")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        print(export_checkpoint(options))
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

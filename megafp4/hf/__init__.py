@@ -1,0 +1,13 @@
+"""NVFP4 checkpoints in Hugging Face folders, in the two formats that servers load."""
+
+try:
+    import safetensors  # noqa: F401
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"megafp4.hf needs {error.name}: pip install 'megafp4[hf]'", name=error.name) from None
+
+from megafp4.hf.exporting import export
+from megafp4.hf.loading import PackedLinear, load
+from megafp4.hf.reader import Checkpoint
+
+__all__ = ["Checkpoint", "PackedLinear", "export", "load"]

@@ -1,0 +1,207 @@
+"""From a converted transformers model to a folder that a server loads."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from megafp4.conversion.converted import ConvertedExperts, core_of
+from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, is_router
+from megafp4.format import QuantSpec
+from megafp4.hf.formats import INPUT_RANGE, check_servable, find_format
+from megafp4.hf.names import expert_layers, stored_name
+from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
+from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Parts, Writer, check_unused, new_folder
+from megafp4.nn import LinearCore
+from megafp4.nn.calibration import gather_input_amaxes
+from megafp4.ops.checks import as_integer, check_type
+
+
+class _Linear(NamedTuple):
+    parts: Parts
+    weight: torch.Tensor
+    spec: QuantSpec | None
+    input_amax: float | None
+    weight_amax: torch.Tensor | None = None
+
+
+def export(
+    model: transformers.PreTrainedModel,
+    directory: str | os.PathLike[str],
+    format: str = "compressed-tensors",
+    activations: bool = True,
+    *,
+    tokenizer: Any = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+) -> Path:
+    """Write a model that `mf.convert` has converted: W4A4, or W4A16 without `activations`.
+
+    The weights are the bytes that its forward pass uses. `tokenizer` defaults to the one that lies where the model
+    came from. Under FSDP2 every rank must call this, and rank 0 writes.
+    """
+    check_type("model", model, transformers.PreTrainedModel)
+    check_type("activations", activations, bool)
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"directory must be a path, got {type(directory).__name__}")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+    chosen, max_shard_bytes = find_format(format), as_integer("max_shard_bytes", max_shard_bytes, minimum=1)
+    layers = find_layers(model)
+    _check_layers(model, layers)
+    check_unused(Path(directory).expanduser())
+    sharded = any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
+    amaxes = _input_amaxes(model, layers, sharded) if activations else {}
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        if sharded and dist.get_rank() > 0:
+            for _ in _contents(model, layers, amaxes):  # it gathers each weight
+                pass
+        else:
+            folder = stack.enter_context(new_folder(directory))
+            writer = Writer(folder, chosen, activations, max_shard_bytes)
+            for item in _contents(model, layers, amaxes):
+                writer.add_linear(*item) if isinstance(item, _Linear) else writer.add_tensor(*item)
+            head = stored_name(model.config.model_type, "lm_head")
+            writer.ignored += [head] * (hasattr(model, "lm_head") and head not in writer.ignored + writer.quantized)
+            _save_companions(model, tokenizer, folder)
+            writer.finish(_config(model, untie=head in writer.quantized))
+    if sharded:
+        dist.barrier()
+    return Path(directory)
+
+
+def _spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
+    core = core_of(module, weight)
+    return None if core is None else core.current_recipe().weight
+
+
+def _check_layers(model: torch.nn.Module, layers: list[Layer]) -> None:
+    for layer in layers:
+        if is_native(layer.module):
+            raise ValueError(f"{layer.name} is one of megafp4's own layers, which transformers would not rebuild")
+        if spec := _spec(layer.module, layer.weight):
+            check_servable(layer.name, spec, getattr(layer.module, layer.weight).shape[-1])
+    if not any(_spec(layer.module, layer.weight) for layer in layers):
+        raise ValueError(
+            "no layer's forward pass has an NVFP4 weight, so there is nothing to export: "
+            "call mf.convert(model, 'qat') to quantize the model as it is"
+        )
+    together = [{name: _spec(module) for name, module in group.items()} for group in fused_groups(model)]
+    for path, module in model.named_modules():
+        if isinstance(module, ConvertedExperts):
+            together.append({f"{path}.{weight}": _spec(module, weight) for weight in module.CORES})
+    for specs in together:
+        if len({spec and (spec.ceiling, spec.tensor_scale) for spec in specs.values()}) > 1:
+            raise ValueError(
+                f"a server runs {' and '.join(specs)} as one layer, so they need the same precision and tensor scale: "
+                "convert all of them with one recipe, or none"
+            )
+
+
+def _input_amaxes(model: torch.nn.Module, layers: list[Layer], sharded: bool) -> dict[str, float]:
+    recorded, amaxes = gather_input_amaxes(model) if sharded else {}, {}
+    for layer in layers:
+        core = core_of(layer.module, layer.weight)
+        if core is not None and _spec(layer.module, layer.weight):
+            amaxes[layer.name] = _input_amax(core, recorded)
+    return amaxes
+
+
+def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
+    spec, scale = core.recipe.input, core.input_scale
+    if spec is None:
+        raise ValueError(f"{core.name} has a recipe that leaves its input in high precision: pass activations=False")
+    if spec.tensor_scale == "none":
+        return INPUT_RANGE
+    for amax in (scale.frozen, recorded.get(core.name), scale.largest):
+        if amax is not None:
+            return float(amax)
+    raise ValueError(
+        f"{core.name} has no input amax to make an activation scale from. Train the converted model, or run some "
+        "batches under `with mf.nn.record_input_amaxes(model):`, or pass activations=False for W4A16"
+    )
+
+
+def _whole(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    # FSDP2 may hand the forward pass a narrower copy of the weight.
+    return tensor.full_tensor().to(core.weight_dtype if core and core.weight_dtype else tensor.dtype)
+
+
+def _contents(
+    model: Any, layers: list[Layer], amaxes: Mapping[str, float]
+) -> Iterator[_Linear | tuple[str, torch.Tensor]]:
+    kind, state = model.config.model_type, model.state_dict(keep_vars=True)
+    by_key = {
+        f"{place.name}.weight" if layer.weight == "weight" else place.name: (layer, place)
+        for layer in layers
+        for place in layer.places
+    }
+    for key, tensor in state.items():
+        layer, place = by_key.get(key, (None, None))
+        spec = None if layer is None else _spec(layer.module, layer.weight)
+        if spec is None and state.get(model.all_tied_weights_keys.get(key)) is tensor:
+            continue
+        if tensor.is_meta:
+            raise ValueError(f"{key} is on the meta device, so it has no values to export")
+        if layer is None or place is None or not _is_stored_as_linears(layer):
+            yield stored_name(kind, key), _whole(tensor)
+            continue
+        core, amax = core_of(layer.module, layer.weight), amaxes.get(layer.name)
+        whole = _whole(tensor, core)
+        if layer.weight == "weight":
+            stacked = [whole, *(_whole(other.weight, core) for other in getattr(layer.module, "fused_with", ()))]
+            largest = torch.stack([matrix.abs().amax().float() for matrix in stacked]).amax()
+            yield _Linear({stored_name(kind, place.name): slice(None)}, whole, spec, amax, largest)
+            continue
+        for index, matrix in enumerate(whole):
+            names = expert_layers(kind, key.rpartition(".")[0], index, layer.weight)
+            rows = len(matrix) // len(names)
+            yield _Linear({name: slice(i * rows, (i + 1) * rows) for i, name in enumerate(names)}, matrix, spec, amax)
+
+
+def _is_stored_as_linears(layer: Layer) -> bool:
+    if layer.weight == "weight":
+        return isinstance(layer.module, torch.nn.Linear) or is_router(layer.places[0])
+    if getattr(layer.module, "is_transposed", False) or getattr(layer.module, "has_bias", False):
+        raise ValueError(f"{layer.name} cannot be exported: {type(layer.module).__name__} has a layout of its own")
+    return True
+
+
+def _config(model: Any, untie: bool) -> dict[str, Any]:
+    config = json.loads(model.config.to_json_string())
+    config.pop("quantization_config", None)
+    name = next(kind.__name__ for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+    dtype = str(model.dtype).removeprefix("torch.")
+    config |= {"architectures": [name], "dtype": dtype, "torch_dtype": dtype}
+    if untie:
+        config["tie_word_embeddings"] = False
+    # Servers on transformers 4 read only these names, and take defaults without a word where they are missing.
+    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        config["rope_theta"] = rope["rope_theta"]
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = scaling
+    return config | {old: config[new] for old, new in model.config.attribute_map.items() if new in config}
+
+
+def _save_companions(model: Any, tokenizer: Any, folder: Path) -> None:
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    try:
+        if tokenizer is None and not model.name_or_path:
+            raise ValueError("the model was not loaded from anywhere")
+        tokenizer = load_tokenizer(model.name_or_path) if tokenizer is None else tokenizer
+    except ValueError as error:
+        warnings.warn(f"the export has no tokenizer ({error}): pass tokenizer=", stacklevel=3)
+    else:
+        save_tokenizer(tokenizer, folder)

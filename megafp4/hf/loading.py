@@ -1,0 +1,164 @@
+"""From an NVFP4 folder to a transformers model that runs on the packed weights."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from megafp4.conversion.converted import ConvertedExperts
+from megafp4.conversion.survey import is_fused_experts
+from megafp4.format import NVFP4Tensor
+from megafp4.hf.names import expert_layers, stored_name
+from megafp4.hf.reader import Checkpoint
+from megafp4.ops import gemm, quantize
+from megafp4.ops.checks import check_float_dtype, check_type
+
+
+class PackedLinear(torch.nn.Module):
+    """A linear for inference. With an `input_amax`, it quantizes its input as a W4A4 server does."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    tensor_scale_bits: torch.Tensor
+
+    def __init__(self, weight: NVFP4Tensor, bias: torch.Tensor | None = None, input_amax: float | None = None) -> None:
+        super().__init__()
+        check_type("weight", weight, NVFP4Tensor)
+        self.out_features, self.in_features = weight.shape
+        self.input_amax = input_amax
+        # All held as integers, so that `model.to(dtype)` leaves them alone.
+        self.register_buffer("codes", weight.codes)
+        self.register_buffer("scales", weight.scales.view(torch.uint8))
+        self.register_buffer("tensor_scale_bits", weight.tensor_scale.flatten().view(torch.int32))
+        self.bias = None if bias is None else torch.nn.Parameter(bias, requires_grad=False)
+
+    @property
+    def weight(self) -> NVFP4Tensor:
+        shape = self.out_features, self.in_features
+        return NVFP4Tensor(self.codes, self.scales, self.tensor_scale_bits.view(torch.float32), shape)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("a packed layer has no gradient: run it under torch.no_grad()")
+        out = gemm(x if self.input_amax is None else quantize(x, amax=self.input_amax), self.weight, x.dtype)
+        return out if self.bias is None else out + self.bias
+
+    def extra_repr(self) -> str:
+        bits = "W4A16" if self.input_amax is None else "W4A4"
+        return f"in_features={self.in_features}, out_features={self.out_features}, {bits}"
+
+
+class PackedExperts(torch.nn.ModuleList):
+    """Each expert's gate, up and down projections, kept apart since other writers give each its own scales."""
+
+    apply_gate: Any
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
+        for index in top_k_index.unique().tolist():
+            (gate, up, down), (tokens, slots) = self[index].children(), torch.where(top_k_index == index)
+            rows = hidden_states[tokens]
+            outputs[tokens, slots] = down(self.apply_gate(torch.cat([gate(rows), up(rows)], dim=-1)))
+        return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
+
+
+class _Loader:
+    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+        self.checkpoint, self.model, self.kind = checkpoint, model, model.config.model_type
+        self.unused = set(checkpoint)
+
+    def is_packed(self, layer: str) -> bool:
+        return isinstance(self.checkpoint.get(f"{layer}.weight"), NVFP4Tensor)
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name not in self.checkpoint:
+            raise ValueError(f"{self.checkpoint.folder} has no tensor {name}")
+        value = self.checkpoint[name]
+        if value.shape != shape:
+            raise self.checkpoint.wrong_shape(name, value.shape, shape)
+        self.unused.discard(name)
+        return value
+
+    def packed_linear(self, layer: str, shape: tuple[int, ...], bias: torch.Tensor | None = None) -> PackedLinear:
+        bias = None if bias is None else self.take(f"{layer}.bias", bias.shape).to(bias.dtype)
+        return PackedLinear(self.take(f"{layer}.weight", shape), bias, self.checkpoint.input_amax(layer))
+
+    def load_experts(self, path: str, module: Any) -> None:
+        targets = [
+            {
+                layer: part
+                for weight in ConvertedExperts.CORES
+                for layers in [expert_layers(self.kind, path, index, weight)]
+                for layer, part in zip(layers, getattr(module, weight)[index].chunk(len(layers)), strict=True)
+            }
+            for index in range(len(module.down_proj))
+        ]
+        if not self.is_packed(next(iter(targets[0]))):
+            for layer, part in (item for expert in targets for item in expert.items()):
+                part.copy_(self.take(f"{layer}.weight", part.shape))
+            return
+        packed = PackedExperts(
+            torch.nn.ModuleList(self.packed_linear(layer, part.shape) for layer, part in expert.items())
+            for expert in targets
+        )
+        del module.gate_up_proj, module.down_proj
+        packed.apply_gate = module._apply_gate
+        self.model.set_submodule(path, packed)
+
+    def load(self) -> None:
+        state, tied = self.model.state_dict(), self.model.all_tied_weights_keys
+        for path, module in list(self.model.named_modules()):
+            layer, done = stored_name(self.kind, path), []
+            if is_fused_experts(module):
+                self.load_experts(path, module)
+                done = list(ConvertedExperts.CORES)
+            elif isinstance(module, torch.nn.Linear) and self.is_packed(layer):
+                self.model.set_submodule(path, self.packed_linear(layer, module.weight.shape, module.bias))
+                done = ["weight", "bias"]
+            for name in done:
+                state.pop(f"{path}.{name}", None)
+        for key, target in state.items():
+            name = stored_name(self.kind, key)
+            if key in tied and name not in self.checkpoint:
+                self.model.get_submodule(key.rpartition(".")[0]).register_parameter(
+                    key.rpartition(".")[2], self.model.get_parameter(tied[key])
+                )
+            else:
+                value = self.take(name, target.shape)
+                target.copy_(value.dequantize() if isinstance(value, NVFP4Tensor) else value)
+
+
+def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None) -> transformers.PreTrainedModel:
+    """The model in a folder of either format, or under a name on the Hub, for inference on megafp4's GEMM.
+
+    `dtype` is that of its activations and its high-precision weights; the default is the stored one.
+    """
+    if dtype is not None:
+        check_float_dtype("dtype", dtype)
+    checkpoint = Checkpoint(source)
+    if checkpoint.format is None:
+        raise ValueError(f"{source} is not quantized: load it with transformers, and call mf.convert")
+    settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    name = next(iter(settings.get("architectures") or []), "")
+    kind: Any = getattr(transformers, name, None)
+    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel) or kind.config_class is None:
+        raise ValueError(f"{source} is a {name!r}, which is not part of transformers; a folder's own code is never run")
+    # That key can name a kernel to download.
+    config = kind.config_class.from_dict({key: value for key, value in settings.items() if "implementation" not in key})
+    # Memory that is never written is never resident, so the weights that get replaced cost nothing.
+    with no_init_weights():
+        model = kind._from_config(config, dtype=dtype or config.dtype or torch.float32)
+    loader = _Loader(checkpoint, model.eval().requires_grad_(False))
+    loader.load()
+    if loader.unused:
+        warnings.warn(f"the model has no use for {', '.join(sorted(loader.unused)[:4])} in {source}", stacklevel=2)
+    if (checkpoint.folder / "generation_config.json").exists() and model.can_generate():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    return model

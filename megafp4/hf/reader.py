@@ -1,0 +1,155 @@
+"""Reads a Hugging Face folder, plain or in either NVFP4 format. Only JSON and safetensors are opened."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from megafp4.format import NVFP4Tensor
+from megafp4.hf import formats
+from megafp4.hf.writer import INDEX
+
+
+def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
+    """A folder, or the download of a model on the Hub."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a folder or a model's name, got {type(source).__name__}")
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if not isinstance(source, str) or folder.exists() or source.count("/") > 1 or source.startswith(("/", ".", "~")):
+        raise ValueError(f"{source} is not a folder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(source, allow_patterns=["*.json", *["model*.safetensors"] * weights]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{source} is neither a folder nor a model that can be downloaded: {reason}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _format_of(folder: Path, config: dict[str, Any]) -> formats.Format | None:
+    section = config.get("quantization_config")
+    if (folder / formats.MODELOPT_CONFIG).exists():
+        content = read_json(folder / formats.MODELOPT_CONFIG)
+        section = {**content.get("quantization", content), "quant_method": "modelopt"}
+    if not section:
+        return None
+    method, kind = section.get("quant_method"), section.get("quant_algo") or section.get("format")
+    if method == "compressed-tensors" and kind == formats.PACKED_FORMAT and not section.get("transform_config"):
+        return formats.COMPRESSED_TENSORS
+    if method == "modelopt" and kind in ("NVFP4", "W4A16_NVFP4"):
+        return formats.MODELOPT
+    kind = f"{kind}, with transforms" if section.get("transform_config") else kind
+    raise ValueError(f"{folder} is quantized by {method} ({kind}), and megafp4 reads plain NVFP4 only")
+
+
+class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
+    """A model's tensors by their stored names, each read when it is asked for.
+
+    A quantized layer is one `NVFP4Tensor` under "<layer>.weight". `format` is None for a plain model.
+    """
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.folder = locate(source)
+        self.config = read_json(self.folder / "config.json")
+        self._format = _format_of(self.folder, self.config)
+        self.format = self._format and self._format.name
+        self._files = {name: file for file in self._open_files() for name in file.keys()}  # noqa: SIM118
+        self._quantized: set[str] = set()
+        self._names = dict.fromkeys(self._files)
+        if (format := self._format) is not None:
+            for name in self._files:
+                layer, _, part = name.rpartition(".")
+                if part in (formats.BLOCK_SCALES, format.weight_scale, "weight_packed"):
+                    self._quantized.add(layer)
+            for layer in sorted(self._quantized):
+                for part in (format.codes, formats.BLOCK_SCALES, format.weight_scale, format.input_scale):
+                    self._names.pop(f"{layer}.{part}", None)
+                self._names[f"{layer}.weight"] = None
+
+    def _open_files(self) -> Iterator[Any]:
+        index = self.folder / INDEX
+        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        for name in sorted(names):
+            if Path(name).name != name:
+                raise ValueError(f"{index} names {name!r}, which is outside its folder")
+            try:
+                file = safetensors.safe_open(self.folder / name, "pt")
+            except FileNotFoundError:
+                raise ValueError(f"{self.folder} has no {name}; pickled weights are never read") from None
+            except (OSError, safetensors.SafetensorError) as error:
+                raise ValueError(f"{self.folder / name} is damaged: {error}") from None
+            version = (file.metadata() or {}).get(formats.VERSION_KEY, str(formats.FORMAT_VERSION))
+            if version != str(formats.FORMAT_VERSION):
+                raise ValueError(
+                    f"{self.folder} has format version {version}, and this megafp4 reads {formats.FORMAT_VERSION}"
+                )
+            yield file
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self._files:
+            raise ValueError(f"{self.folder} has no tensor {name}")
+        return self._files[name].get_tensor(name)
+
+    def _multiplier(self, name: str) -> torch.Tensor:
+        assert self._format is not None
+        stored = self._read(name)
+        multiplier = self._format.multiplier(stored)
+        if multiplier.numel() != 1 or not 0 < multiplier.item() < torch.inf:
+            raise ValueError(f"{self.folder}: {name} must be one finite, positive number, got {stored.flatten()[:4]}")
+        return multiplier
+
+    def __getitem__(self, name: str) -> torch.Tensor | NVFP4Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        layer = name.removesuffix(".weight")
+        if self._format is None or layer not in self._quantized:
+            return self._read(name)
+        codes, scales = self._read(f"{layer}.{self._format.codes}"), self._read(f"{layer}.{formats.BLOCK_SCALES}")
+        multiplier = self._multiplier(f"{layer}.{self._format.weight_scale}")
+        try:
+            return NVFP4Tensor(codes, scales, multiplier)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.folder}: {layer} is no NVFP4 weight: {error}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def input_amax(self, layer: str) -> float | None:
+        """The amax behind a layer's static activation scale. A W4A16 layer has none."""
+        if self._format is None or (name := f"{layer}.{self._format.input_scale}") not in self._files:
+            return None
+        return formats.INPUT_RANGE / self._multiplier(name).reciprocal().item()
+
+    def decoded(self, name: str) -> torch.Tensor:
+        """A tensor's values, whether or not it is quantized."""
+        if name not in self:
+            raise ValueError(f"{self.folder} has no tensor {name}")
+        value = self[name]
+        return value.dequantize() if isinstance(value, NVFP4Tensor) else value
+
+    def wrong_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> ValueError:
+        return ValueError(f"{self.folder}: {name} has shape {list(found)}, and config.json asks for {list(expected)}")

@@ -1,0 +1,50 @@
+"""Loading and saving tokenizers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+_END = "<|endoftext|>"
+
+
+def load_tokenizer(name: str) -> Any:
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise ValueError(f"{name} is a file; name the folder that holds the tokenizer")
+    if name.startswith(("/", ".", "~")) and not folder.exists():
+        raise ValueError(f"{name} does not exist")
+    try:
+        source = folder if folder.is_dir() else name
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises the bare class for a damaged file
+        reason = " ".join(str(error).split())
+        if "trust_remote_code" in reason:
+            reason = "it needs code of its own, which megafp4 never runs. Tokenize to .bin/.idx instead"
+        raise ValueError(f"cannot load {name}: {reason}") from None
+    # transformers makes an empty tokenizer of a model's folder that lacks the tokenizer's files.
+    if set(tokenizer.get_vocab().values()) <= set(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no vocabulary; are its tokenizer files missing?")
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """In a form that servers on transformers 4 read too."""
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_bytes())
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def byte_tokenizer() -> Any:
+    """The trainer's default: a token is a UTF-8 byte, and 0xFF ends a document."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(255)} | {_END: 255}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)

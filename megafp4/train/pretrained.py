@@ -1,0 +1,26 @@
+"""Starting from a Hugging Face model's weights. Each rank reads one matrix at a time, and keeps its shard."""
+
+from typing import Any
+
+import torch
+
+from megafp4.megatron.initialize import fill_weights
+from megafp4.train.hf_model import hf_parts
+from megafp4.train.schema import ModelConfig
+
+
+def load_pretrained(gpt: Any, model: ModelConfig, source: str) -> None:
+    from megafp4.hf import Checkpoint
+
+    checkpoint = Checkpoint(source)
+
+    def whole(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = torch.empty(shape)
+        for layer, rows in hf_parts(model, key, index).items():
+            part = checkpoint.decoded(f"{layer}.weight")
+            if part.shape != tensor[rows].shape:
+                raise checkpoint.wrong_shape(layer, part.shape, tensor[rows].shape)
+            tensor[rows] = part.float()
+        return tensor
+
+    fill_weights(gpt, whole)

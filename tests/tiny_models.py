@@ -1,0 +1,75 @@
+"""Small transformers models with random weights."""
+
+import third_party
+import torch
+import transformers
+from other_versions import environment_with, python
+
+import megafp4 as mf
+
+TOKENS = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))
+_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+_LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": 8.0}
+_KINDS = {
+    "llama": {
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 65536,
+        "rope_parameters": _LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
+    },
+    "qwen2": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+def tiny_model(kind, **changes):
+    settings = _SIZES | {"vocab_size": 256, "num_hidden_layers": 2, "initializer_range": 0.1} | _KINDS[kind] | changes
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms and biases all start alike, which would hide a mix-up
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    return model(tokens).logits.float()
+
+
+def distance(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def calibrate(model, tokens=TOKENS):
+    with mf.nn.record_input_amaxes(model) as amaxes:
+        logits(model, tokens)
+    mf.nn.freeze_input_scales(model, amaxes)
+    return model
+
+
+def assert_third_party_agrees(folders, tokens=TOKENS, older=None):
+    """transformers and compressed-tensors decode our weights, and give our logits. Returns what they gave.
+
+    With `older`, a scratch folder, this runs the newest transformers that applies the experts' tensor scales.
+    """
+    jobs = [(str(folder), tokens, decoded_weights(folder)) for folder in folders]
+    if older is None:
+        results = [third_party.load_and_run(*job) for job in jobs]
+    else:
+        packages = ["transformers==4.57.6", "huggingface_hub==0.36.0", "tokenizers==0.22.1", "accelerate==1.12.0"]
+        torch.save(jobs, older / "jobs.pt")
+        env = environment_with("transformers-4.57.6", *packages)
+        python(third_party.__file__, older / "jobs.pt", older / "results.pt", env=env)
+        results = torch.load(older / "results.pt")
+        assert results[0]["version"] == "4.57.6"
+    for (folder, _, ours), theirs in zip(jobs, results, strict=True):
+        assert not theirs["problems"], folder
+        for name, weight in ours.items():
+            torch.testing.assert_close(theirs["weights"][name], weight.float(), rtol=2**-7, atol=0)
+    return results
+
+
+def decoded_weights(folder):
+    checkpoint = mf.hf.Checkpoint(folder)
+    return {name: checkpoint.decoded(name) for name in checkpoint}
