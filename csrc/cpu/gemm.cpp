@@ -178,7 +178,7 @@ void multiply_tiles(const GemmArgs& args, const std::vector<Tile>& tiles, int th
   const auto& scratch = kept;
   parallel_for(tiles.size(), threads, [&](int64_t index) {
     const Tile& tile = tiles[index];
-    if (args.a_float.data && tile.rows == 1) return multiply_row(args, tile);
+    if (args.a_float.data && tile.problem.m == 1) return multiply_row(args, tile);
     multiply_tile(args, tile, *scratch[omp_get_thread_num()]);
   });
 }

@@ -28,17 +28,24 @@ def as_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def as_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be one that PyTorch knows, such as 'cpu' or 'cuda:0', got {device!r}") from None
+
+
 def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Kernels get a bare address, so the tensor must be an ordinary one whose memory is there."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
     if torch.compiler.is_compiling():
         return
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it decides for itself what ops see
         if hasattr(tensor, "to_local"):
             raise TypeError(f"{name} must be a local tensor, got a DTensor: pass its to_local() or its full_tensor()")
         return
-    if tensor.is_meta or tensor.numel() == 0 or torch._C._are_functorch_transforms_active():
+    if tensor.is_meta or tensor.numel() == 0 or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return
     size, last = tensor.element_size(), tensor.numel() - 1
     if not tensor.is_contiguous():
@@ -129,7 +136,7 @@ class NVFP4Tensor:
         return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct, "").view(self.shape).to(dtype)
 
     def to(self, device: torch.device | str) -> NVFP4Tensor:
-        device = torch.device(device)
+        device = as_device(device)
         return NVFP4Tensor(
             self.codes.to(device), self.scales.to(device), self.tensor_scale.to(device), self.shape, self.hadamard
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
 from megafp4.nn.linear import Device
-from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_same_device
+from megafp4.ops.checks import as_integer, as_matrix, check_factory, check_float_tensor, check_same_device
 from megafp4.parallel import Group, rank_in, size_of
 from megafp4.recipe import Recipe, as_recipe
 
@@ -61,6 +62,11 @@ class MoELayer(torch.nn.Module):
             raise ValueError(f"top_k must be at most num_experts={num_experts}, got {top_k}")
         if num_experts % size_of(ep_group):
             raise ValueError(f"num_experts={num_experts} must divide among the {size_of(ep_group)} ranks of ep_group")
+        if not isinstance(aux_loss_coeff, int | float):
+            raise TypeError(f"aux_loss_coeff must be a number, got {type(aux_loss_coeff).__name__}")
+        if not 0 <= aux_loss_coeff < math.inf:
+            raise ValueError(f"aux_loss_coeff must be finite and 0 or more, got {aux_loss_coeff}")
+        check_factory(device, dtype)
         recipe = as_recipe(recipe)
         ffn_hidden_size = as_integer("ffn_hidden_size", ffn_hidden_size, minimum=1)
         Plan("row", tp_group).shard_size("ffn_hidden_size", ffn_hidden_size, recipe.enabled)
@@ -86,6 +92,7 @@ class MoELayer(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         check_float_tensor("x", x)
+        check_float_tensor("router.weight", self.router.weight)
         check_same_device(x=x, weights=self.router.weight)
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"{self.name}: x must have {self.hidden_size} features, got shape {list(x.shape)}")

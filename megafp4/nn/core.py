@@ -51,6 +51,7 @@ class LinearCore:
     ) -> None:
         self.name = layer_name(name)
         self.recipe = as_recipe(recipe)
+        check_type("plan", plan, Plan)
         self.plan = plan
         self.fuse_main_grad = fuse_main_grad
         self.input_scale = InputScale()

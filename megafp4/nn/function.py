@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megafp4 import clock
 from megafp4.format import Packed, QuantSpec, RowGroups
+from megafp4.format.tensor import check_memory
 from megafp4.nn.history import ForwardPass
 from megafp4.nn.noise import Draw, PassCounter, draws_at
 from megafp4.nn.operands import InputScale, Quantizer, Source
@@ -193,6 +194,8 @@ def backward_pass(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     call, needs_dx, needs_dw = context[:3]
     quantizer, specs = call.quantizer, context.gradient_specs
+    for name, tensor in (("the gradient", dy), ("weight", weight), *(("x", part) for part in saved[:1])):
+        check_memory(name, tensor)
     dy = dy.contiguous()
     groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
     gradients = Source("gradient", dy, groups, specs)

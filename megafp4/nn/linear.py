@@ -9,7 +9,7 @@ import torch
 
 from megafp4.nn.core import LinearCore
 from megafp4.nn.plan import Plan
-from megafp4.ops.checks import as_integer
+from megafp4.ops.checks import as_integer, check_factory
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group, rank_in, sum_gradient
 from megafp4.recipe import Recipe, as_recipe
@@ -29,6 +29,7 @@ class _LinearModule(torch.nn.Module):
         super().__init__()
         self.in_features = cols = as_integer("in_features", in_features, minimum=1)
         self.out_features = rows = as_integer("out_features", out_features, minimum=1)
+        check_factory(**factory)
         self.core = core
         if core.plan.split == "column":
             rows = core.plan.shard_size("out_features", rows, core.recipe.enabled)
@@ -55,7 +56,7 @@ class _LinearModule(torch.nn.Module):
         """As `torch.nn.Linear`. A shard is cut from a whole draw, so equally seeded ranks get the one-rank weight."""
         plan, bound = self.core.plan, 1 / math.sqrt(self.in_features)
         stack = self.weight if self.weight.dim() == 3 else self.weight.unsqueeze(0)
-        for index in range(-plan.first_expert, (plan.total_experts or len(stack)) - plan.first_expert):
+        for index in range(-plan.first_expert, max(len(stack), (plan.total_experts or 0) - plan.first_expert)):
             whole = stack.new_empty(self.out_features, self.in_features).uniform_(-bound, bound)
             if not 0 <= index < len(stack):
                 continue
@@ -154,6 +155,8 @@ class GroupedLinear(_LinearModule):
             stack, in_features, out_features, bias, LinearCore(name, recipe, plan), device=device, dtype=dtype
         )
         self.num_gemms = stack[0]
+        if plan.total_experts is not None and plan.first_expert + self.num_gemms > plan.total_experts:
+            raise ValueError(f"num_gemms={num_gemms} from plan.first_expert on is more than plan.total_experts")
 
     def forward(self, x: torch.Tensor, m_splits: Splits) -> torch.Tensor:
         if m_splits is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from megafp4.format import BLOCK, UNSHARDED, Axis, Placement
+from megafp4.ops.checks import as_integer
 from megafp4.parallel import Group, rank_in, size_of
 
 #: A linear's three tensors, each a matrix: [tokens, in], [out, in] and [tokens, out].
@@ -32,6 +33,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.split not in (None, "column", "row"):
             raise ValueError(f"split must be 'column', 'row' or None, got {self.split!r}")
+        as_integer("segments", self.segments, minimum=1)
+        as_integer("first_expert", self.first_expert, 0, 2**31)
 
     def __deepcopy__(self, memo: Any) -> Plan:
         # A process group cannot be copied, and a copied layer stays in the same one.

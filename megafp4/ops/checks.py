@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megafp4.format import FLOAT_DTYPES
-from megafp4.format.tensor import check_memory
+from megafp4.format.tensor import as_device, check_memory
 
 
 def check_type(name: str, value: object, expected: type) -> None:
@@ -25,6 +25,14 @@ def check_float_tensor(name: str, x: torch.Tensor) -> None:
     check_memory(name, x)
     if x.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension")
+
+
+def check_factory(device: Any = None, dtype: object = None) -> None:
+    """A layer's `device` and `dtype` arguments."""
+    if device is not None:
+        as_device(device)
+    if dtype is not None:
+        check_float_dtype("dtype", dtype)
 
 
 def check_same_device(**tensors: torch.Tensor) -> None:

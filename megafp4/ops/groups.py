@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import torch
 
@@ -28,7 +28,7 @@ def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch
             raise TypeError(f"m_splits must hold integers, got {m_splits.dtype}")
         if m_splits.dim() != 1:
             raise ValueError(f"m_splits must have one dimension, got shape {list(m_splits.shape)}")
-    elif not isinstance(m_splits, Iterable) or isinstance(m_splits, str | bytes):
+    elif not isinstance(m_splits, Iterable) or isinstance(m_splits, str | bytes | Set | Mapping):
         raise TypeError(f"m_splits must be a list or a tensor of integers, got {type(m_splits).__name__}")
     splits: list[int] | torch.Tensor
     if isinstance(m_splits, torch.Tensor) and m_splits.device.type != "cpu":

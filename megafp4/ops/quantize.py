@@ -17,6 +17,8 @@ def _given_amax(amax: torch.Tensor | float, spec: QuantSpec, shape: tuple[int, i
         raise ValueError("amax has no meaning with tensor_scale='none'")
     if not isinstance(amax, torch.Tensor | int | float):
         raise TypeError(f"amax must be a number or a tensor, got {type(amax).__name__}")
+    if isinstance(amax, int) and amax.bit_length() > 128:
+        raise ValueError("amax must fit float32")
     if isinstance(amax, torch.Tensor):
         check_memory("amax", amax)
         if amax.is_complex() or amax.is_meta > x.is_meta:

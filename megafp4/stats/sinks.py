@@ -57,17 +57,17 @@ class JsonLinesSink(Sink):
                 if not line.endswith(b"\n"):  # cut short by a kill
                     break
                 try:
-                    if last_step is not None and json.loads(line)["step"] > last_step:
+                    if last_step is not None and line.strip() and json.loads(line)["step"] > last_step:
                         break
                 except (ValueError, KeyError, TypeError):
-                    raise ValueError(f"{self.path}, line {number}: not a JSON object with a step") from None
+                    raise ValueError(f"{self.path}, line {number}: not a JSON object with a step; remove it") from None
                 size += len(line)
         return size
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """What the file holds so far."""
         with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+            yield from (json.loads(line) for line in file if line.strip())
 
     def write(self, row: Mapping[str, Any]) -> None:
         finite = {
@@ -109,13 +109,7 @@ class WandbSink(Sink):
         config: Mapping[str, Any] | None = None,
         history: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
-        if mode == "auto":
-            mode = os.environ.get("WANDB_MODE") or ("online" if has_wandb_login() else "offline")
-        if mode not in ("online", "offline", "disabled"):
-            raise ValueError(f"the wandb mode must be auto, online, offline or disabled, not {mode!r}")
-        if mode == "online" and not has_wandb_login():
-            raise ValueError("wandb cannot log online without a login: run `wandb login`, or choose the offline mode")
-        self.mode = mode
+        self.mode = choose_wandb_mode(mode)
         self._run: Any = None
         options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
         while self._run is None and self.mode != "disabled":
@@ -202,6 +196,19 @@ def _deadline(seconds: float) -> Iterator[None]:
         yield
     finally:
         watchdog.cancel()
+
+
+def choose_wandb_mode(mode: str) -> str:
+    if mode == "auto":
+        wish = os.environ.get("WANDB_MODE") or "online"
+        # A stray variable must not cost a run, and the mode that comes of it is printed.
+        online = wish in ("online", "run") and has_wandb_login()
+        return "online" if online else "disabled" if wish == "disabled" else "offline"
+    if mode not in ("online", "offline", "disabled"):
+        raise ValueError(f"the wandb mode must be auto, online, offline or disabled, not {mode!r}")
+    if mode == "online" and not has_wandb_login():
+        raise ValueError("wandb cannot log online without a login: run `wandb login`, or choose the offline mode")
+    return mode
 
 
 def without_wandb_key(text: str) -> str:

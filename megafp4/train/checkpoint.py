@@ -26,10 +26,8 @@ _PARTIAL = ".partial"
 _SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
 
 
-def save_checkpoint(
-    directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config, keep: int | None
-) -> Path:
-    """Write a checkpoint, then remove all but the newest `keep`, if given. Every rank must call it."""
+def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
+    """Every rank must call it."""
     final = directory / f"step_{progress.step:08d}"
     partial, leads = final.with_suffix(_PARTIAL), dist.get_rank() == 0
     try:
@@ -50,11 +48,14 @@ def save_checkpoint(
         earlier = list_checkpoints(directory)
         mend = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
         raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {mend}") from None
-    for old in list_checkpoints(directory)[:-keep] if leads and keep else []:
-        # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
-        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
     dist.barrier()
     return final
+
+
+def remove_old_checkpoints(directory: Path, keep: int) -> None:
+    for old in list_checkpoints(directory)[:-keep] if dist.get_rank() == 0 else []:
+        # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
+        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
 
 
 def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> None:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from omegaconf import OmegaConf
 
 from megafp4.recipe import recipe_from_dict
+from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
 from megafp4.train.config import load_config
 from megafp4.train.fused import hide_unusable_apex
 from megafp4.train.layout import plan_layout
@@ -41,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         config = load_config(parse_overrides(arguments, "torchrun -m megafp4.train"))
         recipe = recipe_from_dict(config.recipe)
         layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
+        if os.environ.get("RANK", "0") == "0":
+            choose_wandb_mode(config.wandb.mode)
 
         # Megatron is slow to import, so bad settings are refused first.
         prepare_megatron()
@@ -48,19 +51,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         finished = train(config, recipe, layout)
     except (ValueError, FloatingPointError, OSError, ModuleNotFoundError, RuntimeError) as error:
-        message = _lost_rank(error) if isinstance(error, RuntimeError) else str(error)
+        message = _explain(error) if isinstance(error, RuntimeError) else str(error)
         if message is None or os.environ.get("MEGAFP4_TRACEBACK"):
             raise
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Usually every rank has the same error. torchrun ends this one once the first has reported it.
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(without_wandb_key(f"error: {message}"), file=sys.stderr, flush=True)
         return 1
     return 0 if finished else 128 + signal.SIGTERM
 
 
-def _lost_rank(error: RuntimeError) -> str | None:
-    """gloo reports a peer that died or froze as a plain RuntimeError."""
+def _explain(error: RuntimeError) -> str | None:
+    """PyTorch reports a lack of host memory, and gloo a peer that died or froze, as a plain RuntimeError."""
+    if asked := re.search(r"can't allocate memory: you tried to allocate (\d+) bytes", str(error)):
+        return f"out of memory, for {int(asked[1]) / 2**30:,.1f} GiB more: use a smaller model or batch, or more ranks"
     found = re.search(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms", str(error))
     if found is None or "gloo" not in str(error):
         return None

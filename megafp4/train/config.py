@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -52,7 +53,12 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value in ("auto", "online", "offline", "disabled"),
         "wandb.mode",
     ),
-    ("a path", bool, " ".join(_PATH_KEYS)),
+    ("at most 10,000,000", lambda value: value <= 10**7, "parallel.timeout_seconds"),
+    (
+        "a path, under a home that exists",
+        lambda value: value and not os.path.expanduser(value).startswith("~"),
+        " ".join(_PATH_KEYS),
+    ),
 ]
 
 
@@ -76,7 +82,7 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         for key in keys.split():
             value = operator.attrgetter(key)(config)
             if value is not None and not holds(value):
-                raise ValueError(f"{key} must be {requirement}, not {value!r}")
+                raise ValueError(without_wandb_key(f"{key} must be {requirement}, not {value!r}"))
     return config
 
 

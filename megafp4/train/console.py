@@ -6,12 +6,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.layout import Layout
 
 
 def say(line: str) -> None:
     if dist.get_rank() == 0:
-        print(line, flush=True)
+        print(without_wandb_key(line), flush=True)
 
 
 def say_fact(label: str, value: object) -> None:

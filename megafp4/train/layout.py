@@ -113,7 +113,7 @@ def _check_shards(key: str, ranks: int, sizes: dict[str, tuple[int, int]]) -> No
         if unit > 1:
             reason += f", so that no NVFP4 block of {unit} is cut"
         mend = f"use {_nearest_multiples(size, multiple)}"
-        if fitting := [n for n in range(1, size + 1) if all(s % (n * u) == 0 for s, u in sizes.values())]:
+        if fitting := [n for n in range(1, min(size, 4096) + 1) if all(s % (n * u) == 0 for s, u in sizes.values())]:
             mend += f", or set {key} to one of {fitting}"
         raise ValueError(f"{name} is {size} but must be a multiple of {multiple}{reason}: {mend}")
 

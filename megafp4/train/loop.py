@@ -15,14 +15,14 @@ from megafp4.nn.calibration import cores_in
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
 from megafp4.train import console, run_folder
-from megafp4.train.checkpoint import load_checkpoint, newest_sound_checkpoint, save_checkpoint
+from megafp4.train.checkpoint import load_checkpoint, newest_sound_checkpoint, remove_old_checkpoints, save_checkpoint
 from megafp4.train.config import run_directory
 from megafp4.train.corpus import describe_source
 from megafp4.train.data import load_sequences
 from megafp4.train.distributed import choose_device, process_groups
 from megafp4.train.fused import describe_adam, describe_norms
 from megafp4.train.layout import Layout
-from megafp4.train.manifest import Progress, list_checkpoints
+from megafp4.train.manifest import Progress, list_checkpoints, step_of
 from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
 from megafp4.train.non_finite import find_first_non_finite
 from megafp4.train.optimizer import build_optimizer, learning_rate, update_weights
@@ -37,7 +37,8 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
     """Train to `train.steps`, from the run folder's newest checkpoint if it has one. False if SIGTERM cut it short."""
     device = choose_device()
     folder = run_directory(config)
-    with contextlib.ExitStack() as stack:
+    # The logs close last, so that no rank waits in a collective for wandb's upload.
+    with contextlib.ExitStack() as files, contextlib.ExitStack() as stack:
         if config.train.backend is not None:
             try:
                 stack.enter_context(mf.use_backend(config.train.backend))
@@ -46,22 +47,26 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
                 raise ValueError(f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
+        # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
+        leads, existed = dist.get_rank() == 0, folder.exists()
+        if leads and existed:
+            files.enter_context(run_folder.claim(folder, config))
+        dist.barrier()
         trainer = Trainer(config, recipe, layout, device)
-
-        if dist.get_rank() == 0:
-            stack.enter_context(run_folder.claim(folder, config))
+        if leads and not existed:
+            files.enter_context(run_folder.claim(folder, config))
         dist.barrier()
         trainer.resume()
         if trainer.progress.step >= config.train.steps:
-            if dist.get_rank() == 0:
-                run_folder.finish_logs(folder, config, trainer.progress.step)
+            if leads:
+                files.callback(run_folder.finish_logs, folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
             console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
             return True
 
         sinks: list[Sink] = []
-        if dist.get_rank() == 0:
-            sinks = stack.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
+        if leads:
+            sinks = files.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
             console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
         return trainer.run(sinks)
 
@@ -72,13 +77,14 @@ class Trainer:
         self.layout = layout
         self.device = device
         self.folder = run_directory(config)
+        self.checkpoints = self.folder / "checkpoints"
         self.training_data, self.validation_data = load_sequences(config)
         self.progress = Progress(config.train.seed, data_fingerprint=self.validation_data.fingerprint())
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
         self.gpt = build_gpt(config, transformer_config(config.model, layout, device, dtype, config.train.recompute))
-        if config.train.from_pretrained and not list_checkpoints(self.folder / "checkpoints"):
+        if config.train.from_pretrained and not list_checkpoints(self.checkpoints):
             load_pretrained(self.gpt, config.model, config.train.from_pretrained)
             console.say_fact("weights", config.train.from_pretrained)
         in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
@@ -102,7 +108,7 @@ class Trainer:
         console.say_fact("data", f"{describe_source(config.data)}: {counts}")
 
     def resume(self) -> None:
-        if checkpoint := newest_sound_checkpoint(self.folder / "checkpoints"):
+        if checkpoint := newest_sound_checkpoint(self.checkpoints):
             fingerprint = self.progress.data_fingerprint
             self.progress = load_checkpoint(checkpoint, self.gpt, self.optimizer, self.config)
             console.say_fact("resumed from", checkpoint)
@@ -124,7 +130,7 @@ class Trainer:
     def _run(self, sinks: list[Sink], termination: Termination) -> bool:
         config = self.config
         first_step = self.progress.step + 1
-        skipped_in_a_row, save_due = 0, False
+        skipped_in_a_row, save_due, removal_due = 0, False, True
         for step in range(first_step, config.train.steps + 1):
             with self.collector:
                 row = self.train_step(step)
@@ -143,23 +149,31 @@ class Trainer:
 
             skipped_in_a_row = skipped_in_a_row + 1 if "skipped" in row else 0
             if skipped_in_a_row == config.train.max_skipped_steps:
-                raise FloatingPointError(
-                    f"the loss or its gradient was not finite for {skipped_in_a_row} steps in a row, first in "
-                    f"{row['first_non_finite']}; the checkpoints are from before that"
-                )
-            # Weights that give a non-finite loss must not push the good checkpoints out, so a save waits.
+                raise FloatingPointError(self.describe_skips(skipped_in_a_row, row))
+            # Weights that give a non-finite loss must not push the good checkpoints out. So a save waits for a finite
+            # step, and removing the older ones waits until a step has tried the saved weights.
+            if removal_due and not skipped_in_a_row:
+                remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
+                removal_due = False
             stopping, last = termination.requested(), step == config.train.steps
             save_due |= self.is_due(step, config.checkpoint.every)
             if stopping or (save_due and (not skipped_in_a_row or last)):
-                keep = None if skipped_in_a_row else config.checkpoint.keep
-                saved = save_checkpoint(
-                    self.folder / "checkpoints", self.gpt, self.optimizer, self.progress, config, keep
-                )
-                save_due = False
+                saved = save_checkpoint(self.checkpoints, self.gpt, self.optimizer, self.progress, config)
+                save_due, removal_due = False, True
+            if skipped_in_a_row and (stopping or last):
+                console.say_fact("WARNING", self.describe_skips(skipped_in_a_row, row))
             if stopping and not last:
                 console.say(f"Stopped by SIGTERM. The same command resumes from {saved}")
                 return False
+        if not skipped_in_a_row:
+            remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
         return True
+
+    def describe_skips(self, count: int, row: dict[str, Any]) -> str:
+        tried = [path for path in list_checkpoints(self.checkpoints) if step_of(path) < row["step"] - count]
+        mend = f"; {tried[-1]} is the last good checkpoint: remove any newer one to resume from it" if tried else ""
+        where = row["first_non_finite"]
+        return f"the loss or its gradient was not finite for {count} steps in a row, first in {where}{mend}"
 
     def explain_skip(self, step: int) -> str:
         size = self.config.train.global_batch_size

@@ -51,9 +51,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         version = content["format_version"]
+        # Before the version, which damage can change too.
+        if ("checksum" in content or version == FORMAT_VERSION) and content.pop("checksum") != _checksum(content):
+            raise ValueError("its checksum is wrong")
         if version == FORMAT_VERSION:
-            if content.pop("checksum") != _checksum(content):
-                raise ValueError("its checksum is wrong")
             progress = Progress(**{field.name: int(content[field.name]) for field in dataclasses.fields(Progress)})
             return Manifest(progress, *(content[field.name] for field in dataclasses.fields(Manifest)[1:]))
     except FileNotFoundError:
@@ -66,7 +67,11 @@ def read_manifest(folder: Path) -> Manifest:
 def list_checkpoints(directory: Path) -> list[Path]:
     """The finished checkpoints in `directory`, oldest first."""
     found = (path for path in directory.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def _checksum(content: dict[str, Any]) -> int:

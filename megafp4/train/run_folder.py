@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import fcntl
+import itertools
 import json
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +49,8 @@ def changed_settings(folder: Path, config: Config) -> list[str]:
         before, now = _flatten(OmegaConf.to_container(OmegaConf.load(path))), _flatten(dataclasses.asdict(config))
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError):
         raise ValueError(f"{path} is damaged: remove it, and the run will write it again") from None
+    if "model.name" not in before or "train.steps" not in before:
+        raise ValueError(f"{path} is not the trainer's, and would be overwritten: choose another run.dir")
     return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
 
 
@@ -58,6 +62,9 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
     _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))
     run_id_path = folder / "wandb_run_id"
+    if resumed_step == 0 and (folder / "metrics.jsonl").exists():
+        unused = (path for n in itertools.count(1) if not (path := folder / f"metrics.{n}.jsonl").exists())
+        shutil.copyfile(folder / "metrics.jsonl", next(unused))
     with JsonLinesSink(folder / "metrics.jsonl", keep_through_step=resumed_step) as json_lines:
         # wandb cannot take back the dropped steps, and with other settings they will not come out the same.
         if not run_id_path.exists() or (diverges and json_lines.dropped_rows):

@@ -34,6 +34,8 @@ RECIPES = {
     "search, backward from originals": _search("original", "nearest"),
     "search, backward from forward": _search("forward", "unbiased"),
     "search, data gradient rotated": _search("original", "nearest", rotate_data_gradient=True),
+    "search, forward rotated": _search("original", "nearest")
+    + " recipe.input.hadamard=true recipe.weight.hadamard=true",
     # No contender, since two of its GEMMs are in high precision: it shows what a perfect backward pass would leave.
     "search, exact backward": "recipe=qat recipe.input.scale_rule=search",
 }
@@ -120,7 +122,7 @@ def plot(gaps: dict[tuple[str, str], list[float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
-    parser.add_argument("--seeds", type=int, default=8, help="8 take about an hour on 2 cores")
+    parser.add_argument("--seeds", type=int, default=5, help="5 take about an hour on 2 cores")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()

@@ -12,6 +12,27 @@ X = torch.ones(32, 32)
 Q = mf.quantize(X)
 ROWS, COLUMNS = mf.split_quantize(X, [16, 16]), mf.split_quantize(X, [16, 16], transpose=True)
 
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def backward_after_freeing(name):
+    layer, gradient = mf.nn.Linear(32, 32, bias=False, recipe="4over6"), X.clone()
+    y = layer(X.clone().requires_grad_())
+    freed(layer.weight if name == "weight" else gradient)
+    y.backward(gradient)
+
+
+def experts(**plan):
+    return mf.nn.GroupedLinear(2, 16, 16, recipe="qat", plan=mf.nn.Plan(**plan))
+
+
 REFUSALS = [
     (ValueError, "scale_rule must be one of", lambda: QuantSpec("min")),
     (ValueError, "unbiased", lambda: QuantSpec("4over6", rounding="stochastic")),
@@ -41,6 +62,17 @@ REFUSALS = [
     (ValueError, r"unknown key recipe\.weight\.rule", lambda: mf.load_recipe("nvidia", ["weight.rule=max"])),
     (ValueError, "both operands of the weight gradient", lambda: mf.load_recipe("nvidia", ["input_t.hadamard=false"])),
     (ValueError, "matches no layer", lambda: mf.Recipe(exclude=("fc3",)).check_patterns(["mlp.fc1"])),
+    (ValueError, "weight must have memory", lambda: backward_after_freeing("weight")),
+    (ValueError, "the gradient must have memory", lambda: backward_after_freeing("gradient")),
+    (ValueError, "x must have memory", lambda: mf.quantize(freed(X.clone().as_subclass(Tagged)))),
+    (ValueError, "amax must fit", lambda: mf.quantize(X, amax=10**400)),
+    (TypeError, "m_splits must be a list", lambda: mf.split_quantize(X, {30, 2})),
+    (TypeError, "dtype must be float32", lambda: mf.nn.Linear(16, 16, recipe="qat", dtype=torch.int32)),
+    (ValueError, "device must be", lambda: mf.nn.Linear(16, 16, recipe="qat", device="gpu")),
+    (TypeError, "plan must be a Plan", lambda: mf.nn.GroupedLinear(2, 16, 16, recipe="qat", plan=None)),
+    (ValueError, "total_experts", lambda: experts(first_expert=5, total_experts=2)),
+    (ValueError, "segments", lambda: experts(segments=0)),
+    (ValueError, "aux_loss_coeff", lambda: MoELayer(16, 16, 2, 1, recipe="qat", aux_loss_coeff=-1)),
 ]
 
 
@@ -74,3 +106,10 @@ def test_importing_loads_no_heavy_dependency():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "megafp4.nn" in loaded
     assert not {"megatron", "wandb", "transformers", "hydra"} & set(loaded)
+
+
+def test_later_experts_are_initialized_as_in_the_whole_stack():
+    torch.manual_seed(0)
+    later = experts(first_expert=1).weight
+    torch.manual_seed(0)
+    assert torch.equal(later, mf.nn.GroupedLinear(3, 16, 16, recipe="qat").weight[1:])

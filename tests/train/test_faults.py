@@ -76,6 +76,18 @@ def test_non_finite_steps_are_skipped_and_explained_and_a_run_of_them_stops(tmp_
     assert [path.name for path in list_checkpoints(tmp_path / "always/checkpoints")] == ["step_00000002"]
 
 
+def check_an_update_that_breaks_the_weights(folder):
+    run(make_trainer(folder, "train.steps=2"))
+    settings = "train.steps=9 checkpoint.every=1 checkpoint.keep=1 optimizer.lr=1e30 train.max_skipped_steps=2"
+    with pytest.raises(FloatingPointError, match="step_00000002 is the last good checkpoint"):
+        run(make_trainer(folder, settings))
+    assert [path.name for path in list_checkpoints(folder / "checkpoints")] == ["step_00000002", "step_00000003"]
+
+
+def test_an_update_that_breaks_the_weights_does_not_push_the_good_ones_out(tmp_path):
+    run_ranks(1, check_an_update_that_breaks_the_weights, tmp_path)
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -88,7 +100,7 @@ DAMAGE = {
     ".metadata is missing": lambda path: (path / ".metadata").unlink(),
     "megafp4.json is missing": lambda path: (path / "megafp4.json").unlink(),
     "its checksum is wrong": lambda path: (path / "megafp4.json").write_text(
-        (path / "megafp4.json").read_text().replace('"sequences": 32', '"sequences": 33')
+        (path / "megafp4.json").read_text().replace('"format_version": 1', '"format_version": 3')
     ),
 }
 

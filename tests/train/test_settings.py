@@ -15,6 +15,8 @@ from megafp4.train.layout import plan_layout
         ("+train.stepz=3", "train.stepz"),
         ("recipe.nmae=x", "unknown setting recipe.nmae"),
         ("train.steps=many", "train.steps"),
+        ("run.dir=~nobody-at-all/run", "run.dir must be a path"),
+        ("parallel.timeout_seconds=99999999999999999", "at most"),
         ("train.steps=0", "train.steps must be above 0"),
         ("train.steps", "write key=value"),
         ("optimizer.lr=nan", "optimizer.lr must be above 0"),
@@ -141,3 +143,16 @@ def test_the_wandb_key_reaches_no_message_and_no_saved_config(tmp_path, monkeypa
     config = load_config(["wandb.mode=disabled", "wandb.entity=${oc.env:WANDB_API_KEY}"])
     with run_folder.open_sinks(tmp_path, config, resumed_step=0):
         assert key not in str(caught.value) + (tmp_path / "config.yaml").read_text()
+
+
+def test_what_a_folder_holds_is_not_overwritten(tmp_path):
+    config = load_config(["wandb.mode=disabled"])
+    (tmp_path / "metrics.jsonl").write_text(rows := '{"step": 1}\n\n')
+    (tmp_path / "config.yaml").write_text("my: precious")
+    with pytest.raises(ValueError, match="not the trainer's"), run_folder.claim(tmp_path, config):
+        pass
+    (tmp_path / "config.yaml").unlink()
+    for step in (1, 0):
+        with run_folder.open_sinks(tmp_path, config, resumed_step=step):
+            assert (tmp_path / "metrics.jsonl").read_text() == rows * step
+    assert (tmp_path / "metrics.1.jsonl").read_text() == rows

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from megafp4.stats.sinks import JsonLinesSink, WandbSink, has_wandb_login
+from megafp4.stats.sinks import JsonLinesSink, WandbSink, choose_wandb_mode, has_wandb_login
 
 
 @pytest.fixture(autouse=True)
@@ -48,3 +48,9 @@ def test_a_failure_in_wandb_warns_and_is_not_raised(tmp_path):
     with sink:
         sink.write({"step": 1, "loss": 1.0})
     assert sink.mode == "disabled"
+
+
+@pytest.mark.parametrize(("wish", "mode"), [("dryrun", "offline"), ("online", "offline"), ("disabled", "disabled")])
+def test_no_value_of_wandb_mode_stops_a_run(monkeypatch, wish, mode):
+    monkeypatch.setenv("WANDB_MODE", wish)
+    assert choose_wandb_mode("auto") == mode
