@@ -1,6 +1,7 @@
 """Writes a trainer checkpoint of any layout as a Hugging Face model: `python -m megafp4.export RUN_DIR OUT_DIR`."""
 
 import argparse
+import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,15 @@ def _tokenizer(name: str | None) -> Any:
     if name is None:
         raise ValueError("the run read .bin/.idx tokens and names no tokenizer: pass --tokenizer NAME, or bytes")
     return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
+
+
+def _copy_generation_config(source: str, folder: Path) -> None:
+    """It lists an instruction-tuned model's other stop tokens. Many tokenizers have none beside them."""
+    from transformers import GenerationConfig
+
+    with contextlib.suppress(OSError):
+        if source:
+            GenerationConfig.from_pretrained(source).to_json_file(folder / "generation_config.json")
 
 
 def _forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
@@ -83,6 +93,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
             )
         writer.ignored += ["lm_head"] * model.tie_embeddings
         save_tokenizer(tokenizer, folder)
+        _copy_generation_config(tokenizer.name_or_path, folder)
         writer.finish(config | {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos")})
     bits = "high precision" if format is None else f"{format.name}, {'W4A4' if activations else 'W4A16'}"
     counts = f"{len(writer.quantized)} linears in NVFP4 and {len(writer.ignored)} in {manifest.dtype}"

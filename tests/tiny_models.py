@@ -18,7 +18,7 @@ _KINDS = {
     },
     "qwen2": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
-    "mixtral": {"num_local_experts": 4},
+    **{kind: {"num_local_experts": 4} for kind in ("mixtral", "phimoe", "gpt_oss")},
 }
 
 

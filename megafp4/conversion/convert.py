@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from megafp4.conversion.converted import Converted, ConvertedLinear, convert_weight, core_of, is_wrapped, restore
-from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, is_router, obstacle
+from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, obstacle
 from megafp4.nn.core import LinearCore
 from megafp4.ops.checks import check_type
 from megafp4.recipe import Recipe, as_recipe
@@ -66,7 +66,7 @@ def _exclusion(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | No
     if is_native(layer.module):
         return "already a megafp4 layer"
     for place in layer.places:
-        if is_router(place):
+        if place.in_router:
             return "a router, which servers keep in high precision"
         for pattern in (*exclude, *recipe.exclude):
             if matches(pattern, place.name):

@@ -26,12 +26,15 @@ _EXPERT_VARIANTS = {
     "has_post_expert_norm": "a norm after each expert",
     "_is_expert_parallel": "transformers' expert parallelism",
 }
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 #: Sibling layers that servers stack into one matrix.
 FUSED_LAYERS = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
 )
 
 
@@ -43,6 +46,7 @@ class Place:
     parent: Module | None = None
     index: int | None = None
     depth: int | None = None
+    in_router: bool = False
 
 
 @dataclass
@@ -61,11 +65,6 @@ class Layer:
 def is_native(module: Module) -> bool:
     """Whether the module is one of megafp4's own layers."""
     return isinstance(getattr(module, "core", None), LinearCore) and not isinstance(module, Converted)
-
-
-def is_router(place: Place) -> bool:
-    leaf = place.name.rpartition(".")[2]
-    return leaf in ("gate", "router", "shared_expert_gate") and hasattr(place.parent, "experts")
 
 
 def is_fused_experts(module: Module) -> bool:
@@ -121,7 +120,10 @@ def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
     for key, child in _children(module).items():
         index, depth = (blocks.index(key), len(blocks)) if key in blocks else (place.index, place.depth)
         if key != "parametrizations":
-            yield from _walk(child, Place(f"{place.name}.{key}" if place.name else key, module, index, depth))
+            in_router = place.in_router or (key in _ROUTERS and hasattr(module, "experts"))
+            yield from _walk(
+                child, Place(f"{place.name}.{key}" if place.name else key, module, index, depth, in_router)
+            )
 
 
 def find_layers(model: Module) -> list[Layer]:

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 from megafp4.conversion.converted import ConvertedExperts, core_of
-from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, is_router
+from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native
 from megafp4.format import QuantSpec
 from megafp4.hf.formats import INPUT_RANGE, check_servable, find_format
-from megafp4.hf.names import expert_layers, stored_name
+from megafp4.hf.names import expert_layers, stored_name, unwrapped
 from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
 from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Parts, Writer, check_unused, new_folder
 from megafp4.nn import LinearCore
@@ -48,6 +49,7 @@ def export(
     The weights are the bytes that its forward pass uses. `tokenizer` defaults to the one that lies where the model
     came from. Under FSDP2 every rank must call this, and rank 0 writes.
     """
+    model = getattr(model, "_orig_mod", model)
     check_type("model", model, transformers.PreTrainedModel)
     check_type("activations", activations, bool)
     if not isinstance(directory, str | os.PathLike):
@@ -71,6 +73,8 @@ def export(
                 writer.add_linear(*item) if isinstance(item, _Linear) else writer.add_tensor(*item)
             head = stored_name(model.config.model_type, "lm_head")
             writer.ignored += [head] * (hasattr(model, "lm_head") and head not in writer.ignored + writer.quantized)
+            writer.ignored += _other_layers(model, layers)
+            _warn_of_other_names(model, writer.names)
             _save_companions(model, tokenizer, folder)
             writer.finish(_config(model, untie=head in writer.quantized))
     if sharded:
@@ -121,6 +125,8 @@ def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
         raise ValueError(f"{core.name} has a recipe that leaves its input in high precision: pass activations=False")
     if spec.tensor_scale == "none":
         return INPUT_RANGE
+    if scale.frozen is not None and scale.largest is not None and scale.largest > 2 * scale.frozen:
+        warnings.warn("some frozen input scales clip what was recorded since: freeze them again", stacklevel=4)
     for amax in (scale.frozen, recorded.get(core.name), scale.largest):
         if amax is not None:
             return float(amax)
@@ -140,12 +146,16 @@ def _whole(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
 def _contents(
     model: Any, layers: list[Layer], amaxes: Mapping[str, float]
 ) -> Iterator[_Linear | tuple[str, torch.Tensor]]:
-    kind, state = model.config.model_type, model.state_dict(keep_vars=True)
+    kind = model.config.model_type
+    state = {unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
     by_key = {
-        f"{place.name}.weight" if layer.weight == "weight" else place.name: (layer, place)
+        unwrapped(f"{place.name}.weight" if layer.weight == "weight" else place.name): (layer, place)
         for layer in layers
         for place in layer.places
     }
+    for key, (converted, _) in by_key.items():
+        if key not in state and _spec(converted.module, converted.weight):
+            raise ValueError(f"{key} is not in the model's state_dict: remove what wraps that layer")
     for key, tensor in state.items():
         layer, place = by_key.get(key, (None, None))
         spec = None if layer is None else _spec(layer.module, layer.weight)
@@ -171,10 +181,27 @@ def _contents(
 
 def _is_stored_as_linears(layer: Layer) -> bool:
     if layer.weight == "weight":
-        return isinstance(layer.module, torch.nn.Linear) or is_router(layer.places[0])
-    if getattr(layer.module, "is_transposed", False) or getattr(layer.module, "has_bias", False):
-        raise ValueError(f"{layer.name} cannot be exported: {type(layer.module).__name__} has a layout of its own")
-    return True
+        return isinstance(layer.module, torch.nn.Linear)
+    return not (getattr(layer.module, "is_transposed", False) or getattr(layer.module, "has_bias", False))
+
+
+def _other_layers(model: Any, layers: list[Layer]) -> list[str]:
+    """Routers, and experts of a form that stays as it is."""
+    others = (layer for layer in layers if not _is_stored_as_linears(layer))
+    paths = (layer.name if layer.weight == "weight" else layer.name.rpartition(".")[0] for layer in others)
+    return sorted({stored_name(model.config.model_type, path) for path in paths})
+
+
+def _warn_of_other_names(model: Any, written: set[str]) -> None:
+    """transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only."""
+    state = {unwrapped(key): torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()}
+    usual = revert_weight_conversion(model, {key: state[key] for key in state.keys() - model.all_tied_weights_keys})
+    if missing := sorted(usual.keys() - written):
+        warnings.warn(
+            f"{model.config.model_type} checkpoints have tensors such as {missing[0]}, and this export has "
+            "transformers' names in memory instead: mf.hf.load reads those, but a server may not",
+            stacklevel=3,
+        )
 
 
 def _config(model: Any, untie: bool) -> dict[str, Any]:

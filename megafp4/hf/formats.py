@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,15 +33,23 @@ class Format:
 
     def tensors(self, layer: str, weight: NVFP4Tensor, input_amax: float | None) -> dict[str, torch.Tensor]:
         tensors = {self.codes: weight.codes, BLOCK_SCALES: weight.scales}
-        tensors[self.weight_scale] = self._stored(weight.tensor_scale)
+        multiplier = weight.tensor_scale
+        tensors[self.weight_scale] = _finite(multiplier.reciprocal()) if self.divides else multiplier.reshape(())
         if input_amax is not None:
             # An input that was only ever zero takes a scale of 1, as the quantizer gives it.
-            encode = torch.tensor(INPUT_RANGE) / torch.tensor(input_amax or INPUT_RANGE)
-            tensors[self.input_scale] = self._stored(_finite(encode).reciprocal())
+            stored = self._input_scales(torch.tensor([input_amax or INPUT_RANGE], dtype=torch.float32))
+            tensors[self.input_scale] = stored if self.divides else stored.reshape(())
         return {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
 
-    def _stored(self, multiplier: torch.Tensor) -> torch.Tensor:
-        return _finite(multiplier.reciprocal()).reshape(1) if self.divides else multiplier.reshape(())
+    def _input_scales(self, amaxes: torch.Tensor) -> torch.Tensor:
+        encode = _finite(torch.full_like(amaxes, INPUT_RANGE) / amaxes)
+        return encode if self.divides else encode.reciprocal()
+
+    def input_amax(self, stored: torch.Tensor) -> float:
+        """The amax that gives this scale. Its last bit decides ties, so the shortest one that fits exactly is taken."""
+        near = (INPUT_RANGE * self.multiplier(stored)).view(torch.int32) + torch.arange(-3, 4, dtype=torch.int32)
+        fitting = near[self._input_scales(near.view(torch.float32)) == stored.flatten()]
+        return (fitting[(fitting & -fitting).argmax()] if len(fitting) else near[3]).view(torch.float32).item()
 
     def multiplier(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.float().reciprocal().flatten() if self.divides else stored.float().flatten()
@@ -75,24 +84,22 @@ def check_servable(layer: str, weight: QuantSpec, in_features: int) -> None:
 
 def config_files(format: Format, model: dict[str, Any], activations: bool, ignored: Sequence[str]) -> dict[str, Any]:
     """The JSON files by name. `model` is the content of a plain config.json."""
-    four_bits = {"num_bits": 4, "type": "float", "group_size": BLOCK}
+    stacks = sorted({found[0] for name in ignored if (found := re.match(r".*\.experts\b", name))})
+    four_bits = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
+    section: dict[str, Any]
     if format is COMPRESSED_TENSORS:
         four_bits |= {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
-    group: dict[str, Any] = {"targets": ["Linear"], "weights": four_bits | {"dynamic": False}}
-    if format is COMPRESSED_TENSORS:
-        group["input_activations"] = four_bits | {"dynamic": "local"} if activations else None
+        inputs, files = four_bits | {"dynamic": "local"}, {}
         section = {"format": PACKED_FORMAT, "quantization_status": "compressed", "kv_cache_scheme": None}
-        files = {}
+        # vLLM asks about a layer's experts under the name gate_proj, whatever the model calls it.
+        ignored = [*ignored, *(f"re:{re.escape(stack)}\\..*" for stack in stacks)]
     else:
-        group["input_activations"] = group["weights"] if activations else None
-        # vLLM asks about a layer's experts as a whole.
-        ignored = [
-            *ignored,
-            *sorted({name.split(".experts.")[0] + ".experts" for name in ignored if ".experts." in name}),
-        ]
+        # Here it asks about them as a whole.
+        inputs, ignored = four_bits, list(dict.fromkeys([*ignored, *stacks]))
         section = {"quant_algo": "NVFP4" if activations else "W4A16_NVFP4"}
         quantization = section | {"kv_cache_quant_algo": None, "group_size": BLOCK, "exclude_modules": ignored}
         producer = {"name": "megafp4", "version": megafp4.__version__}
         files = {MODELOPT_CONFIG: {"producer": producer, "quantization": quantization}}
-    section |= {"quant_method": format.name, "config_groups": {"group_0": group}, "ignore": list(ignored)}  # type: ignore[dict-item]
+    group = {"targets": ["Linear"], "weights": four_bits, "input_activations": inputs if activations else None}
+    section |= {"quant_method": format.name, "config_groups": {"group_0": group}, "ignore": ignored}
     return {"config.json": model | {"quantization_config": section}, **files}

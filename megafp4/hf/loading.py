@@ -116,7 +116,7 @@ class _Loader:
         state, tied = self.model.state_dict(), self.model.all_tied_weights_keys
         for path, module in list(self.model.named_modules()):
             layer, done = stored_name(self.kind, path), []
-            if is_fused_experts(module):
+            if is_fused_experts(module) and f"{layer}.down_proj" not in self.checkpoint:
                 self.load_experts(path, module)
                 done = list(ConvertedExperts.CORES)
             elif isinstance(module, torch.nn.Linear) and self.is_packed(layer):
@@ -133,6 +133,10 @@ class _Loader:
             else:
                 value = self.take(name, target.shape)
                 target.copy_(value.dequantize() if isinstance(value, NVFP4Tensor) else value)
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise RuntimeError("transformers could not load a packed model again: copy the folder that it came from instead")
 
 
 def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None) -> transformers.PreTrainedModel:
@@ -161,4 +165,5 @@ def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None) -> tr
         warnings.warn(f"the model has no use for {', '.join(sorted(loader.unused)[:4])} in {source}", stacklevel=2)
     if (checkpoint.folder / "generation_config.json").exists() and model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    model.save_pretrained = _refuse_to_save
     return model

@@ -142,7 +142,8 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
         """The amax behind a layer's static activation scale. A W4A16 layer has none."""
         if self._format is None or (name := f"{layer}.{self._format.input_scale}") not in self._files:
             return None
-        return formats.INPUT_RANGE / self._multiplier(name).reciprocal().item()
+        self._multiplier(name)  # for its check
+        return self._format.input_amax(self._read(name))
 
     def decoded(self, name: str) -> torch.Tensor:
         """A tensor's values, whether or not it is quantized."""

@@ -57,6 +57,7 @@ class Writer:
 
     def __init__(self, folder: Path, format: Format | None, activations: bool, max_shard_bytes: int) -> None:
         self.folder, self.format, self.activations = folder, format, activations
+        self.names: set[str] = set()  # as a plain model has them
         self.quantized: list[str] = []
         self.ignored: list[str] = []
         self._max_shard_bytes = max_shard_bytes
@@ -65,6 +66,7 @@ class Writer:
         self._shards: list[list[str]] = []
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        self.names.add(name)
         self._add({name: tensor})
 
     def add_linear(
@@ -77,6 +79,7 @@ class Writer:
     ) -> None:
         """Quantize `weight` whole, as its forward pass did, and store its parts. No `spec` leaves it as it is."""
         first = next(iter(parts))
+        self.names.update(f"{layer}.weight" for layer in parts)
         if not weight.isfinite().all():
             raise ValueError(f"{first} cannot be exported: its weight is not finite")
         if spec is None or self.format is None:

@@ -74,7 +74,7 @@ def training() -> Iterator[Row]:
                 partial(step, ours, every),
                 partial(step, ours, never),
             )
-            none, nvfp4, measured, skipped = best_ms(*contenders, rounds=5)
+            none, nvfp4, measured, skipped = best_ms(*contenders, rounds=3)
     work = f"Training step, MoE of hidden size 1024, `{configs[0].recipe['name']}`"
     yield Row(work, nvfp4, none, "as fast as `recipe=none`", 1, at_least=True)
     yield Row("That step with statistics, each expert's too", measured, nvfp4, "its time without", 1.1)
@@ -95,7 +95,7 @@ def growth() -> Iterator[Row]:
         return _layer_step(layer, tokens, uneven_splits(count, tokens))
 
     runs = experts(8, 2048), experts(8, 20480), experts(80, 20480)
-    times, peaks = best_ms(*runs, rounds=4), [_peak_mib(run) for run in runs]
+    times, peaks = best_ms(*runs, rounds=6), [_peak_mib(run) for run in runs]
     for index, work in ((1, "Ten times the tokens"), (2, "Ten times the experts, each as busy")):
         yield Row(f"{work}: time", times[index], times[0], "the time", 10)
         yield Row(f"{work}: memory", peaks[index], peaks[0], "the peak", 10, unit="MiB")

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-import transformers
 from tiny_models import TOKENS, distance, logits, tiny_model
 
 import megafp4 as mf
@@ -54,10 +53,13 @@ def test_the_report_names_each_stack_of_experts_and_the_routers():
 
 
 def test_experts_of_another_form_are_left_with_a_warning():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4, "num_attention_heads": 8}
-    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(vocab_size=50, num_hidden_layers=2, **sizes))
     with pytest.warns(UserWarning, match="GptOssExperts has transposed weights and biases"):
-        mf.convert(model, "qat")
+        mf.convert(tiny_model("gpt_oss"), "qat")
+
+
+def test_a_linear_inside_a_router_is_left():
+    block = torch.nn.ModuleDict({name: torch.nn.Sequential(torch.nn.Linear(16, 16)) for name in ("gate", "experts")})
+    assert list(mf.conversion_report(mf.convert(block, "qat")).converted) == ["experts.0"]
 
 
 def test_fused_layers_share_a_tensor_scale_in_all_three_gemms():

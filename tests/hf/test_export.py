@@ -15,7 +15,7 @@ from tiny_models import TOKENS, assert_third_party_agrees, calibrate, decoded_we
 import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops")
+pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops", "error:.*checkpoints have tensors")
 FORMATS = ["compressed-tensors", "modelopt"]
 
 
@@ -144,7 +144,9 @@ def test_high_precision_layers_are_listed(tmp_path):
     expected |= {f"model.layers.{index}.block_sparse_moe.gate" for index in range(2)}
     expected |= {f"model.layers.1.block_sparse_moe.experts.{index}.w{part}" for index in range(4) for part in "123"}
     config = json.loads((export(model, tmp_path / "one") / "config.json").read_text())
-    assert set(config["quantization_config"]["ignore"]) == expected
+    assert set(config["quantization_config"]["ignore"]) == expected | {
+        r"re:model\.layers\.1\.block_sparse_moe\.experts\..*"
+    }
     export(model, tmp_path / "two", "modelopt", activations=False)
     section = json.loads((tmp_path / "two/hf_quant_config.json").read_text())["quantization"]
     assert set(section.pop("exclude_modules")) == expected | {"model.layers.1.block_sparse_moe.experts"}
@@ -155,6 +157,46 @@ def test_a_quantized_output_layer_is_untied(tmp_path):
     model = converted(exclude=[])
     assert distance(logits(mf.hf.load(export(model, tmp_path))), logits(model)) < 1e-5
     assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+
+
+def test_wrapped_modules_are_exported_under_their_own_names(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = converted("mixtral")
+    expected, blocks = logits(model), model.model.layers
+    blocks[0], blocks[1] = checkpoint_wrapper(blocks[0]), torch.compile(blocks[1])
+    loaded = mf.hf.load(export(torch.compile(model), tmp_path))
+    assert distance(logits(loaded), expected) < 1e-5
+    with pytest.raises(RuntimeError, match="copy the folder"):
+        loaded.save_pretrained(tmp_path / "again")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_bfloat16_amax_comes_back_exactly(format):
+    format, weight = mf.hf.formats.find_format(format), mf.quantize(torch.ones(1, 16))
+    for amax in torch.rand(300).mul(50).bfloat16().tolist():
+        assert format.input_amax(format.tensors("layer", weight, amax)[f"layer.{format.input_scale}"]) == amax
+
+
+def test_stale_frozen_scales_and_unusual_names_give_warnings(tmp_path):
+    model = converted()
+    model.model.layers[0].input_layernorm.weight.data *= 9
+    with mf.nn.record_input_amaxes(model):
+        logits(model)
+    with pytest.warns(UserWarning, match="freeze them again"):
+        export(model, tmp_path / "stale")
+    with pytest.warns(UserWarning, match=r"phimoe checkpoints have tensors such as .*block_sparse_moe"):
+        export(converted("phimoe"), tmp_path / "phimoe")
+
+
+@pytest.mark.filterwarnings("ignore:mf.convert")
+def test_experts_of_another_form_stay_as_they_are(tmp_path):
+    model = converted("gpt_oss")
+    assert distance(logits(mf.hf.load(export(model, tmp_path))), logits(model)) < 1e-5
+    assert (
+        "model.layers.1.mlp.experts"
+        in json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    )
 
 
 def with_nan():
