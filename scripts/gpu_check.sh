@@ -41,7 +41,7 @@ fi
 summary=() failed=0
 note() { summary+=("$(printf '%-28s %s' "$1" "$2")"); }
 
-tests=("$root"/tests/kernels/test_{quantize,groups,gemm,vectors,cuda_paths,gpu}.py)
+tests=("$root"/tests/kernels/test_{quantize,groups,gemm,scale_rules,tensor_stats,vectors,cuda_paths,gpu}.py)
 selection=cuda
 if has_module yaml; then
   tests+=("$root/tests/layers/test_linear.py")

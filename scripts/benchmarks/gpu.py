@@ -22,9 +22,9 @@ RECIPE = mf.Recipe(
     "4over6",
     input=mf.QuantSpec("4over6"),
     weight=mf.QuantSpec("4over6"),
-    gradient=mf.QuantSpec(rounding="stochastic"),
+    gradient=mf.QuantSpec("4over6", rounding="unbiased"),
     weight_t=mf.QuantSpec("4over6"),
-    gradient_t=mf.QuantSpec(rounding="stochastic", hadamard=True),
+    gradient_t=mf.QuantSpec("4over6", rounding="unbiased", hadamard=True),
     input_t=mf.QuantSpec("4over6", hadamard=True),
 )
 

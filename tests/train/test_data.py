@@ -283,6 +283,8 @@ def test_unfit_tokenizer_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(hugging_face, "MAX_DOCUMENT_CHARACTERS", 100_000)
     refused(save_tokenizer(tmp_path / "small", size=100), "a.txt: goes on past the limit of 100,000")
     monkeypatch.setitem(sys.modules, "transformers", None)
+    for name in ("megafp4.hf", "megafp4.hf.tokenizer"):
+        monkeypatch.delitem(sys.modules, name)
     refused(large, r"pip install 'megafp4\[hf\]'")
 
 
