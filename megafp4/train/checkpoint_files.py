@@ -102,7 +102,7 @@ class CheckpointFiles:
     def check_pickles(self, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the objects. PyTorch restricts the tensors' pickles by itself."""
         backends = json.loads((self.folder / "metadata.json").read_bytes())
-        if (backends.get("sharded_backend"), backends.get("common_backend")) != ("torch_dist", "torch"):
+        if (backends.get("sharded_backend"), backends.get("common_backend", "torch")) != ("torch_dist", "torch"):
             raise self._refusal("metadata.json", "it names another loader")
         if (common := self.folder / "common.pt").exists():
             self._load(common.name, common.read_bytes())
