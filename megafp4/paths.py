@@ -1,5 +1,6 @@
-"""Where the shipped files are."""
+"""Helpers for paths."""
 
+import os
 from pathlib import Path
 
 
@@ -8,3 +9,12 @@ def config_dir() -> Path:
     package = Path(__file__).resolve().parent
     installed = package / "configs"
     return installed if installed.is_dir() else package.parent / "configs"
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's entries, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from megafp4.moe.dispatch import Dispatch
-from megafp4.nn.core import LinearCore
-from megafp4.recipe import Recipe, as_recipe
+from megafp4.nn.core import HasCore, LinearCore
 
 
 class Converted(torch.nn.Module):
@@ -24,20 +23,11 @@ class Converted(torch.nn.Module):
         return _empty_module, (self.original_class,), self.__getstate__()
 
 
-class ConvertedLinear(Converted, torch.nn.Linear):
+class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
     """`fused_with` holds the layers that a server stacks with this one, under one tensor scale."""
 
     CORES: ClassVar = {"weight": "core"}
-    core: LinearCore
     fused_with: tuple[ConvertedLinear, ...] = ()
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.core.recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        self.core.recipe = as_recipe(recipe)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.core(input, self.weight, self.bias, fused_with=[self._beside(other) for other in self.fused_with])

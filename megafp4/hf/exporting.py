@@ -169,8 +169,8 @@ def _contents(
         core, amax = core_of(layer.module, layer.weight), amaxes.get(layer.name)
         whole = _whole(tensor, core)
         if layer.weight == "weight":
-            stacked = [whole, *(_whole(other.weight, core) for other in getattr(layer.module, "fused_with", ()))]
-            largest = torch.stack([matrix.abs().amax().float() for matrix in stacked]).amax()
+            others = [_whole(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
+            largest = torch.stack([each.abs().amax().float() for each in (whole, *others)]).amax() if others else None
             yield _Linear({stored_name(kind, place.name): slice(None)}, whole, spec, amax, largest)
             continue
         for index, matrix in enumerate(whole):

@@ -74,9 +74,6 @@ class _Loader:
         self.checkpoint, self.model, self.kind = checkpoint, model, model.config.model_type
         self.unused = set(checkpoint)
 
-    def is_packed(self, layer: str) -> bool:
-        return isinstance(self.checkpoint.get(f"{layer}.weight"), NVFP4Tensor)
-
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         if name not in self.checkpoint:
             raise ValueError(f"{self.checkpoint.folder} has no tensor {name}")
@@ -100,7 +97,7 @@ class _Loader:
             }
             for index in range(len(module.down_proj))
         ]
-        if not self.is_packed(next(iter(targets[0]))):
+        if not self.checkpoint.is_quantized(next(iter(targets[0]))):
             for layer, part in (item for expert in targets for item in expert.items()):
                 part.copy_(self.take(f"{layer}.weight", part.shape))
             return
@@ -119,7 +116,7 @@ class _Loader:
             if is_fused_experts(module) and f"{layer}.down_proj" not in self.checkpoint:
                 self.load_experts(path, module)
                 done = list(ConvertedExperts.CORES)
-            elif isinstance(module, torch.nn.Linear) and self.is_packed(layer):
+            elif isinstance(module, torch.nn.Linear) and self.checkpoint.is_quantized(layer):
                 self.model.set_submodule(path, self.packed_linear(layer, module.weight.shape, module.bias))
                 done = ["weight", "bias"]
             for name in done:

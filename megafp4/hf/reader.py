@@ -138,6 +138,9 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def is_quantized(self, layer: str) -> bool:
+        return layer in self._quantized
+
     def input_amax(self, layer: str) -> float | None:
         """The amax behind a layer's static activation scale. A W4A16 layer has none."""
         if self._format is None or (name := f"{layer}.{self._format.input_scale}") not in self._files:

@@ -18,6 +18,7 @@ import torch
 from megafp4.format import NVFP4Tensor, QuantSpec
 from megafp4.hf.formats import COMPRESSED_TENSORS, FORMAT_VERSION, VERSION_KEY, Format, check_servable, config_files
 from megafp4.ops import quantize
+from megafp4.paths import sync
 
 DEFAULT_SHARD_BYTES = 2**31
 INDEX = "model.safetensors.index.json"
@@ -42,11 +43,7 @@ def new_folder(directory: str | os.PathLike[str]) -> Iterator[Path]:
         for path in partial.iterdir():
             # safetensors makes its files private, and a server may run as another user.
             path.chmod(partial.stat().st_mode & (0o777 if path.is_dir() else 0o666))
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(path)
         partial.rename(final)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

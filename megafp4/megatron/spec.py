@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.transformer import TransformerConfig, TransformerLayer
@@ -15,6 +14,7 @@ from megafp4.megatron.experts import GroupedExperts
 from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParallelLinear
 from megafp4.megatron.norm import default_norm
 from megafp4.nn import LinearCore
+from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 
 
@@ -84,9 +84,7 @@ def apply_recipe(model: torch.nn.Module, recipe: Recipe, fuse_main_grad: bool = 
                 linear.core = LinearCore(name, layer_recipe, plan=linear.plan, fuse_main_grad=fuse_main_grad)
                 local[name] = layer_recipe.enabled
 
-    by_rank: list[dict[str, bool]] = [{} for _ in range(dist.get_world_size())]
-    dist.all_gather_object(by_rank, local)
-    in_nvfp4 = {name: enabled for layers in by_rank for name, enabled in layers.items()}
+    in_nvfp4 = {name: enabled for layers in gather_objects(local) for name, enabled in layers.items()}
     if not in_nvfp4:
         raise ValueError("the model has no NVFP4 layers: build it from megafp4.megatron.gpt_block_spec(config)")
     recipe.check_patterns(list(in_nvfp4))

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from megafp4.nn.core import LinearCore
-from megafp4.parallel import Group
+from megafp4.parallel import Group, gather_objects
 
 
 def cores_in(model: torch.nn.Module) -> list[LinearCore]:
@@ -21,10 +19,7 @@ def cores_in(model: torch.nn.Module) -> list[LinearCore]:
 def gather_input_amaxes(model: torch.nn.Module, group: Group = None) -> dict[str, float]:
     """What each layer has recorded so far, as the largest over the ranks of `group`, which must all call this."""
     recorded = ((core.name, core.input_scale.largest) for core in cores_in(model))
-    by_rank: list[Any] = [[(name, largest.item()) for name, largest in recorded if largest is not None]]
-    if dist.is_initialized():
-        local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
-        dist.all_gather_object(by_rank, local, group=group)
+    by_rank = gather_objects([(name, largest.item()) for name, largest in recorded if largest is not None], group)
     amaxes: dict[str, float] = {}
     for name, amax in (entry for entries in by_rank for entry in entries):
         if not math.isfinite(amax):

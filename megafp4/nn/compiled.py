@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from megafp4.nn.function import backward_pass, forward_pass
+from megafp4.ops.library import register
 
-_library = torch.library.Library("megafp4", "FRAGMENT")
+# A replayed CUDA graph would skip the Python inside.
+_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
 _cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -67,25 +69,19 @@ def _fake_backward(
     return list(itertools.compress(gradients, needs))
 
 
-def _define(schema: str, run: Any, fake: Any) -> Any:
-    # A replayed CUDA graph would skip the Python inside.
-    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"megafp4::{name}", fake, lib=_library)
-    return getattr(torch.ops.megafp4, name).default
-
-
 # `needs` says whether x and the weight want gradients, and whether gradients are enabled.
-linear_forward = _define(
+linear_forward = register(
     "linear_forward(Tensor handle, Tensor x, Tensor weight, Tensor[] fused_with, Tensor? m_splits, SymInt rows, "
     "ScalarType dtype, bool[] needs) -> (Tensor, Tensor)",
     _forward,
     _fake_forward,
+    _TAGS,
 )
-_linear_backward = _define(
+_linear_backward = register(
     "linear_backward(Tensor ticket, Tensor dy, Tensor weight, SymInt rows, ScalarType dtype, bool[] needs) -> Tensor[]",
     _backward,
     _fake_backward,
+    _TAGS,
 )
 
 
@@ -103,4 +99,4 @@ def _differentiate(ctx: Any, dy: torch.Tensor, _: Any) -> tuple[Any, ...]:
     return None, dx, dw, [None] * ctx.others, None, None, None, None
 
 
-torch.library.register_autograd("megafp4::linear_forward", _differentiate, setup_context=_keep, lib=_library)
+torch.library.register_autograd("megafp4::linear_forward", _differentiate, setup_context=_keep)

@@ -204,3 +204,17 @@ class LinearCore:
         if x.dim() == 1:
             return out.view(-1)
         return out if x.dim() == 2 else out.view(self._output_length(x.shape[0]), *x.shape[1:-1], out.shape[1])
+
+
+class HasCore:
+    """For a module that computes through one `LinearCore`."""
+
+    core: LinearCore
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.core.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | str) -> None:
+        self.core.recipe = as_recipe(recipe)

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from megafp4.nn.core import LinearCore
+from megafp4.nn.core import HasCore, LinearCore
 from megafp4.nn.plan import Plan
 from megafp4.ops.checks import as_integer, check_factory
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group, rank_in, sum_gradient
-from megafp4.recipe import Recipe, as_recipe
+from megafp4.recipe import Recipe
 
 Device = torch.device | str | int | None
 
 
-class _LinearModule(torch.nn.Module):
+class _LinearModule(HasCore, torch.nn.Module):
     """Parameters around a `LinearCore`. The sizes are those of the whole layer, and the parameters are shards."""
 
     weight: torch.nn.Parameter
@@ -42,14 +42,6 @@ class _LinearModule(torch.nn.Module):
     @property
     def name(self) -> str:
         return self.core.name
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.core.recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        self.core.recipe = as_recipe(recipe)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

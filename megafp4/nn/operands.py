@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -146,9 +147,7 @@ class Quantizer:
         if isinstance(operand, torch.Tensor):
             return Pending(all_gather_rows(operand, self.plan.group).wait)
         if isinstance(operand, ForwardOperand):
-            pending = gather_packed(
-                operand.rowwise, self.plan.group, False, getattr(self.recipe, role).tensor_scale == "row"
-            )
+            pending: Pending[Any] = self.gather(role, operand.rowwise, transposed=False)
             return Pending(lambda: ForwardOperand(pending.wait()))
         per_row = getattr(self.recipe, f"{role}_t" if transposed else role).tensor_scale == "row"
         return Pending(gather_packed(operand, self.plan.group, transposed, per_row).wait)

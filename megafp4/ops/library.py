@@ -30,6 +30,13 @@ def _needs_dispatcher(*tensors: torch.Tensor) -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Any:
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"megafp4::{name}", fake, lib=_library)
+    return getattr(torch.ops.megafp4, name).default
+
+
 def _define(
     schema: str,
     allocate: Callable[..., Any],
@@ -46,10 +53,7 @@ def _define(
         fill(outputs, *args)
         return outputs
 
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"megafp4::{name}", allocate, lib=_library)
-    op = getattr(torch.ops.megafp4, name).default
+    op = register(schema, run, allocate)
     if users_tensors is None:
         return op
     return lambda *args: op(*args) if _needs_dispatcher(*users_tensors(*args)) else run(*args)

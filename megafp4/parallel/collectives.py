@@ -30,6 +30,15 @@ def rank_in(group: Group) -> int:
     return 0 if group is None else group.rank()
 
 
+def gather_objects(own: T, group: Group = None) -> list[T]:
+    """Every rank's, in their order. Here no `group` means all ranks, or this process alone outside a job."""
+    if not dist.is_initialized() or dist.get_world_size(group) <= 1:
+        return [own]
+    by_rank: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(by_rank, own, group=group)
+    return by_rank
+
+
 class Pending(Generic[T]):
     """A result that is still being communicated."""
 

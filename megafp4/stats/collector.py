@@ -7,14 +7,13 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megafp4.clock import Position
 from megafp4.ops.checks import as_integer, check_type
-from megafp4.parallel import Group
+from megafp4.parallel import Group, gather_objects
 from megafp4.stats.gradients import ExpertWeights, GradientShard, count_zeros
 from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Key, Ledger, combine, values
 from megafp4.stats.measure import STATISTICS, merge
@@ -158,11 +157,9 @@ class Collector:
             shard = None if gradient_shard is None else gradient_shard(watched.weight)
             period.ledger.add(key, count_zeros(gradient, shard))
 
-        by_rank: list[Any] = [(period.ledger.to_host(), set(self._requests) if self._chosen_by_user else set())]
-        if dist.is_initialized() and dist.get_world_size(group) > 1:
-            # Pipeline stages hold different layers, so the names travel with the sums.
-            local, by_rank = by_rank[0], [None] * dist.get_world_size(group)
-            dist.all_gather_object(by_rank, local, group=group)
+        # Pipeline stages hold different layers, so the names travel with the sums.
+        own = period.ledger.to_host(), set(self._requests) if self._chosen_by_user else set()
+        by_rank = gather_objects(own, group)
         total = combine(ledger for ledger, _ in by_rank)
 
         problems = {

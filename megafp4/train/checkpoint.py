@@ -1,7 +1,6 @@
 """Megatron distributed checkpoints. One appears under its final name only when it is whole."""
 
 import dataclasses
-import os
 import pickle
 import shutil
 from collections.abc import Callable
@@ -14,10 +13,11 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
+from megafp4.parallel import gather_objects
+from megafp4.paths import sync
 from megafp4.train import console
 from megafp4.train.checkpoint_files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.corpus import tokenizer_name
-from megafp4.train.distributed import gather_objects
 from megafp4.train.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
 from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
 from megafp4.train.schema import Config
@@ -39,7 +39,7 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
         _write(partial, gpt, optimizer, progress, config)
         if leads:
             partial.rename(final)
-            _sync(directory)
+            sync(directory)
     except (OSError, RuntimeError, CheckpointException) as error:
         if (cause := _disk_error(error)) is None:
             raise
@@ -73,7 +73,7 @@ def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: C
         files = {name: summary for files in by_rank for name, summary in files.items()}
         Manifest(progress, _dtype_name(gpt), settings, tokenizer_name(config.data), amaxes, files).write(folder)
         for path in (*folder.iterdir(), folder):
-            _sync(path)
+            sync(path)
 
 
 def _disk_error(error: BaseException | None) -> str | None:
@@ -162,11 +162,3 @@ def _model_state(gpt: Any) -> dict[str, Any]:
 
 def _dtype_name(gpt: Any) -> str:
     return str(gpt.config.params_dtype).removeprefix("torch.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,13 +26,6 @@ def choose_device() -> torch.device:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
     return device
-
-
-def gather_objects(own: Any) -> list[Any]:
-    """Every rank's, in their order."""
-    by_rank = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, own)
-    return by_rank
 
 
 def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:

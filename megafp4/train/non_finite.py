@@ -9,7 +9,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerLayer
 
-from megafp4.train.distributed import gather_objects
+from megafp4.parallel import gather_objects
 
 #: Sorts first what happened first: the kind of sighting, then the stage and the place within it.
 _Sighting = tuple[int, int, int, str]

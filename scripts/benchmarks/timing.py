@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,10 +30,6 @@ class Row(NamedTuple):
         return self.ratio / self.target if self.at_least else self.target / self.ratio
 
 
-def best_ms(*contenders: Callable[[], object], rounds: int = 15) -> list[float]:
-    return [seconds * 1e3 for seconds in best_seconds(dict(enumerate(contenders)), rounds).values()]
-
-
 def uneven_splits(groups: int, rows: int) -> list[int]:
     """As an unbalanced router gives them: log-normal sizes, and one group that is empty."""
     weights = torch.randn(groups, generator=torch.Generator().manual_seed(0)).mul(0.8).exp()
@@ -41,15 +37,15 @@ def uneven_splits(groups: int, rows: int) -> list[int]:
     return (weights.cumsum(0) / weights.sum() * rows).round().long().diff(prepend=torch.zeros(1).long()).tolist()
 
 
-def best_seconds(contenders: dict[Any, Callable[[], object]], rounds: int = 9) -> dict[Any, float]:
+def best_ms(*contenders: Callable[[], object], rounds: int = 15) -> list[float]:
     """The shortest of `rounds` calls of each, after one to warm up."""
-    best = dict.fromkeys(contenders, float("inf"))
+    best = [float("inf")] * len(contenders)
     for round_number in range(rounds + 1):
-        for name, run in contenders.items():
+        for index, run in enumerate(contenders):
             start = time.perf_counter()
             run()
             if round_number:
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[index] = min(best[index], (time.perf_counter() - start) * 1e3)
     return best
 
 
