@@ -20,9 +20,19 @@ def every_spec():
             for fast in (False, True)
         ]
     layouts = [((1, 16), "tensor"), ((1, 16), "row"), ((1, 16), "none"), ((16, 16), "tensor"), ((16, 16), "none")]
-    return [
+    specs = [
         QuantSpec(**rule, block=block, tensor_scale=scaling, hadamard=hadamard, scale_ceiling=ceiling)
         for rule, (block, scaling), hadamard, ceiling in itertools.product(rules, layouts, (False, True), (256, 448))
+    ]
+    # The values that `fast` uses combine with all others. These take the rotation in turns, to keep the list short.
+    cheap = [{"scale_rule": rule, "error": "integer_mse"} for rule in ("4over6", "search", "search4")]
+    cheap += [{"scale_rule": rule, "rounding": "unbiased_fast"} for rule in ("max", "search4")]
+    cheap += [{"scale_rule": "search4"}, {"scale_rule": "search4", "rounding": "unbiased"}]
+    powers = [((1, 16), "pow2"), ((16, 16), "pow2")]
+    pairs = [*itertools.product(cheap, layouts), *itertools.product(cheap + rules, powers + powers[:1])]
+    return specs + [
+        QuantSpec(**rule, block=block, tensor_scale=scaling, hadamard=index % 4 == 0)
+        for index, (rule, (block, scaling)) in enumerate(pairs)
     ]
 
 

@@ -18,10 +18,10 @@ constexpr int kBlockBytes = kBlock / 2;
 
 // The order of each enum is that of its names in megafp4/format/spec.py.
 enum class DType { kFloat32, kBFloat16, kFloat16 };
-enum class Rule { kMax, kFourOverSix, kSearch };
-enum class Error { kSquared, kAbsolute };
-enum class Rounding { kNearest, kStochastic, kUnbiased };
-enum class Scaling { kTensor, kRow, kNone };
+enum class Rule { kMax, kFourOverSix, kSearch, kSearchFour };
+enum class Error { kSquared, kAbsolute, kInteger };
+enum class Rounding { kNearest, kStochastic, kUnbiased, kUnbiasedFast };
+enum class Scaling { kTensor, kRow, kNone, kPowerOfTwo };
 
 MEGAFP4_HOST_DEVICE constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
@@ -34,6 +34,11 @@ struct Spec {
   bool hadamard;
   Scaling scaling;
   float ceiling;
+
+  MEGAFP4_HOST_DEVICE constexpr bool unbiased() const {
+    return rounding == Rounding::kUnbiased || rounding == Rounding::kUnbiasedFast;
+  }
+  MEGAFP4_HOST_DEVICE constexpr bool power_of_two() const { return scaling == Scaling::kPowerOfTwo; }
 };
 
 // Contiguous and row-major.
@@ -77,6 +82,11 @@ struct Operand {
   float* tensor_scale;
   uint8_t* swizzled;  // If not null, a second copy of the scales goes here, in the tensor cores' order.
   uint64_t key;
+  // With a power-of-two tensor scale, encoding writes these and the amax, and narrow_scales the three kinds of scale.
+  uint16_t* wide_scales;
+  // The forms of Form in megafp4/format/layout.py, which only the CUDA kernels write. With values, codes may be null.
+  uint16_t* values;
+  bool compact;
 };
 
 struct QuantizeArgs {

@@ -3,6 +3,7 @@
 
 #include "core/minifloat.h"
 #include "core/noise.h"
+#include "core/power_of_two.h"
 
 namespace megafp4::MEGAFP4_ISA {
 
@@ -16,10 +17,17 @@ struct TensorScale {
 MEGAFP4_INLINE TensorScale tensor_scale(const Spec& spec, F32 amax) {
   const F32 range = splat(kCodeMax * spec.ceiling);
   if (spec.scaling == Scaling::kNone) amax = range;
-  const F32 encode = amax == 0.0f ? splat(1.0f) : minimum(range / amax, splat(FLT_MAX));
+  const F32 quotient = spec.power_of_two() ? 1.0f / power_at_or_above(maximum(amax, splat(kSmallestAmax)) / range)
+                                           : minimum(range / amax, splat(FLT_MAX));
+  const F32 encode = amax == 0.0f ? splat(1.0f) : quotient;
   const auto finite = amax <= FLT_MAX;
   return {amax, encode, finite ? 1.0f / encode : from_bits(splat_bits(kNanBits)),
           finite ? splat(FLT_MAX) : splat(-1.0f)};
+}
+
+// What blocks are quantized under before their power-of-two tensor scale is known.
+MEGAFP4_INLINE TensorScale unit_scale(const Spec& spec) {
+  return {splat(kCodeMax * spec.ceiling), splat(1.0f), splat(1.0f), splat(FLT_MAX)};
 }
 
 MEGAFP4_INLINE F32 largest_magnitude(const F32 (&values)[kBlock]) {
@@ -80,10 +88,31 @@ MEGAFP4_INLINE F32 nearest_error(const F32 (&values)[kBlock], const BlockScale& 
   return sum;
 }
 
+constexpr float kMostIntegerError = 2048.0f;
+
+// The squared error in whole numbers, whose unit is an eighth of the step from the first candidate to the next scale.
 template <class Convert>
-MEGAFP4_INLINE F32 block_error(const Spec& spec, const F32 (&values)[kBlock], const BlockScale& scale,
+MEGAFP4_INLINE F32 integer_error(const F32 (&values)[kBlock], const BlockScale& scale, U32 first_byte,
+                                 const TensorScale& tensor) {
+  constexpr float kWhole = 0x1p23f;  // Adding it rounds to a whole number.
+  const F32 per_unit = from_bits((127u + 13u - (first_byte < 8u ? splat_bits(1) : first_byte >> 3)) << 23);
+  const F32 size_of_one = scale.value * per_unit, reciprocal = 1.0f / size_of_one;
+  F32 sum = splat(kWhole);
+  MEGAFP4_UNROLL
+  for (int i = 0; i < kBlock; ++i) {
+    const F32 size = minimum(magnitude(values[i]) * tensor.encode * per_unit, splat(1023.0f)) + kWhole - kWhole;
+    const F32 clamped = minimum(size * reciprocal, splat(kCodeMax));
+    const F32 distance = size - e2m1_nearest(clamped, binade(clamped, 1.0f)) * size_of_one;
+    sum = add_exact_product(distance, distance * 0x1p-6f, sum);
+  }
+  return minimum(sum - kWhole, splat(kMostIntegerError));
+}
+
+template <class Convert>
+MEGAFP4_INLINE F32 block_error(const Spec& spec, const F32 (&values)[kBlock], const BlockScale& scale, U32 first_byte,
                                const TensorScale& tensor) {
-  if (spec.rounding == Rounding::kUnbiased) return rounding_variance(values, scale);
+  if (spec.unbiased()) return rounding_variance(values, scale);
+  if (spec.error == Error::kInteger) return integer_error<Convert>(values, scale, first_byte, tensor);
   const bool squared = spec.error == Error::kSquared;
   if (spec.fast_math) {
     return squared ? nearest_error<Convert, true, Error::kSquared>(values, scale, tensor, spec.ceiling)
@@ -99,26 +128,28 @@ constexpr int kSearchAbove = 6;
 // A scale this close below the ideal one misses it by float32 rounding alone, and does not count as clipping.
 constexpr float kClipTolerance = 1.0f - 0x1p-20f;
 
-// `error_of(BlockScale)` gives the error of the block, or of the whole tile. The earliest candidate wins a tie.
+// `error_of(candidate, the first candidate's byte)` gives the error of the block, or of the whole tile. The earliest
+// candidate wins a tie.
 template <class Convert, class ErrorOf>
 MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const TensorScale& tensor, ErrorOf error_of) {
-  const F32 ideal =
-      spec.rule == Rule::kMax ? largest * (tensor.encode * (1.0f / kCodeMax)) : largest / kCodeMax * tensor.encode;
+  const bool divides = spec.rule == Rule::kFourOverSix || spec.rule == Rule::kSearch;
+  const F32 ideal = divides ? largest / kCodeMax * tensor.encode : largest * (tensor.encode * (1.0f / kCodeMax));
   const U32 nearest = Convert::scale_byte(ideal);
   U32 lowest{};
-  if (spec.rounding == Rounding::kUnbiased) {
+  if (spec.unbiased()) {
     const auto clips = (Convert::scale_value(nearest) < ideal * kClipTolerance) & (nearest < kScaleMaxByte);
     lowest = clips ? nearest + 1u : nearest;
   }
   BlockScale best = block_scale<Convert>(nearest < lowest ? lowest : nearest, tensor);
   if (spec.rule == Rule::kMax) return best;
 
-  F32 best_error = error_of(best);
+  const U32 first_byte = best.byte;
+  F32 best_error = error_of(best, first_byte);
   // Unbiased rounding would raise the candidates below `nearest` to the first one, so it skips them.
-  const bool search = spec.rule == Rule::kSearch;
-  const int first = search && spec.rounding != Rounding::kUnbiased ? -kSearchBelow : 1;
+  const bool search = spec.rule != Rule::kFourOverSix;
+  const int first = search && !spec.unbiased() ? -kSearchBelow : 1;
   for (int shift = first; shift <= (search ? kSearchAbove : 1); ++shift) {
-    if (shift == 0) continue;
+    if (shift == 0 || (spec.rule == Rule::kSearchFour && shift != -1 && shift != 4 && shift != 5)) continue;
     U32 byte;
     if (search) {
       const I32 shifted = bit_cast<I32>(nearest) + shift;
@@ -128,7 +159,7 @@ MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const Tens
       byte = Convert::scale_byte(ideal * 1.5f);
     }
     const BlockScale candidate = block_scale<Convert>(byte < lowest ? lowest : byte, tensor);
-    const F32 error = error_of(candidate);
+    const F32 error = error_of(candidate, first_byte);
     const auto better = error < best_error;
     best = {better ? candidate.byte : best.byte, better ? candidate.value : best.value,
             better ? candidate.factor : best.factor};
@@ -150,9 +181,23 @@ MEGAFP4_INLINE U32 random_codes(const F32* values, F32 factor, const U32 (&noise
   return word;
 }
 
+// Times 2^-14, the bits of a float16 are an E2M1 code with 9 bits of fraction, which the noise may carry over.
+constexpr float kCodeInFloat16 = 0x1p-14f;
+
+MEGAFP4_INLINE U32 fast_random_codes(const F32* values, F32 factor, const U32 (&noise)[4], int half) {
+  U32 word{};
+  MEGAFP4_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const U32 bits = float16_bits(minimum(magnitude(values[i]) * factor, splat(kCodeMax)) * kCodeInFloat16);
+    const U32 code = (bits + (pair_noise(noise, 4 * half + i / 2) >> (i % 2 * 16) & 0xffffu)) >> 9;
+    word |= (code | ((to_bits(values[i]) >> 28) & 8u)) << (4 * i);
+  }
+  return word;
+}
+
 struct EncodedBlock {
   U32 codes[2];
-  U32 scale;
+  U32 scale;  // An E4M3 byte, or a wide scale.
 };
 
 template <class Convert>
@@ -167,6 +212,10 @@ MEGAFP4_INLINE EncodedBlock encode_block(const Spec& spec, const F32 (&values)[k
     U32 codes;
     if (spec.rounding == Rounding::kNearest) {
       codes = Convert::nearest_codes(values + 8 * half, scale.factor);
+    } else if (spec.rounding == Rounding::kUnbiasedFast) {
+      U32 noise[4];
+      draw_words(place, place.block, noise);
+      codes = fast_random_codes(values + 8 * half, scale.factor, noise, half);
     } else {
       U32 noise[4];
       draw_noise(place, half, noise);
@@ -177,14 +226,13 @@ MEGAFP4_INLINE EncodedBlock encode_block(const Spec& spec, const F32 (&values)[k
   return block;
 }
 
-// A 1x16 block, start to finish.
-template <class Convert = SoftwareConvert>
-MEGAFP4_INLINE EncodedBlock quantize_block(const Spec& spec, const F32 (&values)[kBlock], F32 largest,
-                                           const TensorScale& tensor, const NoisePlace& place) {
-  const BlockScale scale = choose_scale<Convert>(spec, largest, tensor, [&](const BlockScale& candidate) {
-    return block_error<Convert>(spec, values, candidate, tensor);
-  });
-  return encode_block<Convert>(spec, values, largest, scale, tensor, place);
+// The noise of a block's wide scale. A 16x16 tile takes that of its first row.
+MEGAFP4_INLINE U32 scale_noise(const Spec& spec, NoisePlace place) {
+  if (spec.rounding == Rounding::kNearest) return U32{};
+  if (spec.tiled) place.row &= ~15u;
+  U32 words[4];
+  draw_words(place, spec.rounding == Rounding::kUnbiasedFast ? place.block : place.block * 2u, words);
+  return scale_noise(words);
 }
 
 }  // namespace megafp4::MEGAFP4_ISA

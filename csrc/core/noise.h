@@ -28,14 +28,21 @@ struct NoisePlace {
   U32 block;
 };
 
-// 16 bits for each of the eight elements in one half of a block; the even element of a pair takes the low bits.
-MEGAFP4_INLINE void draw_noise(const NoisePlace& place, uint32_t half, U32 (&words)[4]) {
-  words[0] = place.block * 2u + half;
+MEGAFP4_INLINE void draw_words(const NoisePlace& place, U32 draw, U32 (&words)[4]) {
+  words[0] = draw;
   words[1] = place.row;
   words[2] = splat_bits(place.group);
   words[3] = U32{};
   philox(words, place.key);
 }
+
+// 16 bits for each of the eight elements in one half of a block; the even element of a pair takes the low bits.
+MEGAFP4_INLINE void draw_noise(const NoisePlace& place, uint32_t half, U32 (&words)[4]) {
+  draw_words(place, place.block * 2u + half, words);
+}
+
+// Rounding::kUnbiasedFast draws once for a block. This gives elements 2 i and 2 i + 1 nine bits each, in two halves.
+MEGAFP4_INLINE U32 pair_noise(const U32 (&words)[4], int i) { return words[i / 2] >> (i % 2 * 7) & 0x01ff01ffu; }
 
 // Uniform on (-1/4, 1/4), which is half a code step either way in the lowest binade.
 MEGAFP4_INLINE F32 dither(U32 word, bool odd) {

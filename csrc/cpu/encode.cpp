@@ -104,16 +104,17 @@ struct Batch {
 
 // One copy of the unrolled arithmetic serves every layout and input type.
 __attribute__((noinline)) void quantize_batch(const Spec& spec, int count, Batch& batch) {
-  const bool screens = spec.rule != Rule::kMax && spec.rounding == Rounding::kNearest && !spec.fast_math &&
-                       spec.error == Error::kSquared;
+  const bool screens = (spec.rule == Rule::kFourOverSix || spec.rule == Rule::kSearch) &&
+                       spec.rounding == Rounding::kNearest && !spec.fast_math && spec.error == Error::kSquared;
   F32 largest[kBatch];
   BlockScale scales[kBatch];
   for (int i = 0; i < count; ++i) largest[i] = largest_magnitude(batch.values[i]);
   for (int i = 0; i < count; ++i) {
     if (screens && screen_scales(spec, batch.values[i], largest[i], batch.tensors[i], scales[i])) continue;
-    scales[i] = choose_scale<SoftwareConvert>(spec, largest[i], batch.tensors[i], [&](const BlockScale& candidate) {
-      return block_error<SoftwareConvert>(spec, batch.values[i], candidate, batch.tensors[i]);
-    });
+    scales[i] =
+        choose_scale<SoftwareConvert>(spec, largest[i], batch.tensors[i], [&](const BlockScale& candidate, U32 first) {
+          return block_error<SoftwareConvert>(spec, batch.values[i], candidate, first, batch.tensors[i]);
+        });
   }
   for (int i = 0; i < count; ++i) {
     batch.encoded[i] =
@@ -198,16 +199,17 @@ void quantize_tiles(const Encoder& out, const Tiles& tiles, const TensorScale& t
                     bool transposed, EncodedTiles& encoded) {
   F32 largest{};
   for (const auto& row : tiles) largest = larger_magnitude(largest, largest_magnitude(row));
-  const BlockScale scale = choose_scale<SoftwareConvert>(out.spec, largest, tensor, [&](const BlockScale& candidate) {
-    F32 errors[kBlock];
-    for (int row = 0; row < kBlock; ++row) {
-      errors[row] = block_error<SoftwareConvert>(out.spec, tiles[row], candidate, tensor);
-    }
-    for (int half = kBlock / 2; half > 0; half /= 2) {
-      for (int row = 0; row < half; ++row) errors[row] += errors[row + half];
-    }
-    return errors[0];
-  });
+  const BlockScale scale =
+      choose_scale<SoftwareConvert>(out.spec, largest, tensor, [&](const BlockScale& candidate, U32 first) {
+        F32 errors[kBlock];
+        for (int row = 0; row < kBlock; ++row) {
+          errors[row] = block_error<SoftwareConvert>(out.spec, tiles[row], candidate, first, tensor);
+        }
+        for (int half = kBlock / 2; half > 0; half /= 2) {
+          for (int row = 0; row < half; ++row) errors[row] += errors[row + half];
+        }
+        return errors[0];
+      });
   for (int row = 0; row < kBlock; ++row) {
     const NoisePlace place = transposed ? out.place(span, U32{}, columns_from(col + row, kBlock), true)
                                         : out.place(span, splat_bits(row), columns_from(col, kBlock), false);

@@ -27,7 +27,7 @@ MEGAFP4_INLINE bool screen_scales(const Spec& spec, const F32 (&values)[kBlock],
   U32 best_byte = splat_bits(kScaleNanByte);
   // Within this range no square overflows, and none that matters underflows.
   I32 usable = (tensor.amax > 0x1p-25f) & (tensor.amax < 0x1p50f) & (largest <= tensor.amax * 4.0f);
-  chosen = choose_scale<SoftwareConvert>(spec, largest, tensor, [&](const BlockScale& candidate) {
+  chosen = choose_scale<SoftwareConvert>(spec, largest, tensor, [&](const BlockScale& candidate, U32) {
     const F32 error = estimated_error(sizes, candidate);
     usable &= candidate.byte != 0u;
     second = candidate.byte == best_byte ? second : minimum(maximum(error, best), second);

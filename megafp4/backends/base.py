@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, Draft, Packed, Placement, QuantSpec, RowGroups
 
 #: The columns that `Backend.statistics` fills, in the order of `Sum` in csrc/core/args.h. The last is a maximum.
 SUMS = (
@@ -24,12 +24,18 @@ SUMS = (
 
 
 class Operand(NamedTuple):
-    """One layout to measure or to encode. `amax` has the shape of `out.tensor_scale`."""
+    """One layout to measure, to encode or to narrow. `amax` has the shape of its tensor scale.
+
+    `values` and `compact` ask for the forms of `megafp4.format.Form`. Codes without elements are not written.
+    """
 
     spec: QuantSpec
     amax: torch.Tensor
-    out: Packed | None = None
+    out: Packed | Draft | None = None
     key: int = 0
+    values: torch.Tensor | None = None
+    compact: bool = False
+    wide_scales: torch.Tensor | None = None
 
 
 class Backend(ABC):
@@ -74,7 +80,14 @@ class Backend(ABC):
         draw: torch.Tensor | None,
         placement: Placement,
     ) -> None:
-        """Fill each operand's `out`. Its noise is keyed by `key + draw`."""
+        """Fill each operand's `out`. Its noise is keyed by `key + draw`.
+
+        With power-of-two tensor scales, which both layouts have or neither, `out` is a draft and `amax` is filled too.
+        """
+
+    @abstractmethod
+    def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
+        """Fill all of each operand's `out` but the codes, from its `wide_scales` and `amax`, and correct its values."""
 
     @abstractmethod
     def statistics(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megafp4.backends.base import Backend, Operand
-from megafp4.format import FLOAT_DTYPES, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import FLOAT_DTYPES, UNSHARDED, Draft, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.spec import CHOICES
 
 Record = tuple[Any, ...]
@@ -28,7 +28,7 @@ def _spec(code: int) -> Record:
     return rule, error, bool(fast_math), bool(tiled), rounding, bool(hadamard), scaling, spec.ceiling
 
 
-_NO_OPERAND = (False, _spec(0), 0, 0, 0, 0, 0, 0)
+_NO_OPERAND = (False, _spec(0), 0, 0, 0, 0, 0, 0, 0, 0, False)
 _NO_MATRIX = (0, 0, 0, 0)
 _NO_PACKED = ((0, 0, 0),) * 3
 
@@ -44,20 +44,20 @@ def _groups(groups: RowGroups) -> Record:
     return (0, 1, rows, padded_rows) if offsets is None else (offsets.data_ptr(), groups.size, rows, padded_rows)
 
 
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or tensor.numel() == 0 else tensor.data_ptr()
+
+
 def _operand(operand: Operand | None) -> Record:
     if operand is None:
         return _NO_OPERAND
-    spec, amax, out, key = operand
-    if out is None:
-        return True, _spec(spec.code), amax.data_ptr(), 0, 0, 0, 0, 0
-    codes, scales, tensor_scale, swizzled = out
-    outputs = (
-        codes.data_ptr(),
-        scales.data_ptr(),
-        tensor_scale.data_ptr(),
-        0 if swizzled is None else swizzled.data_ptr(),
-    )
-    return True, _spec(spec.code), amax.data_ptr(), *outputs, key & _UINT64
+    spec, amax, out, key, values, compact, wide_scales = operand
+    if isinstance(out, Draft):
+        outputs, wide_scales = (_address(out.codes), 0, 0, 0), out.scales
+    else:
+        outputs = (0, 0, 0, 0) if out is None else tuple(map(_address, out))  # type: ignore[assignment]
+    extras = _address(wide_scales), _address(values), compact
+    return True, _spec(spec.code), amax.data_ptr(), *outputs, key & _UINT64, *extras
 
 
 def strided_bytes(tensor: torch.Tensor) -> Record:
@@ -82,6 +82,11 @@ def _quantize_args(
 ) -> Record:
     counter = 0 if draw is None else draw.data_ptr()
     return _matrix(x), _groups(groups), _operand(rowwise), _operand(transposed), counter, placement
+
+
+def operand_args(groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> Record:
+    """For a kernel that works on quantized operands, and needs only the shape of the matrix that they came from."""
+    return (0, 0, groups.rows, cols), _groups(groups), _operand(rowwise), _operand(transposed), 0, UNSHARDED
 
 
 def gemm_args(
@@ -114,6 +119,11 @@ class NativeBackend(Backend):
         placement: Placement,
     ) -> None:
         self._launch("encode", _quantize_args(x, groups, rowwise, transposed, draw, placement), x.device)
+
+    def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
+        some = rowwise or transposed
+        assert some is not None
+        self._launch("narrow_scales", operand_args(groups, cols, rowwise, transposed), some.amax.device)
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,6 +55,10 @@ class RowGroups(NamedTuple):
         rows = torch.arange(self.padded_rows if padded else self.rows, device=self.offsets.device)
         return torch.searchsorted(self.offsets[int(padded), 1:-1], rows, right=True)
 
+    def block_shape(self, cols: int, transposed: bool) -> tuple[int, int]:
+        """The shape of an operand's block scales: its lines, and the blocks of each."""
+        return (cols, block_count(self.padded_rows)) if transposed else (self.padded_rows, block_count(cols))
+
     def scale_shape(self, spec: QuantSpec, cols: int, transposed: bool) -> tuple[int, int]:
         """The shape of an operand's amax and of its tensor scale."""
         if spec.tensor_scale != "row":
@@ -77,6 +82,7 @@ class Packed(NamedTuple):
     Row-wise, `codes` is uint8 [padded rows, blocks * 8]; transposed, [columns, blocks of padded rows * 8].
     `scales` holds a uint8 E4M3 byte for each block. `tensor_scale` broadcasts to [groups, rows of `codes`].
     `swizzled` is a flat copy of the scales in the tensor cores' order, on the backends that want one.
+    `Form.COMPACT` lays the codes out otherwise.
     """
 
     codes: torch.Tensor
@@ -88,9 +94,7 @@ class Packed(NamedTuple):
     def empty(x: torch.Tensor, groups: RowGroups, spec: QuantSpec, transposed: bool, swizzle: bool) -> Packed:
         """Room for one layout of the matrix `x`."""
         cols = x.shape[1]
-        rows, blocks = (
-            (cols, block_count(groups.padded_rows)) if transposed else (groups.padded_rows, block_count(cols))
-        )
+        rows, blocks = groups.block_shape(cols, transposed)
         return Packed(
             x.new_empty((rows, blocks * BLOCK // 2), dtype=torch.uint8),
             x.new_empty((rows, blocks), dtype=torch.uint8),
@@ -107,17 +111,15 @@ class Packed(NamedTuple):
         codes, scales, tensor_scale, swizzled = self
         if transposed:
             blocks = block_count(rows)
-            return Packed(
-                _stack(codes, (count, codes.shape[0], blocks * BLOCK // 2), codes.shape[1] // count),
-                _stack(scales, (count, codes.shape[0], blocks), scales.shape[1] // count),
-                tensor_scale,
-                swizzled,
-            )
-        padded = codes.shape[0] // count
+            if codes.dim() == 2:
+                codes = _stack(codes, (count, len(scales), blocks * BLOCK // 2), codes.shape[1] // count)
+            scales = _stack(scales, (count, len(scales), blocks), scales.shape[1] // count)
+            return Packed(codes, scales, tensor_scale, swizzled)
+        padded = len(scales) // count
         if tensor_scale.shape[1] != 1:
             tensor_scale = tensor_scale.view(count, padded)[:, :rows]
         return Packed(
-            _stack(codes, (count, rows, codes.shape[1]), padded * codes.stride(0)),
+            _stack(codes, (count, rows, codes.shape[1]), len(codes) // count * codes.stride(0)),
             _stack(scales, (count, rows, scales.shape[1]), padded * scales.stride(0)),
             tensor_scale,
             swizzled,
@@ -126,6 +128,41 @@ class Packed(NamedTuple):
 
 def _stack(matrix: torch.Tensor, shape: tuple[int, int, int], step: int) -> torch.Tensor:
     return matrix.as_strided(shape, (step, matrix.stride(0), 1))
+
+
+class Draft(NamedTuple):
+    """`Packed` before its power-of-two tensor scale is known: the final codes, and an int16 wide scale for each block."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+
+class Decoded(NamedTuple):
+    """One layout of a quantized matrix as floats, for a GPU that has no FP4 tensor cores.
+
+    `values` is [rows, blocks * 16] without the groups' padding, or transposed [columns, blocks of padded rows * 16].
+    They still lack `tensor_scale`, [groups, 1], unless that is None. `packed` is the same in 4 bits, if it was kept.
+    """
+
+    values: torch.Tensor
+    tensor_scale: torch.Tensor | None
+    packed: Packed | None = None
+
+
+class Form(enum.IntEnum):
+    """What the quantizer writes for one layout. Only `PACKED` is for every backend."""
+
+    PACKED = 0
+    #: `Packed` whose codes leave out the groups' padding, as PyTorch's grouped FP4 product takes them: row-wise
+    #: [rows, blocks * 8], and transposed, for groups of one size, [groups, columns, blocks of a group * 8].
+    COMPACT = 1
+    #: `Decoded` in bfloat16, which holds code × block scale exactly, and a power-of-two tensor scale as well.
+    DECODED = 2
+    DECODED_AND_PACKED = 3
+
+    @property
+    def decoded(self) -> bool:
+        return self >= Form.DECODED
 
 
 class Axis(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any
 
 # The order of each tuple is that of its enum in csrc/core/args.h.
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "scale_rule": ("max", "4over6", "search"),
-    "error": ("mse", "mae"),
+    "scale_rule": ("max", "4over6", "search", "search4"),
+    "error": ("mse", "mae", "integer_mse"),
     "fast_math": (False, True),
     "block": ((1, 16), (16, 16)),
-    "rounding": ("nearest", "stochastic", "unbiased"),
+    "rounding": ("nearest", "stochastic", "unbiased", "unbiased_fast"),
     "hadamard": (False, True),
-    "tensor_scale": ("tensor", "row", "none"),
+    "tensor_scale": ("tensor", "row", "none", "pow2"),
     "scale_ceiling": (None, 256, 448),
 }
 
@@ -48,6 +48,15 @@ class QuantSpec:
             )
         if self.tiled and self.tensor_scale == "row":
             raise ValueError("block=(16, 16) shares a scale between rows, so it cannot have tensor_scale='row'")
+        if self.power_of_two and self.scale_rule != "max" and self.ceiling != 256:
+            raise ValueError(
+                f"with tensor_scale='pow2', scale_rule={self.scale_rule!r} needs the room that scale_ceiling=256 leaves"
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The code depends on the number of choices, which a pickle from an earlier release knew nothing of.
+        self.__dict__.update(state)
+        self.__post_init__()
 
     @property
     def ceiling(self) -> float:
@@ -57,6 +66,19 @@ class QuantSpec:
     @property
     def tiled(self) -> bool:
         return self.block == (16, 16)
+
+    @property
+    def one_scale(self) -> bool:
+        """Whether a matrix has one tensor scale, which follows from its amax."""
+        return self.tensor_scale in ("tensor", "pow2")
+
+    @property
+    def power_of_two(self) -> bool:
+        return self.tensor_scale == "pow2"
+
+    @property
+    def unbiased(self) -> bool:
+        return self.rounding in ("unbiased", "unbiased_fast")
 
     @property
     def random(self) -> bool:

@@ -84,7 +84,7 @@ class Writer:
             self.ignored += parts
             return
         check_servable(first, spec, weight.shape[1])
-        whole = quantize(weight, spec, amax=weight_amax if spec.tensor_scale == "tensor" else None)
+        whole = quantize(weight, spec, amax=weight_amax if spec.one_scale else None)
         for layer, rows in parts.items():
             part = NVFP4Tensor(whole.codes[rows], whole.scales.view(torch.uint8)[rows], whole.tensor_scale)
             self._add(self.format.tensors(layer, part, input_amax if self.activations else None))

@@ -58,7 +58,7 @@ def record_input_amaxes(model: torch.nn.Module, group: Group = None) -> Iterator
 
 def freeze_input_scales(model: torch.nn.Module, amaxes: Mapping[str, float] | None) -> None:
     """Quantize each layer's input with its amax from `amaxes`, and clip what is larger. None measures again."""
-    cores = [core for core in cores_in(model) if core.recipe.input and core.recipe.input.tensor_scale == "tensor"]
+    cores = [core for core in cores_in(model) if core.recipe.input and core.recipe.input.one_scale]
     if amaxes is not None:
         if not cores:
             raise ValueError("the model has no layer whose input has one tensor scale, so there is nothing to freeze")

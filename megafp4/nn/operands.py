@@ -48,7 +48,7 @@ class InputScale:
     frozen: float | None = None
 
     def given_amax(self, spec: QuantSpec | None) -> float | None:
-        return self.frozen if spec is not None and spec.tensor_scale == "tensor" and not self.recording else None
+        return self.frozen if spec is not None and spec.one_scale and not self.recording else None
 
     def observes(self, grad_enabled: bool) -> bool:
         return self.recording or (self.tracking and grad_enabled)
@@ -80,9 +80,7 @@ class Quantizer:
         if axis is None or not (self.recipe.invariant or self.plan.gathers(role)):
             return []
         # A row's amax is shared only where the row itself is cut.
-        return [
-            layout for layout, spec in enumerate(specs) if spec and (spec.tensor_scale == "tensor" or axis != layout)
-        ]
+        return [layout for layout, spec in enumerate(specs) if spec and (spec.one_scale or axis != layout)]
 
     def measure(self, sources: Sequence[Source]) -> None:
         """Fill in the amaxes that are shared or kept, with at most one collective. `encode` measures the others."""

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from megafp4.backends import SUMS, Operand, get_backend
-from megafp4.format import UNSHARDED, Axis, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, UNSHARDED, Axis, Draft, Form, Packed, Placement, QuantSpec, RowGroups, block_count
+from megafp4.format.layout import swizzled_size
 
 _library = torch.library.Library("megafp4", "DEF")
 
@@ -76,7 +77,7 @@ def share_amax(rowwise: QuantSpec | None, transposed: QuantSpec | None) -> bool:
     """Whether both layouts must have the same amax, so that one measurement serves them."""
     if rowwise is None or transposed is None or rowwise.hadamard or transposed.hadamard:
         return False
-    return rowwise.tensor_scale == transposed.tensor_scale == "tensor"
+    return rowwise.one_scale and transposed.one_scale
 
 
 def _allocate_amax(
@@ -109,13 +110,57 @@ amax = _define(
 )
 
 
-def _allocate_encoded(
-    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], swizzle: bool, *_: Any
+_PACKED_FORMS = (Form.PACKED, Form.PACKED)
+
+
+def _empty_elements(x: torch.Tensor, groups: RowGroups, transposed: bool, form: int) -> list[torch.Tensor]:
+    """Room for one layout's codes, and for its values if the form has them."""
+    lines, blocks = groups.block_shape(x.shape[1], transposed)
+    unpadded = (lines if transposed else groups.rows, blocks)
+    shape: tuple[int, ...] = (0 if form == Form.DECODED else lines, blocks)
+    if form == Form.COMPACT:
+        shape = (groups.size, lines, block_count(groups.rows // groups.size)) if transposed else unpadded
+    codes = x.new_empty((*shape[:-1], shape[-1] * BLOCK // 2), dtype=torch.uint8)
+    if form < Form.DECODED:
+        return [codes]
+    return [codes, x.new_empty((unpadded[0], blocks * BLOCK), dtype=torch.bfloat16)]
+
+
+def _empty_scales(
+    like: torch.Tensor, shape: Sequence[int], scale_shape: Sequence[int], swizzle: bool
 ) -> list[torch.Tensor]:
-    groups = RowGroups(offsets, x.shape[0], padded_rows)
-    outputs: list[Any] = []
+    """Room for the fields of `Packed` that follow the codes."""
+    scales = [like.new_empty(shape, dtype=torch.uint8), like.new_empty(scale_shape, dtype=torch.float32)]
+    return [*scales, like.new_empty(swizzled_size(*shape), dtype=torch.uint8)] if swizzle else scales
+
+
+def split_outputs(
+    outputs: Sequence[torch.Tensor], specs: Sequence[int], forms: Sequence[int], others: int
+) -> list[tuple[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]]]:
+    """For each wanted layout of an encoding op: its codes, its values if it has any, and its `others` further tensors."""
+    layouts, start = [], 0
+    for _, transposed in _wanted(specs):
+        rest = start + 1 + (forms[transposed] >= Form.DECODED)
+        layouts.append(
+            (outputs[start], outputs[start + 1] if rest > start + 1 else None, outputs[rest : rest + others])
+        )
+        start = rest + others
+    return layouts
+
+
+def _placement(place: Sequence[int]) -> Placement:
+    return Placement(Axis(*place[:3]), Axis(*place[3:6]), place[6]) if any(place) else UNSHARDED
+
+
+def _allocate_encoded(
+    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], swizzle: bool, *rest: Any
+) -> list[torch.Tensor]:
+    groups, cols, forms = RowGroups(offsets, x.shape[0], padded_rows), x.shape[1], (*rest[6:], _PACKED_FORMS)[0]
+    outputs: list[torch.Tensor] = []
     for spec, transposed in _wanted(specs):
-        outputs += Packed.empty(x, groups, spec, transposed, swizzle)[: 3 + swizzle]
+        outputs += _empty_elements(x, groups, transposed, forms[transposed])
+        shapes = groups.block_shape(cols, transposed), groups.scale_shape(spec, cols, transposed)
+        outputs += _empty_scales(x, *shapes, swizzle)
     return outputs
 
 
@@ -142,31 +187,119 @@ def _fill_encoded(
     draw: torch.Tensor | None,
     place: list[int],
     backend: str,
+    forms: Sequence[int] = _PACKED_FORMS,
 ) -> None:
     x, groups, kernels = x.contiguous(), RowGroups(offsets, x.shape[0], padded_rows), get_backend(x.device, backend)
-    wanted, parts, given = _wanted(specs), 3 + swizzle, (rowwise_amax, transposed_amax)
-    outs = [Packed(*outputs[start : start + parts]) for start in range(0, len(outputs), parts)]
+    wanted, given = _wanted(specs), (rowwise_amax, transposed_amax)
+    layouts = split_outputs(outputs, specs, forms, 2 + swizzle)
+    outs = [Packed(codes, *scales) for codes, _, scales in layouts]
     room = _room_for_amaxes([spec for spec, _ in wanted], outs)
     operands: list[Operand | None] = [None, None]
     unmeasured: list[Operand | None] = [None, None]
-    for (spec, layout), out, fresh in zip(wanted, outs, room, strict=True):
-        amax = given[layout]
-        operands[layout] = Operand(spec, fresh if amax is None else amax, out, keys[layout])
+    for (spec, layout), out, (_, values, _), fresh in zip(wanted, outs, layouts, room, strict=True):
+        amax, compact = given[layout], forms[layout] == Form.COMPACT
+        operands[layout] = Operand(spec, fresh if amax is None else amax, out, keys[layout], values, compact)
         if amax is None and spec.tensor_scale != "none" and not (unmeasured[0] and unmeasured[0].amax is fresh):
             unmeasured[layout] = operands[layout]
     if unmeasured[0] or unmeasured[1]:
         kernels.amax(x, groups, unmeasured[0], unmeasured[1])
-    placement = Placement(Axis(*place[:3]), Axis(*place[3:6]), place[6]) if any(place) else UNSHARDED
-    kernels.encode(x, groups, operands[0], operands[1], draw, placement)
+    kernels.encode(x, groups, operands[0], operands[1], draw, _placement(place))
 
 
-# It measures an amax that it is not given.
+# It measures an amax that it is not given. Power-of-two tensor scales take the next two ops instead.
 encode = _define(
     "encode(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, bool swizzle, Tensor? rowwise_amax, "
-    "Tensor? transposed_amax, int[] keys, Tensor? draw, SymInt[] placement, str backend) -> Tensor[]",
+    "Tensor? transposed_amax, int[] keys, Tensor? draw, SymInt[] placement, str backend, int[] forms=[0, 0]) "
+    "-> Tensor[]",
     _allocate_encoded,
     _fill_encoded,
     lambda x, *_: (x,),
+)
+
+
+def _allocate_drafts(
+    x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, specs: list[int], forms: list[int], *_: Any
+) -> list[torch.Tensor]:
+    groups, wanted = RowGroups(offsets, x.shape[0], padded_rows), _wanted(specs)
+    outputs: list[torch.Tensor] = []
+    for _spec, transposed in wanted:
+        outputs += _empty_elements(x, groups, transposed, forms[transposed])
+        outputs.append(x.new_empty(groups.block_shape(x.shape[1], transposed), dtype=torch.int16))
+    return [*outputs, x.new_empty((len(wanted), groups.size, 1), dtype=torch.float32)]
+
+
+def _fill_drafts(
+    outputs: list[torch.Tensor],
+    x: torch.Tensor,
+    offsets: torch.Tensor | None,
+    padded_rows: int,
+    specs: list[int],
+    forms: list[int],
+    keys: list[int],
+    draw: torch.Tensor | None,
+    place: list[int],
+    backend: str,
+) -> None:
+    operands = [
+        Operand(spec, amax, Draft(codes, wide_scales), keys[layout], values, forms[layout] == Form.COMPACT)
+        for (spec, layout), (codes, values, (wide_scales,)), amax in zip(
+            _wanted(specs), split_outputs(outputs, specs, forms, 1), outputs[-1].unbind(), strict=True
+        )
+    ]
+    groups, kernels = RowGroups(offsets, x.shape[0], padded_rows), get_backend(x.device, backend)
+    kernels.encode(x.contiguous(), groups, *_by_layout(specs, operands), draw, _placement(place))
+
+
+# The last output holds the layouts' amaxes.
+draft = _define(
+    "draft(Tensor x, Tensor? offsets, SymInt padded_rows, int[] specs, int[] forms, int[] keys, Tensor? draw, "
+    "SymInt[] placement, str backend) -> Tensor[]",
+    _allocate_drafts,
+    _fill_drafts,
+    lambda x, *_: (x,),
+)
+
+
+def _allocate_narrowed(
+    wide_scales: list[torch.Tensor], amaxes: list[torch.Tensor], swizzle: bool, *_: Any
+) -> list[torch.Tensor]:
+    pairs = zip(wide_scales, amaxes, strict=True)
+    return [part for wide, amax in pairs for part in _empty_scales(wide, wide.shape, amax.shape, swizzle)]
+
+
+def _fill_narrowed(
+    outputs: list[torch.Tensor],
+    wide_scales: list[torch.Tensor],
+    amaxes: list[torch.Tensor],
+    swizzle: bool,
+    offsets: torch.Tensor | None,
+    shape: list[int],
+    specs: list[int],
+    backend: str,
+    values: Sequence[torch.Tensor | None] = (None, None),
+) -> None:
+    (rows, padded_rows, cols), parts = shape, 2 + swizzle
+    operands = []
+    for index, (spec, layout) in enumerate(_wanted(specs)):
+        # The codes are not touched, so the wide scales fill their place.
+        out = Packed(wide_scales[index], *outputs[index * parts : (index + 1) * parts])
+        operands.append(Operand(spec, amaxes[index], out, values=values[layout], wide_scales=wide_scales[index]))
+    kernels = get_backend(outputs[0].device, backend)
+    kernels.narrow_scales(RowGroups(offsets, rows, padded_rows), cols, *_by_layout(specs, operands))
+
+
+_NARROWING = (
+    "Tensor[] wide_scales, Tensor[] amaxes, bool swizzle, Tensor? offsets, SymInt[] shape, int[] specs, str backend"
+)
+# `shape` is the rows, padded rows and columns of the matrix. The second form also corrects each layout's values.
+narrow_scales = _define(
+    f"narrow_scales({_NARROWING}) -> Tensor[]", _allocate_narrowed, _fill_narrowed, lambda wide_scales, *_: wide_scales
+)
+narrow_scales_and_values = _define(
+    f"narrow_scales_and_values({_NARROWING}, Tensor(a!)?[] values) -> Tensor[]",
+    _allocate_narrowed,
+    _fill_narrowed,
+    lambda wide_scales, *_: wide_scales,
 )
 
 

@@ -1,14 +1,18 @@
-"""The steps of quantizing, for both layouts of a matrix at once: measure, (reduce,) encode. And the way back."""
+"""The steps of quantizing, for both layouts of a matrix at once. And the way back.
+
+They are `measure`, a reduction over ranks if need be, and `encode`. With a power-of-two tensor scale they are `draft`,
+the reduction, and `narrow`, which reads the matrix once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from megafp4.backends import get_backend
-from megafp4.format import BLOCK, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, UNSHARDED, Decoded, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import block_count
 from megafp4.ops import library
 from megafp4.ops.groups import unpad_rows
@@ -16,6 +20,18 @@ from megafp4.ops.groups import unpad_rows
 T = TypeVar("T")
 #: Something for the row-wise layout and for the transposed one; None where a layout is not wanted.
 Layouts = tuple[T | None, T | None]
+Forms = tuple[Form, Form]
+PACKED: Forms = (Form.PACKED, Form.PACKED)
+
+
+class Drafts(NamedTuple):
+    """What `draft` made of a matrix. `layouts` has the codes, values and wide scales of each one that is wanted."""
+
+    groups: RowGroups
+    cols: int
+    specs: Layouts[QuantSpec]
+    layouts: list[tuple[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]]]
+    amaxes: Layouts[torch.Tensor]
 
 
 def _codes(specs: Layouts[QuantSpec]) -> list[int]:
@@ -38,9 +54,70 @@ def raise_to_fused(
     amax: torch.Tensor | None, others: Sequence[torch.Tensor], spec: QuantSpec | None, backend: str = ""
 ) -> None:
     """Raise a matrix's row-wise amax, in place, to that of the matrices with which it shares a tensor scale."""
-    if amax is not None and spec is not None and spec.tensor_scale == "tensor":
+    if amax is not None and spec is not None and spec.one_scale:
         for other in others:
             amax.clamp_(min=measure(other, RowGroups.dense(len(other)), (spec, None), backend)[0])
+
+
+def _by_layout(specs: Layouts[QuantSpec], wanted: Sequence[T]) -> Layouts[T]:
+    return wanted[0] if specs[0] else None, wanted[-1] if specs[1] else None
+
+
+def _place(placement: Placement) -> list[int]:
+    return [*placement.rows, *placement.cols, placement.first_group]
+
+
+def _swizzles(like: torch.Tensor, backend: str) -> bool:
+    return not like.is_meta and get_backend(like.device, backend).swizzles(like.device)
+
+
+def _in_form(packed: Packed, values: torch.Tensor | None, scaled: bool) -> Packed | Decoded:
+    if values is None:
+        return packed
+    return Decoded(values, None if scaled else packed.tensor_scale, packed if len(packed.codes) else None)
+
+
+def one_pass(specs: Layouts[QuantSpec]) -> bool:
+    """Whether `draft` can make these layouts."""
+    rowwise, transposed = specs
+    return bool(rowwise or transposed) and all(spec is None or spec.power_of_two for spec in specs)
+
+
+def draft(
+    x: torch.Tensor,
+    groups: RowGroups,
+    specs: Layouts[QuantSpec],
+    keys: Sequence[int] = (0, 0),
+    draw: torch.Tensor | None = None,
+    placement: Placement = UNSHARDED,
+    backend: str = "",
+    forms: Forms = PACKED,
+) -> Drafts:
+    """The codes, wide scales and amaxes of layouts with power-of-two tensor scales."""
+    codes = _codes(specs)
+    outputs = library.draft(x, groups.offsets, groups.padded_rows, codes, forms, keys, draw, _place(placement), backend)
+    amaxes = outputs[-1].unbind()
+    amaxes = _by_layout(specs, amaxes[:1] if library.share_amax(*specs) else amaxes)
+    return Drafts(groups, x.shape[1], specs, library.split_outputs(outputs, codes, forms, 1), amaxes)
+
+
+def narrow(drafts: Drafts, amaxes: Layouts[torch.Tensor] = (None, None), backend: str = "") -> Layouts[Any]:
+    """Finish the drafts, as `encode` would have made them. An amax that is not given is the draft's own."""
+    groups, cols, specs, layouts, own = drafts
+    chosen = [own[layout] if amax is None else amax for layout, amax in enumerate(amaxes) if specs[layout]]
+    wide_scales, values = [others[0] for _, _, others in layouts], _by_layout(specs, [parts[1] for parts in layouts])
+    swizzle, shape = _swizzles(wide_scales[0], backend), [groups.rows, groups.padded_rows, cols]
+    arguments = wide_scales, chosen, swizzle, groups.offsets, shape, _codes(specs), backend
+    if values[0] is None and values[1] is None:
+        scales = library.narrow_scales(*arguments)
+    else:
+        scales = library.narrow_scales_and_values(*arguments, values)
+    parts = 2 + swizzle
+    finished = [
+        _in_form(Packed(codes, *scales[index * parts : (index + 1) * parts]), decoded, scaled=True)
+        for index, (codes, decoded, _) in enumerate(layouts)
+    ]
+    return _by_layout(specs, finished)
 
 
 def encode(
@@ -52,17 +129,23 @@ def encode(
     draw: torch.Tensor | None = None,
     placement: Placement = UNSHARDED,
     backend: str = "",
-) -> Layouts[Packed]:
-    """An amax that is not given is measured first, in the same op."""
-    if specs[0] is None and specs[1] is None:
+    forms: Forms = PACKED,
+) -> Layouts[Any]:
+    """Each layout as `Packed`, or `Decoded` if its form says so. An amax that is not given is measured."""
+    rowwise, transposed = specs
+    if rowwise is None and transposed is None:
         return None, None
-    place = [*placement.rows, *placement.cols, placement.first_group]
-    swizzle = not x.is_meta and get_backend(x.device, backend).swizzles(x.device)
+    if one_pass(specs):
+        return narrow(draft(x, groups, specs, keys, draw, placement, backend, forms), amaxes, backend)
+    if rowwise and transposed and rowwise.power_of_two != transposed.power_of_two:
+        rest = amaxes, keys, draw, placement, backend, forms
+        return encode(x, groups, (rowwise, None), *rest)[0], encode(x, groups, (None, transposed), *rest)[1]
+    codes, swizzle = _codes(specs), _swizzles(x, backend)
     outputs = library.encode(
-        x, groups.offsets, groups.padded_rows, _codes(specs), swizzle, *amaxes, keys, draw, place, backend
+        x, groups.offsets, groups.padded_rows, codes, swizzle, *amaxes, keys, draw, _place(placement), backend, forms
     )
-    parts = 3 + swizzle
-    return Packed(*outputs[:parts]) if specs[0] else None, Packed(*outputs[-parts:]) if specs[1] else None
+    layouts = library.split_outputs(outputs, codes, forms, 2 + swizzle)
+    return _by_layout(specs, [_in_form(Packed(codes, *scales), values, False) for codes, values, scales in layouts])
 
 
 def compare(

@@ -24,6 +24,10 @@ MAIN_SPECS = [
     QuantSpec("4over6", rounding="unbiased", hadamard=True),
     QuantSpec(tensor_scale="row"),
     QuantSpec(tensor_scale="none"),
+    QuantSpec("search4", "integer_mse", tensor_scale="pow2"),
+    QuantSpec(rounding="unbiased_fast", tensor_scale="pow2"),
+    QuantSpec(rounding="unbiased_fast", hadamard=True, tensor_scale="pow2"),
+    QuantSpec(hadamard=True, tensor_scale="pow2"),
 ]
 
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from megafp4.backends.base import Backend, Operand
 from megafp4.backends.reference.blocks import quantize_matrix, rotate, tensor_scale
-from megafp4.backends.reference.noise import dither
+from megafp4.backends.reference.noise import draw_noise
+from megafp4.backends.reference.power_of_two import narrow
 from megafp4.backends.reference.statistics import matrix_sums
 from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups, block_count
 from megafp4.format.minifloat import e2m1_value, e4m3_value, pack_codes, unpack_codes
@@ -67,8 +68,22 @@ class ReferenceBackend(Backend):
         placement: Placement,
     ) -> None:
         for operand, turn in ((rowwise, False), (transposed, True)):
-            if operand is not None:
-                self._encode_operand(x, groups, operand, turn, draw, placement)
+            if operand is None:
+                continue
+            if operand.spec.power_of_two:
+                self.amax(x, groups, *((None, operand) if turn else (operand, None)))
+            self._encode_operand(x, groups, operand, turn, draw, placement)
+
+    def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
+        for operand, turn in ((rowwise, False), (transposed, True)):
+            if operand is None:
+                continue
+            spec, out, wide_scales = operand.spec, operand.out, operand.wide_scales
+            assert isinstance(out, Packed) and wide_scales is not None
+            out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
+            for group, (_, padded) in enumerate(groups.extents()):
+                own = (slice(None), slice(padded.start // BLOCK, block_count(padded.stop))) if turn else (padded,)
+                out.scales[own] = narrow(wide_scales[own], out.tensor_scale[group], spec.random)
 
     def _encode_operand(
         self,
@@ -81,7 +96,8 @@ class ReferenceBackend(Backend):
     ) -> None:
         spec, out = operand.spec, operand.out
         assert out is not None
-        out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
+        if isinstance(out, Packed):
+            out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
         # Without the rotation both layouts hold the same tiles, so they are quantized as they lie and then turned.
         turn_codes = transposed and spec.tiled and not spec.hadamard
         turn_values = transposed and not turn_codes
@@ -95,7 +111,8 @@ class ReferenceBackend(Backend):
                 rows = placement.rows.indices(matrix.shape[0], x.device)
                 cols = placement.cols.indices(matrix.shape[1], x.device)
                 key = operand.key if draw is None else draw + operand.key
-                noise = dither(key, placement.first_group + group, *((cols, rows) if turn_values else (rows, cols)))
+                lines, along = (cols, rows) if turn_values else (rows, cols)
+                noise = draw_noise(spec, key, placement.first_group + group, lines, along)
             codes, scales = quantize_matrix(values, spec, amax, noise)
             if turn_codes:
                 codes, scales = codes.t(), scales[::BLOCK].t().repeat_interleave(BLOCK, dim=0)

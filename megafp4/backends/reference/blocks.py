@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from megafp4.backends.reference import power_of_two
+from megafp4.backends.reference.noise import Noise
 from megafp4.format import BLOCK, QuantSpec
 from megafp4.format.minifloat import (
     E2M1_MAX,
+    E2M1_SIGN,
     E4M3_MAX_BYTE,
     E4M3_NAN_BYTE,
     e2m1_code,
@@ -22,7 +25,7 @@ from megafp4.format.minifloat import (
 )
 
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
-SEARCH_SHIFTS = (-2, -1, 1, 2, 3, 4, 5, 6)
+SEARCH_SHIFTS = {"search": (-2, -1, 1, 2, 3, 4, 5, 6), "search4": (-1, 4, 5)}
 # A scale this close below the ideal one misses it by float32 rounding alone, and does not count as clipping.
 CLIP_TOLERANCE = 1 - 2**-20
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -55,7 +58,12 @@ def tensor_scale(spec: QuantSpec, amax: torch.Tensor) -> TensorScale:
     full_range = E2M1_MAX * spec.ceiling
     if spec.tensor_scale == "none":
         amax = torch.full_like(amax, full_range)
-    encode = torch.where(amax == 0, 1.0, _divide(full_range, amax, amax).clamp(max=FLOAT32_MAX))
+    if spec.power_of_two:
+        exact = _divide(amax.clamp(min=power_of_two.SMALLEST_AMAX), full_range, amax)
+        encode = _divide(1.0, power_of_two.power_at_or_above(exact), amax)
+    else:
+        encode = _divide(full_range, amax, amax).clamp(max=FLOAT32_MAX)
+    encode = torch.where(amax == 0, 1.0, encode)
     return TensorScale(amax, encode, torch.where(amax.isfinite(), _divide(1.0, encode, amax), torch.nan))
 
 
@@ -71,13 +79,28 @@ def _sum_in_order(terms: torch.Tensor) -> torch.Tensor:
     return total
 
 
-def _block_error(spec: QuantSpec, magnitudes: torch.Tensor, byte: torch.Tensor, tensor: TensorScale) -> torch.Tensor:
+def _integer_error(
+    magnitudes: torch.Tensor, scale: torch.Tensor, first_byte: torch.Tensor, tensor: TensorScale
+) -> torch.Tensor:
+    """The squared error in whole numbers, so small that float16 pairs on a GPU and int16 on a CPU hold them exactly."""
+    # The unit is an eighth of the distance from the first candidate to the next E4M3 value.
+    per_unit = ((127 + 13 - (first_byte.int() >> 3).clamp(min=1)) << 23).view(torch.float32)
+    sizes, scale = (magnitudes * tensor.encode * per_unit).clamp(max=1023).round(), scale * per_unit
+    distances = sizes - e2m1_round((sizes / scale).nan_to_num(0.0)) * scale
+    return (distances * distances / 64).round().sum(dim=-1, keepdim=True).clamp(max=2048)
+
+
+def _block_error(
+    spec: QuantSpec, magnitudes: torch.Tensor, byte: torch.Tensor, first_byte: torch.Tensor, tensor: TensorScale
+) -> torch.Tensor:
     scale, scaled = e4m3_value(byte), _scaled(magnitudes, byte, tensor)
-    if spec.rounding == "unbiased":
+    if spec.unbiased:
         # The variance that random rounding would add. Choosing by the error of the noise drawn would be biased.
         step = e2m1_step(scaled)
         below = torch.floor(scaled / step) * step
         return _sum_in_order((scaled - below) * (below + step - scaled)) * (scale * scale)
+    if spec.error == "integer_mse":
+        return _integer_error(magnitudes, scale, first_byte, tensor)
     decoded = e2m1_round(scaled) * scale
     if spec.fast_math:
         difference = decoded - magnitudes * tensor.encode
@@ -95,7 +118,7 @@ def _over_tile(per_row: torch.Tensor, combine: str) -> torch.Tensor:
 
 
 def _candidates(spec: QuantSpec, largest: torch.Tensor, tensor: TensorScale) -> list[torch.Tensor]:
-    if spec.scale_rule == "max":
+    if spec.scale_rule in ("max", "search4"):
         ideal = largest * (tensor.encode * (1 / E2M1_MAX))
     else:
         ideal = _divide(largest, E2M1_MAX, largest) * tensor.encode
@@ -103,9 +126,9 @@ def _candidates(spec: QuantSpec, largest: torch.Tensor, tensor: TensorScale) -> 
     candidates = [nearest]
     if spec.scale_rule == "4over6":
         candidates.append(e4m3_byte(ideal * 1.5))
-    elif spec.scale_rule == "search":
-        candidates += [(nearest.int() + shift).clamp(0, E4M3_MAX_BYTE).to(torch.uint8) for shift in SEARCH_SHIFTS]
-    if spec.rounding == "unbiased":
+    for shift in SEARCH_SHIFTS.get(spec.scale_rule, ()):
+        candidates.append((nearest.int() + shift).clamp(0, E4M3_MAX_BYTE).to(torch.uint8))
+    if spec.unbiased:
         clips = (e4m3_value(nearest) < ideal * CLIP_TOLERANCE) & (nearest < E4M3_MAX_BYTE)
         candidates = [torch.maximum(candidate, nearest + clips) for candidate in candidates]
     return candidates
@@ -115,10 +138,11 @@ def _choose_scale(
     spec: QuantSpec, magnitudes: torch.Tensor, largest: torch.Tensor, tensor: TensorScale
 ) -> torch.Tensor:
     def error_of(byte: torch.Tensor) -> torch.Tensor:
-        error = _block_error(spec, magnitudes, byte, tensor)
+        error = _block_error(spec, magnitudes, byte, first, tensor)
         return _over_tile(error, "add") if spec.tiled else error
 
-    best, *others = _candidates(spec, largest, tensor)
+    first, *others = _candidates(spec, largest, tensor)
+    best = first
     if others:
         best_error = error_of(best)
         for candidate in others:
@@ -128,19 +152,39 @@ def _choose_scale(
     return best
 
 
+def _codes(spec: QuantSpec, scaled: torch.Tensor, negative: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    if noise is None:
+        return e2m1_code(e2m1_round(scaled), negative)
+    if spec.rounding != "unbiased_fast":
+        return e2m1_code(e2m1_round(scaled, (noise.elements.float() + 0.5) / 65536 - 0.5), negative)
+    # At this size, the bits of a float16 are an E2M1 code with 9 bits of fraction.
+    code_and_fraction = (scaled * 2.0**-14).half().view(torch.int16)
+    return (((code_and_fraction + noise.elements) >> 9) + E2M1_SIGN * negative).to(torch.uint8)
+
+
 def quantize_matrix(
-    values: torch.Tensor, spec: QuantSpec, amax: torch.Tensor, dither: torch.Tensor | None
+    values: torch.Tensor, spec: QuantSpec, amax: torch.Tensor, noise: Noise | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """One code for each element and one scale byte for each block. `amax` has one element, or one for each row."""
+    """One code for each element and one scale byte for each block. `amax` has one element, or one for each row.
+
+    With a power-of-two tensor scale, the amax is not used and the scales are wide ones.
+    """
     blocks = values.unflatten(1, (values.shape[1] // BLOCK, BLOCK))
     magnitudes = blocks.abs()
-    tensor = tensor_scale(spec, amax.reshape(-1, 1, 1))
     largest = magnitudes.amax(dim=-1, keepdim=True)
     if spec.tiled:
         largest = _over_tile(largest, "maximum")
+    if spec.power_of_two:
+        largest = largest.clamp(min=power_of_two.SMALLEST_AMAX)
+        normalizer = power_of_two.normalizer(largest)
+        magnitudes, largest = magnitudes * normalizer, largest * normalizer
+        amax = values.new_full((1,), E2M1_MAX * spec.ceiling)  # that of the tensor scale 1
+    tensor = tensor_scale(spec, amax.reshape(-1, 1, 1))
     scale = _choose_scale(spec, magnitudes, largest, tensor)
-    rounded = e2m1_round(_scaled(magnitudes, scale, tensor), None if dither is None else dither.view(blocks.shape))
     # E2M1 has no NaN, so non-finite input shows through the scale.
     finite = largest.isfinite() & tensor.amax.isfinite()
-    codes = torch.where(finite, e2m1_code(rounded, blocks.signbit()), 0)
-    return codes.flatten(1), torch.where(finite, scale, E4M3_NAN_BYTE).squeeze(-1)
+    codes = torch.where(finite, _codes(spec, _scaled(magnitudes, scale, tensor), blocks.signbit(), noise), 0)
+    scale = torch.where(finite, scale, E4M3_NAN_BYTE)
+    if spec.power_of_two:
+        scale = power_of_two.widen(scale, normalizer, 0 if noise is None else noise.scales)
+    return codes.flatten(1), scale.squeeze(-1)

@@ -1,8 +1,21 @@
 """Rounding noise: Philox4x32-7, counted by an element's place in the unsharded tensor."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 
+from megafp4.backends.reference.power_of_two import NOISE_BITS
+from megafp4.format import BLOCK, QuantSpec
+
 _WORD = 0xFFFFFFFF
+
+
+class Noise(NamedTuple):
+    """Uniform integers: [rows, blocks, 16] for the elements, and [rows, blocks, 1] for the wide scales."""
+
+    elements: torch.Tensor
+    scales: torch.Tensor
 
 
 def _multiply_wide(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -22,9 +35,23 @@ def philox(counter: list[torch.Tensor], key: int | torch.Tensor) -> list[torch.T
     return counter
 
 
-def dither(key: int | torch.Tensor, group: int, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-    """Uniform noise on (-1/2, 1/2) for a matrix blocked along its columns, from their unsharded indices."""
-    row, octet = torch.meshgrid(rows, cols[::8] // 8, indexing="ij")
-    words = torch.stack(philox([octet, row, torch.full_like(row, group), torch.zeros_like(row)], key), dim=-1)
-    halves = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)
-    return (halves.float() + 0.5) / 65536 - 0.5
+def _words(key: int | torch.Tensor, group: int, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """[rows, draws, 4]"""
+    row, draw = torch.meshgrid(rows, draws, indexing="ij")
+    return torch.stack(philox([draw, row, torch.full_like(row, group), torch.zeros_like(row)], key), dim=-1)
+
+
+def draw_noise(spec: QuantSpec, key: int | torch.Tensor, group: int, rows: torch.Tensor, cols: torch.Tensor) -> Noise:
+    """The noise of a matrix that is blocked along its columns, from their unsharded indices."""
+    if spec.rounding == "unbiased_fast":
+        # One draw for a block. The four 9-bit windows of a word overlap in two bits, and each is uniform by itself.
+        words = first_words = _words(key, group, rows, cols[::BLOCK] // BLOCK)
+        elements = torch.stack([words >> shift & 0x1FF for shift in (0, 16, 7, 23)], dim=-1)
+    else:
+        words = _words(key, group, rows, cols[::8] // 8)
+        elements, first_words = torch.stack([words & 0xFFFF, words >> 16], dim=-1), words[:, ::2]
+    # The exclusive or of four words is independent of each of them, and so of each element's noise.
+    blocks = functools.reduce(torch.bitwise_xor, first_words.unbind(-1)) % 2**NOISE_BITS
+    if spec.tiled:
+        blocks = blocks[::BLOCK].repeat_interleave(BLOCK, dim=0)
+    return Noise(elements.view(len(rows), -1, BLOCK), blocks.unsqueeze(-1))
