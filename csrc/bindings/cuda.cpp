@@ -17,6 +17,9 @@ auto bound(void (*kernel)(const Args&, const cuda::Target&)) {
 PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   module.def("amax", bound(cuda::amax));
   module.def("encode", bound(cuda::encode));
+  module.def("narrow_scales", bound(cuda::narrow_scales));
+  module.def("decode_operand", bound(cuda::decode_operand));
+  module.def("fill_unwritten", bound(cuda::fill_unwritten));
   module.def("statistics", bound(cuda::statistics));
   module.def("dequantize", bound(cuda::dequantize));
   module.def("swizzle_scales", bound(cuda::swizzle_scales));

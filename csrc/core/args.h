@@ -175,6 +175,15 @@ struct OffsetsArgs {
   int64_t align;
 };
 
+// The result of one of PyTorch's grouped products, which leaves out an empty group. Over the contraction, that group's
+// matrix becomes zero. Over rows, only bad splits leave any out, and they become NaN.
+struct UnwrittenArgs {
+  uint8_t* out;
+  int64_t bytes;  // Of one group's matrix, or over rows of them all.
+  Groups groups;
+  bool over_contraction;
+};
+
 struct SwizzleArgs {
   Strided<uint8_t> scales;
   uint8_t* out;

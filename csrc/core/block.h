@@ -124,13 +124,14 @@ MEGAFP4_INLINE F32 block_error(const Spec& spec, const F32 (&values)[kBlock], co
 
 constexpr int kSearchBelow = 2;
 constexpr int kSearchAbove = 6;
+constexpr int kEveryCandidate = kSearchBelow + 1 + kSearchAbove;
 
 // A scale this close below the ideal one misses it by float32 rounding alone, and does not count as clipping.
 constexpr float kClipTolerance = 1.0f - 0x1p-20f;
 
 // `error_of(candidate, the first candidate's byte)` gives the error of the block, or of the whole tile. The earliest
-// candidate wins a tie.
-template <class Convert, class ErrorOf>
+// candidate wins a tie. A GPU kernel whose spec is a constant unrolls the loop over them.
+template <class Convert, int kUnrolled = 1, class ErrorOf>
 MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const TensorScale& tensor, ErrorOf error_of) {
   const bool divides = spec.rule == Rule::kFourOverSix || spec.rule == Rule::kSearch;
   const F32 ideal = divides ? largest / kCodeMax * tensor.encode : largest * (tensor.encode * (1.0f / kCodeMax));
@@ -148,6 +149,9 @@ MEGAFP4_INLINE BlockScale choose_scale(const Spec& spec, F32 largest, const Tens
   // Unbiased rounding would raise the candidates below `nearest` to the first one, so it skips them.
   const bool search = spec.rule != Rule::kFourOverSix;
   const int first = search && !spec.unbiased() ? -kSearchBelow : 1;
+#ifdef __CUDACC__
+#pragma unroll kUnrolled
+#endif
   for (int shift = first; shift <= (search ? kSearchAbove : 1); ++shift) {
     if (shift == 0 || (spec.rule == Rule::kSearchFour && shift != -1 && shift != 4 && shift != 5)) continue;
     U32 byte;

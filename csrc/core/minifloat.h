@@ -78,10 +78,18 @@ MEGAFP4_INLINE U32 float16_bits(F32 value) {
 // value / range for the two ranges there are, as a product with a reciprocal in two parts. A quotient by 3 or 21 is
 // never near a tie, so this is the IEEE one from 2^-120 up; below that it may be a step off, which squaring loses.
 // Both parts are positive, so that an infinite value stays one.
+struct Reciprocal {
+  float high;
+  float low;
+};
+
+MEGAFP4_INLINE Reciprocal reciprocal_of(float range) {
+  return range == 1536.0f ? Reciprocal{0x1.555554p-11f, 0x1.555556p-35f} : Reciprocal{0x1.861860p-12f, 0x1.861862p-36f};
+}
+
 MEGAFP4_INLINE F32 times_reciprocal(F32 value, float range) {
-  const bool three = range == 1536.0f;
-  return fused(value, splat(three ? 0x1.555554p-11f : 0x1.861860p-12f),
-               value * (three ? 0x1.555556p-35f : 0x1.861862p-36f));
+  const Reciprocal reciprocal = reciprocal_of(range);
+  return fused(value, splat(reciprocal.high), value * reciprocal.low);
 }
 
 // The conversions that some GPUs have an instruction for. The block arithmetic takes this, or a type derived from it.

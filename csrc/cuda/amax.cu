@@ -1,3 +1,5 @@
+// The amaxes of any spec.
+#include "cuda/specialised.cuh"
 #include "cuda/tile.cuh"
 
 namespace megafp4::cuda {
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(kTileThreads) amax_tiles(const __grid_constant
 
 }  // namespace
 
-void amax(const QuantizeArgs& args, const Target& target) {
+void clear_amaxes(const QuantizeArgs& args, const Target& target) {
   const auto clear = [&](float* values, int64_t count) {
     if (count) check(cudaMemsetAsync(values, 0, count * sizeof(float), stream_of(target)), "clearing the amax");
   };
@@ -67,6 +69,11 @@ void amax(const QuantizeArgs& args, const Target& target) {
   const bool adjacent = rowwise && args.transposed.amax == args.rowwise.amax + rowwise;
   clear(args.rowwise.amax, adjacent ? rowwise + transposed : rowwise);
   if (!adjacent) clear(args.transposed.amax, transposed);
+}
+
+void amax(const QuantizeArgs& args, const Target& target) {
+  clear_amaxes(args, target);
+  if (try_amax_specialised(args, target)) return;
   launch("amax", amax_tiles, tile_count(args), kTileThreads, target, args);
 }
 

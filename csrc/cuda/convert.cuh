@@ -3,7 +3,7 @@
 
 #include "core/block.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/ptx_pairs.cuh"
 
 namespace megafp4::cuda {
 
@@ -14,7 +14,7 @@ MEGAFP4_INLINE float high_bfloat16(uint32_t pair) { return from_bits(pair & 0xff
 
 struct DeviceConvert : SoftwareConvert {
   static MEGAFP4_INLINE U32 scale_byte(F32 value) {
-    return ptx::has_e4m3() ? ptx::to_e4m3(value) : SoftwareConvert::scale_byte(value);
+    return ptx::has_e4m3() ? ptx::to_e4m3x2(value, 0.0f) : SoftwareConvert::scale_byte(value);
   }
 
   static MEGAFP4_INLINE F32 scale_value(U32 byte) {
@@ -116,6 +116,16 @@ MEGAFP4_INLINE void decode_pairs(uint32_t codes, uint32_t multiplier, uint32_t (
     const uint32_t nibbles = (codes >> (i / 2 * 8)) & (0x000f000fu << (i % 2 * 4));
     pairs[i] = ptx::multiply_bfloat16x2((nibbles * (0x1040u >> (i % 2 * 4))) & 0x81c081c0u, multiplier);
   }
+}
+
+// The same for a scale of any size, given as a bfloat16 pair, and with the elements in their order.
+MEGAFP4_INLINE uint4 decode_in_order(uint32_t codes, uint32_t scale) {
+  constexpr uint32_t kRestore = 0x7e807e80u;  // 2^126
+  const auto pair = [&](uint32_t i) {
+    const uint32_t nibbles = ptx::pick_bytes(codes & 0x0f0f0f0fu, codes >> 4 & 0x0f0f0f0fu, 0x8480 + 0x101 * i);
+    return ptx::multiply_bfloat16x2(ptx::multiply_bfloat16x2(nibbles * 0x1040u & 0x81c081c0u, kRestore), scale);
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
 }
 
 }  // namespace megafp4::cuda

@@ -1,6 +1,6 @@
 // Any spec, both layouts and any number of groups, in one pass over the input.
-#include "cuda/encode_rows.cuh"
-#include "cuda/swizzle.cuh"
+#include "cuda/destination.cuh"
+#include "cuda/specialised.cuh"
 #include "cuda/tile.cuh"
 
 namespace megafp4::cuda {
@@ -14,6 +14,7 @@ struct EncodeStorage {
 };
 
 MEGAFP4_INLINE TensorScale scale_at(const Operand& operand, int64_t index) {
+  if (operand.spec.power_of_two()) return unit_scale(operand.spec);
   return tensor_scale(operand.spec, operand.spec.scaling == Scaling::kNone || index < 0 ? 0.0f : operand.amax[index]);
 }
 
@@ -62,58 +63,31 @@ MEGAFP4_INLINE EncodedBlock encode_one(const QuantizeArgs& args, const EncodeSto
                                  : storage.panel_scales[transposed][panel];
   float largest = block_largest(values);
   if (spec.tiled) largest = square_largest(largest);
-  const BlockScale scale = choose_scale<DeviceConvert>(spec, largest, tensor, [&](const BlockScale& candidate) {
-    const float error = block_error<DeviceConvert>(spec, values, candidate, tensor);
-    return spec.tiled ? over_square(error, [](float a, float b) { return a + b; }) : error;
-  });
+  const float normalizer = spec.power_of_two() ? normalize(largest) : 1.0f;
+  MEGAFP4_UNROLL
+  for (float& value : values) value *= normalizer;
+  const BlockScale scale =
+      choose_scale<DeviceConvert>(spec, largest, tensor, [&](const BlockScale& candidate, uint32_t first) {
+        const float error = block_error<DeviceConvert>(spec, values, candidate, first, tensor);
+        return spec.tiled ? over_square(error, [](float a, float b) { return a + b; }) : error;
+      });
   EncodedBlock encoded = encode_block<DeviceConvert>(spec, values, largest, scale, tensor, place);
+  if (spec.power_of_two()) encoded.scale = widen(encoded.scale, normalizer, scale_noise(spec, place));
   if (turn_codes) transpose_codes(encoded.codes);
   return encoded;
 }
 
-// Each group of a transposed operand is swizzled by itself, one after the other.
-MEGAFP4_INLINE void store_swizzled(const QuantizeArgs& args, bool transposed, int group, int64_t row, int64_t block,
-                                   uint32_t scales) {
-  const int64_t rows = round_up(transposed ? args.x.cols : args.groups.padded_rows, kAtomRows);
-  int64_t first = 0, end = round_up(ceil_div(transposed ? args.groups.padded_rows : args.x.cols, kBlock), kAtomBlocks);
-  if (transposed && args.groups.offsets) {
-    const int64_t* starts = args.groups.offsets + args.groups.count + 1;
-    first = starts[group] / kBlock;
-    end = starts[group + 1] / kBlock;
-  }
-  if (row >= rows || block >= end) return;
-  uint8_t* swizzled = (transposed ? args.transposed : args.rowwise).swizzled;
-  word_at<uint16_t>(swizzled + first * rows + swizzled_index(row, block - first, end - first)) = scales;
-}
-
-MEGAFP4_INLINE void store_pair(const QuantizeArgs& args, const TileReader& reader, bool transposed, BlockPair pair,
-                               const EncodedBlock& first, const EncodedBlock& second) {
-  const Operand& operand = transposed ? args.transposed : args.rowwise;
-  const int64_t rows = transposed ? args.x.cols : args.groups.padded_rows;
-  const int64_t row_blocks = ceil_div(transposed ? args.groups.padded_rows : args.x.cols, kBlock);
-  const int64_t row = (transposed ? reader.first_col : reader.first_row) + pair.line;
-  const int64_t block = (transposed ? reader.first_row : reader.first_col) / kBlock + pair.first_block;
-  const int64_t count = row < rows ? row_blocks - block : 0, index = row * row_blocks + block;
-  const uint32_t scales = (count > 0 ? first.scale : 0) | (count > 1 ? second.scale << 8 : 0);
-  if (count > 1 && index % 2 == 0) {
-    word_at<uint4>(operand.codes + index * kBlockBytes) =
-        uint4{first.codes[0], first.codes[1], second.codes[0], second.codes[1]};
-    word_at<uint16_t>(operand.scales + index) = scales;
-  } else {
-    MEGAFP4_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (i >= count) continue;
-      const EncodedBlock& encoded = i ? second : first;
-      word_at<uint2>(operand.codes + (index + i) * kBlockBytes) = uint2{encoded.codes[0], encoded.codes[1]};
-      operand.scales[index + i] = encoded.scale;
-    }
-  }
-  if (!operand.swizzled) return;
-  const int group = transposed ? reader.tile.spans[pair.first_block].group : 0;
-  store_swizzled(args, transposed, group, row, block, scales);
+MEGAFP4_INLINE void store(const QuantizeArgs& args, const TileReader& reader, bool transposed, int line, int block,
+                          const EncodedBlock& encoded) {
+  const int panel = transposed ? block : line / kBlock, down = transposed ? 0 : line % kBlock;
+  const Band band(reader.first_row + panel * kBlock, reader.tile.spans[panel]);
+  const int64_t col = reader.first_col + (transposed ? line : block * kBlock);
+  const BlockPlace place(args, transposed, band, down, col);
+  if (place.operand.spec.power_of_two()) return Destination<uint16_t>(place).store(0, encoded);
+  Destination<uint8_t>(place).store(0, encoded);
   // A float32 tile is half an atom wide, so the last one may have to clear the other half.
   if (transposed && reader.cols < kAtomRows && reader.first_col + reader.cols >= args.x.cols) {
-    store_swizzled(args, transposed, group, row + reader.cols, block, 0);
+    if (uint8_t* beyond = BlockPlace(args, true, band, 0, col + reader.cols).swizzled().first) *beyond = 0;
   }
 }
 
@@ -125,7 +99,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) encode_tiles(const __grid_con
     const int64_t stride = static_cast<int64_t>(gridDim.x) * kTileThreads;
     for (int64_t i = static_cast<int64_t>(blockIdx.x) * kTileThreads + threadIdx.x; i < scale_count(args, transposed);
          i += stride) {
-      operand.tensor_scale[i] = scale_at(operand, i).decode;
+      if (!operand.spec.power_of_two()) operand.tensor_scale[i] = scale_at(operand, i).decode;
     }
     if (operand.wanted && operand.spec.scaling != Scaling::kRow && threadIdx.x < kTilePanels) {
       storage.panel_scales[transposed][threadIdx.x] = scale_at(operand, storage.input.spans[threadIdx.x].group);
@@ -140,13 +114,11 @@ __global__ void __launch_bounds__(kTileThreads, 2) encode_tiles(const __grid_con
     MEGAFP4_KEEP_ROLLED
     for (int index = threadIdx.x; index < reader.pair_count(); index += kTileThreads) {
       const BlockPair pair = reader.pair(index, transposed);
-      EncodedBlock first = {}, second = {};
       MEGAFP4_KEEP_ROLLED
-      for (int i = 0; i < 2; ++i) {
-        first = second;
-        second = encode_one(args, storage, reader, transposed, pair.line, pair.first_block + i);
+      for (int block = pair.first_block; block < pair.first_block + 2; ++block) {
+        store(args, reader, transposed, pair.line, block,
+              encode_one(args, storage, reader, transposed, pair.line, block));
       }
-      store_pair(args, reader, transposed, pair, first, second);
     }
   }
 }
@@ -154,7 +126,9 @@ __global__ void __launch_bounds__(kTileThreads, 2) encode_tiles(const __grid_con
 }  // namespace
 
 void encode(const QuantizeArgs& args, const Target& target) {
-  if (try_encode_rows(args, target)) return;
+  const bool drafts = (args.rowwise.wanted ? args.rowwise : args.transposed).spec.power_of_two();
+  if (drafts ? try_draft_specialised(args, target) : try_encode_specialised(args, target)) return;
+  if (drafts) amax(args, target);
   // An empty tensor still has tensor scales to write.
   launch("encode", encode_tiles, larger(tile_count(args), 1), kTileThreads, target, args);
 }

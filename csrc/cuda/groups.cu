@@ -66,7 +66,26 @@ __global__ void __launch_bounds__(kCopyThreads) copy_rows(const __grid_constant_
   }
 }
 
+constexpr int kFillBlocks = 8;
+
+// Nearly every thread block has nothing to do. PyTorch's results have rows of whole 16-byte words.
+__global__ void __launch_bounds__(kCopyThreads) fill_groups(const __grid_constant__ UnwrittenArgs args) {
+  const int group = blockIdx.x / kFillBlocks;
+  if (args.over_contraction ? group_extent(args.groups, group).rows > 0 : splits_valid(args.groups)) return;
+  const uint32_t filler = args.over_contraction ? 0 : UINT32_MAX;
+  uint4* out = reinterpret_cast<uint4*>(args.out + group * args.bytes);
+  for (int64_t i = blockIdx.x % kFillBlocks * kCopyThreads + threadIdx.x; i < args.bytes / 16;
+       i += kFillBlocks * kCopyThreads) {
+    out[i] = uint4{filler, filler, filler, filler};
+  }
+}
+
 }  // namespace
+
+void fill_unwritten(const UnwrittenArgs& args, const Target& target) {
+  const int64_t matrices = args.over_contraction ? args.groups.count : 1;
+  launch("fill_unwritten", fill_groups, matrices * kFillBlocks, kCopyThreads, target, args);
+}
 
 void group_offsets(const OffsetsArgs& args, const Target& target) {
   launch("group_offsets", scan_splits, 1, kWarp, target, args);

@@ -10,14 +10,20 @@ namespace megafp4::cuda {
 struct Target {
   int device;
   void* stream;
+  bool specialised;  // False keeps every quantization on the general kernels.
 };
 
+// Quantized groups must start on multiples of 64 padded rows.
 void amax(const QuantizeArgs& args, const Target& target);
 void encode(const QuantizeArgs& args, const Target& target);
+void narrow_scales(const QuantizeArgs& args, const Target& target);
+// Fills the values of the one wanted operand. They include its tensor scale, unless that is null.
+void decode_operand(const QuantizeArgs& args, const Target& target);
 void statistics(const StatisticsArgs& args, const Target& target);
 void dequantize(const DequantizeArgs& args, const Target& target);
 void swizzle_scales(const SwizzleArgs& args, const Target& target);
 void pad_rows(const PadArgs& args, const Target& target);
+void fill_unwritten(const UnwrittenArgs& args, const Target& target);
 void group_offsets(const OffsetsArgs& args, const Target& target);
 
 // Packed times packed on bfloat16 tensor cores, and on the FP4 ones of sm_120 and sm_121.

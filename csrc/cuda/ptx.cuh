@@ -1,4 +1,4 @@
-// All inline PTX, each instruction beside what the emulator runs in its place.
+// The inline PTX beside that of ptx_pairs.cuh, each instruction beside what the emulator runs in its place.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -68,13 +68,13 @@ MEGAFP4_INLINE void round_to_e2m1([[maybe_unused]] float (&pair)[2]) {
 #endif
 }
 
-MEGAFP4_INLINE uint32_t to_e4m3([[maybe_unused]] float value) {
+MEGAFP4_INLINE uint32_t to_e4m3x2([[maybe_unused]] float low, [[maybe_unused]] float high) {
   uint16_t pair = 0;
 #ifdef MEGAFP4_EMULATED
   emulator::require(has_e4m3(), "cvt.e4m3x2 needs sm_89");
-  pair = static_cast<uint16_t>(emulator::to_e4m3(value));
+  pair = static_cast<uint16_t>(emulator::to_e4m3(low) | emulator::to_e4m3(high) << 8);
 #elif MEGAFP4_SM >= 89
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
 #else
   __trap();
 #endif

@@ -16,4 +16,11 @@ MEGAFP4_HOST_DEVICE int64_t swizzled_index(uint64_t row, uint32_t block, int64_t
   return (row / kAtomRows * padded_blocks + block / kAtomBlocks * kAtomBlocks) * kAtomRows + within;
 }
 
+// A block's scale, and those of the later lines of its atom. `later` must not carry out of a line's lower 5 bits.
+struct SwizzledLines {
+  uint8_t* first = nullptr;
+
+  MEGAFP4_INLINE uint8_t* at(int later) const { return first + swizzled_index(later, 0, 0); }
+};
+
 }  // namespace megafp4::cuda

@@ -53,6 +53,17 @@ inline float from_float16(uint32_t bits) {
   return bits & 0x8000 ? -size : size;
 }
 
+// a * b + c on the lower 16 bits of each. In double the product is exact, and a sum that is not is far from any tie.
+inline uint32_t fused_float16(uint32_t a, uint32_t b, uint32_t c) {
+  const double sum = double{from_float16(a & 0xffff)} * from_float16(b & 0xffff) + from_float16(c & 0xffff);
+  // Rounding to odd on the way keeps the second rounding right.
+  float near = static_cast<float>(sum);
+  uint32_t bits;
+  memcpy(&bits, &near, sizeof bits);
+  if (near != sum && bits % 2 == 0) near = std::nextafter(near, near < sum ? INFINITY : -INFINITY);
+  return to_float16(near);
+}
+
 inline float from_bfloat16(uint32_t bits) {
   float value;
   bits <<= 16;

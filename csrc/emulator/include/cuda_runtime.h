@@ -1,6 +1,7 @@
 // The part of CUDA's language and runtime that csrc/cuda uses, for a host compiler.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -48,6 +49,11 @@ T __shfl_sync(unsigned lanes, T value, int source) {
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int distance) {
   return __shfl_sync(lanes, value, threadIdx.x % 32 ^ distance);
+}
+
+inline uint32_t __reduce_max_sync(unsigned lanes, uint32_t value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = std::max(value, __shfl_xor_sync(lanes, value, distance));
+  return value;
 }
 
 template <class T>
