@@ -21,7 +21,8 @@ PYBIND11_MODULE(_cpu, module) {
     using namespace py::literals;
     const cpu::Kernels& kernels = cpu::kernels_for(instruction_set);
     return py::dict("amax"_a = bound(kernels.amax), "encode"_a = bound(kernels.encode),
-                    "statistics"_a = bound(kernels.statistics), "dequantize"_a = bound(kernels.dequantize),
-                    "gemm"_a = bound(kernels.gemm), "pad_rows"_a = bound(cpu::pad_rows));
+                    "narrow_scales"_a = bound(kernels.narrow_scales), "statistics"_a = bound(kernels.statistics),
+                    "dequantize"_a = bound(kernels.dequantize), "gemm"_a = bound(kernels.gemm),
+                    "pad_rows"_a = bound(cpu::pad_rows));
   });
 }

@@ -1,25 +1,11 @@
+#include "cpu/amax.h"
+
 #include "core/block.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
 
 namespace megafp4::MEGAFP4_ISA {
 namespace {
-
-typedef uint32_t __attribute__((may_alias)) AliasedBits;
-
-void raise_to(float* amax, uint32_t bits) {
-  AliasedBits* target = reinterpret_cast<AliasedBits*>(amax);
-  uint32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
-  while (seen < bits && !__atomic_compare_exchange_n(target, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
-}
-
-uint32_t largest_lane(F32 magnitudes) {
-  const U32 bits = to_bits(magnitudes);
-  uint32_t largest = 0;
-  for (int lane = 0; lane < kLanes; ++lane) largest = bits[lane] > largest ? bits[lane] : largest;
-  return largest;
-}
 
 MEGAFP4_INLINE F32 largest_rotated(F32 (&values)[kBlock], DType source) {
   rotate_unscaled(values);

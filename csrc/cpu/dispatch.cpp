@@ -10,9 +10,9 @@ struct InstructionSet {
   Kernels kernels;
 };
 
-#define MEGAFP4_INSTRUCTION_SET(isa)                                              \
-  InstructionSet {                                                                \
-    #isa, { isa::amax, isa::encode, isa::statistics, isa::dequantize, isa::gemm } \
+#define MEGAFP4_INSTRUCTION_SET(isa)                                                                  \
+  InstructionSet {                                                                                    \
+    #isa, { isa::amax, isa::encode, isa::narrow_scales, isa::statistics, isa::dequantize, isa::gemm } \
   }
 
 const std::vector<InstructionSet>& supported() {

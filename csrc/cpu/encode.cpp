@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/block.h"
+#include "cpu/amax.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
 #include "cpu/screening.h"
@@ -36,7 +37,22 @@ struct Encoder {
         row_blocks(ceil_div(transposed ? args.groups.padded_rows : args.x.cols, kBlock)) {}
 
   TensorScale scale_at(int64_t index) const {
+    if (spec.power_of_two()) return unit_scale(spec);
     return tensor_scale(spec, splat(spec.scaling == Scaling::kNone ? 0.0f : operand.amax[index]));
+  }
+
+  void start(int64_t scale_count) const {
+    if (spec.power_of_two()) {
+      std::fill_n(operand.amax, scale_count, 0.0f);
+    } else {
+      for (int64_t i = 0; i < scale_count; ++i) operand.tensor_scale[i] = scale_at(i).decode[0];
+    }
+  }
+
+  // With a power-of-two tensor scale the amax is an output. This hands over what `largest` has gathered.
+  void record_amax(int group, F32& largest) const {
+    if (spec.power_of_two()) raise_to(operand.amax + group, largest_lane(largest));
+    largest = F32{};
   }
 
   // Lane l stands at (row_in_group + rows[l], cols[l]) of the input.
@@ -49,16 +65,21 @@ struct Encoder {
 
   // Lane l goes to block first + l * step of the output.
   MEGAFP4_INLINE void store(const EncodedBlock& block, int64_t first, int64_t step, int64_t lanes) const {
-    uint8_t *codes = operand.codes + first * kBlockBytes, *scales = operand.scales + first;
+    uint8_t* codes = operand.codes + first * kBlockBytes;
     if (step == 1 && lanes >= kLanes) {
       store_interleaved(block.codes[0], block.codes[1], codes);
-      store_bytes(block.scale, scales);
+      spec.power_of_two() ? store_shorts(block.scale, operand.wide_scales + first)
+                          : store_bytes(block.scale, operand.scales + first);
       return;
     }
     for (int lane = 0; lane < smaller(lanes, kLanes); ++lane) {
       const uint32_t words[2] = {block.codes[0][lane], block.codes[1][lane]};
       memcpy(codes + lane * step * kBlockBytes, words, kBlockBytes);
-      scales[lane * step] = static_cast<uint8_t>(block.scale[lane]);
+      if (spec.power_of_two()) {
+        operand.wide_scales[first + lane * step] = static_cast<uint16_t>(block.scale[lane]);
+      } else {
+        operand.scales[first + lane * step] = static_cast<uint8_t>(block.scale[lane]);
+      }
     }
   }
 
@@ -69,15 +90,12 @@ struct Encoder {
       for (int panel = 0; panel < count; ++panel) store(blocks[panel], first + panel, step, lanes);
       return;
     }
-    U32 words[2 * kTaskPanels], scales[2] = {};
+    U32 words[2 * kTaskPanels];
     MEGAFP4_UNROLL
     for (int panel = 0; panel < kTaskPanels; ++panel) {
       words[2 * panel] = blocks[panel].codes[0];
       words[2 * panel + 1] = blocks[panel].codes[1];
-      scales[panel / 4] |= blocks[panel].scale << (panel % 4 * 8);
     }
-    uint8_t scale_rows[kLanes][kTaskPanels];
-    store_interleaved(scales[0], scales[1], scale_rows[0]);
     for (int lane = 0; lane < kLanes; lane += 4) {
       for (int word = 0; word < 2 * kTaskPanels; word += kLanes) {
         U32 lines[4];
@@ -87,8 +105,23 @@ struct Encoder {
         }
       }
     }
-    for (int lane = 0; lane < kLanes; ++lane)
-      memcpy(operand.scales + first + lane * step, scale_rows[lane], kTaskPanels);
+    spec.power_of_two() ? store_panel_scales(blocks, operand.wide_scales + first, step)
+                        : store_panel_scales(blocks, operand.scales + first, step);
+  }
+
+  template <class Scale>
+  static MEGAFP4_INLINE void store_panel_scales(const EncodedBlock (&blocks)[kTaskPanels], Scale* out, int64_t step) {
+    constexpr int kPerWord = 4 / sizeof(Scale);
+    MEGAFP4_UNROLL
+    for (int first = 0; first < kTaskPanels; first += 2 * kPerWord) {
+      U32 words[2] = {};
+      MEGAFP4_UNROLL
+      for (int i = 0; i < 2 * kPerWord; ++i)
+        words[i / kPerWord] |= blocks[first + i].scale << (i % kPerWord * 8 * sizeof(Scale));
+      uint8_t lines[kLanes][8];
+      store_interleaved(words[0], words[1], reinterpret_cast<uint8_t*>(lines));
+      for (int lane = 0; lane < kLanes; ++lane) memcpy(out + first + lane * step, lines[lane], sizeof lines[lane]);
+    }
   }
 };
 
@@ -100,15 +133,21 @@ struct Batch {
   TensorScale tensors[kBatch];
   NoisePlace places[kBatch];
   EncodedBlock encoded[kBatch];
+  F32 amax{};
 };
 
 // One copy of the unrolled arithmetic serves every layout and input type.
 __attribute__((noinline)) void quantize_batch(const Spec& spec, int count, Batch& batch) {
   const bool screens = (spec.rule == Rule::kFourOverSix || spec.rule == Rule::kSearch) &&
                        spec.rounding == Rounding::kNearest && !spec.fast_math && spec.error == Error::kSquared;
-  F32 largest[kBatch];
+  F32 largest[kBatch], normalizers[kBatch];
   BlockScale scales[kBatch];
   for (int i = 0; i < count; ++i) largest[i] = largest_magnitude(batch.values[i]);
+  for (int i = 0; spec.power_of_two() && i < count; ++i) {
+    batch.amax = larger_magnitude(batch.amax, largest[i]);
+    normalizers[i] = normalize(largest[i]);
+    for (F32& value : batch.values[i]) value *= normalizers[i];
+  }
   for (int i = 0; i < count; ++i) {
     if (screens && screen_scales(spec, batch.values[i], largest[i], batch.tensors[i], scales[i])) continue;
     scales[i] =
@@ -119,6 +158,9 @@ __attribute__((noinline)) void quantize_batch(const Spec& spec, int count, Batch
   for (int i = 0; i < count; ++i) {
     batch.encoded[i] =
         encode_block<SoftwareConvert>(spec, batch.values[i], largest[i], scales[i], batch.tensors[i], batch.places[i]);
+  }
+  for (int i = 0; spec.power_of_two() && i < count; ++i) {
+    batch.encoded[i].scale = widen(batch.encoded[i].scale, normalizers[i], scale_noise(spec, batch.places[i]));
   }
 }
 
@@ -152,6 +194,7 @@ void encode_rows(const Task<kType>& task, const Encoder& out) {
         }
       }
     });
+    out.record_amax(panel.span.group, batch.amax);
   }
 }
 
@@ -182,6 +225,7 @@ void encode_columns(const Task<kType>& task, const Encoder& out) {
         quantize_batch(out.spec, count, batch);
         for (int i = 0; i < count; ++i) encoded[first + i][index] = batch.encoded[i];
       }
+      out.record_amax(panel.span.group, batch.amax);
     }
     for (int vector = 0; vector < vectors; ++vector) {
       const int64_t col = unit_col + vector * kLanes;
@@ -195,10 +239,18 @@ void encode_columns(const Task<kType>& task, const Encoder& out) {
 using Tiles = F32[kBlock][kBlock];
 using EncodedTiles = EncodedBlock[kBlock];
 
-void quantize_tiles(const Encoder& out, const Tiles& tiles, const TensorScale& tensor, const RowSpan& span, int64_t col,
+void quantize_tiles(const Encoder& out, Tiles& tiles, const TensorScale& tensor, const RowSpan& span, int64_t col,
                     bool transposed, EncodedTiles& encoded) {
   F32 largest{};
   for (const auto& row : tiles) largest = larger_magnitude(largest, largest_magnitude(row));
+  F32 normalizer{};
+  if (out.spec.power_of_two()) {
+    raise_to(out.operand.amax + span.group, largest_lane(largest));
+    normalizer = normalize(largest);
+    for (auto& row : tiles) {
+      for (F32& value : row) value *= normalizer;
+    }
+  }
   const BlockScale scale =
       choose_scale<SoftwareConvert>(out.spec, largest, tensor, [&](const BlockScale& candidate, U32 first) {
         F32 errors[kBlock];
@@ -210,10 +262,14 @@ void quantize_tiles(const Encoder& out, const Tiles& tiles, const TensorScale& t
         }
         return errors[0];
       });
+  U32 noise{};
   for (int row = 0; row < kBlock; ++row) {
     const NoisePlace place = transposed ? out.place(span, U32{}, columns_from(col + row, kBlock), true)
                                         : out.place(span, splat_bits(row), columns_from(col, kBlock), false);
     encoded[row] = encode_block<SoftwareConvert>(out.spec, tiles[row], largest, scale, tensor, place);
+    if (!out.spec.power_of_two()) continue;
+    if (row == 0) noise = scale_noise(out.spec, place);
+    encoded[row].scale = widen(encoded[row].scale, normalizer, noise);
   }
 }
 
@@ -277,8 +333,8 @@ void encode_tiles(const Task<kType>& task, const Encoder& out, bool transposed) 
 
 void encode(const QuantizeArgs& args, int threads) {
   const Encoder rows(args, false), columns(args, true);
-  for (int64_t i = 0; i < scale_count(args, false); ++i) args.rowwise.tensor_scale[i] = rows.scale_at(i).decode[0];
-  for (int64_t i = 0; i < scale_count(args, true); ++i) args.transposed.tensor_scale[i] = columns.scale_at(i).decode[0];
+  rows.start(scale_count(args, false));
+  columns.start(scale_count(args, true));
   for_each_task(args, threads, [&](const auto& task) {
     if (args.rowwise.wanted) rows.spec.tiled ? encode_tiles(task, rows, false) : encode_rows(task, rows);
     if (args.transposed.wanted) columns.spec.tiled ? encode_tiles(task, columns, true) : encode_columns(task, columns);

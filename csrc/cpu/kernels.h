@@ -12,6 +12,7 @@ namespace megafp4::cpu {
 struct Kernels {
   void (*amax)(const QuantizeArgs&, int threads);
   void (*encode)(const QuantizeArgs&, int threads);
+  void (*narrow_scales)(const QuantizeArgs&, int threads);
   void (*statistics)(const StatisticsArgs&, int threads);
   void (*dequantize)(const DequantizeArgs&, int threads);
   void (*gemm)(const GemmArgs&, int threads);  // An `a` that is not packed must be float32.
@@ -25,13 +26,14 @@ void pad_rows(const PadArgs& args, int threads);
 
 }  // namespace megafp4::cpu
 
-#define MEGAFP4_DECLARE_KERNELS(isa)                   \
-  namespace megafp4::isa {                             \
-  void amax(const QuantizeArgs&, int threads);         \
-  void encode(const QuantizeArgs&, int threads);       \
-  void statistics(const StatisticsArgs&, int threads); \
-  void dequantize(const DequantizeArgs&, int threads); \
-  void gemm(const GemmArgs&, int threads);             \
+#define MEGAFP4_DECLARE_KERNELS(isa)                    \
+  namespace megafp4::isa {                              \
+  void amax(const QuantizeArgs&, int threads);          \
+  void encode(const QuantizeArgs&, int threads);        \
+  void narrow_scales(const QuantizeArgs&, int threads); \
+  void statistics(const StatisticsArgs&, int threads);  \
+  void dequantize(const DequantizeArgs&, int threads);  \
+  void gemm(const GemmArgs&, int threads);              \
   }
 
 MEGAFP4_DECLARE_KERNELS(portable)

@@ -11,10 +11,7 @@ MEGAFP4_INLINE void store_elements(F32 values, bool accumulate, uint8_t* out) {
   if constexpr (kType == DType::kFloat32) {
     memcpy(out, &values, sizeof values);
   } else {
-    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-    const Halves halves =
-        __builtin_convertvector(kType == DType::kFloat16 ? float16_bits(values) : bfloat16_bits(values), Halves);
-    memcpy(out, &halves, sizeof halves);
+    store_shorts(kType == DType::kFloat16 ? float16_bits(values) : bfloat16_bits(values), out);
   }
 }
 

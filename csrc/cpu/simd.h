@@ -116,6 +116,24 @@ MEGAFP4_INLINE void store_bytes(U32 bytes, uint8_t* out) {
 #endif
 }
 
+typedef uint16_t LaneShorts __attribute__((vector_size(2 * kLanes)));
+
+// kLanes consecutive 16-bit words, one in each lane.
+MEGAFP4_INLINE U32 load_shorts(const void* source) {
+#if defined(MEGAFP4_AVX512)
+  return (U32)_mm512_cvtepu16_epi32(load<__m256i>(source));
+#elif defined(MEGAFP4_AVX2)
+  return (U32)_mm256_cvtepu16_epi32(load<__m128i>(source));
+#else
+  return __builtin_convertvector(load<LaneShorts>(source), U32);
+#endif
+}
+
+MEGAFP4_INLINE void store_shorts(U32 shorts, void* out) {
+  const LaneShorts packed = __builtin_convertvector(shorts, LaneShorts);
+  memcpy(out, &packed, sizeof packed);
+}
+
 // Byte i goes to lanes 2 i and 2 i + 1.
 MEGAFP4_INLINE U32 load_bytes_twice(const uint8_t* source) {
 #if defined(MEGAFP4_AVX512)
@@ -139,14 +157,7 @@ MEGAFP4_INLINE F32 element_value(U32 bits) {
 template <DType kType>
 MEGAFP4_INLINE F32 load_elements(const uint8_t* source) {
   if (kType == DType::kFloat32) return load<F32>(source);
-#if defined(MEGAFP4_AVX512)
-  return element_value<kType>((U32)_mm512_cvtepu16_epi32(load<__m256i>(source)));
-#elif defined(MEGAFP4_AVX2)
-  return element_value<kType>((U32)_mm256_cvtepu16_epi32(load<__m128i>(source)));
-#else
-  typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-  return element_value<kType>(__builtin_convertvector(load<Halves>(source), U32));
-#endif
+  return element_value<kType>(load_shorts(source));
 }
 
 // kLanes consecutive blocks, one in each lane.
