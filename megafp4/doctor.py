@@ -15,8 +15,7 @@ from megafp4.apex import find_apex
 from megafp4.backends import get_backend
 from megafp4.backends.cuda import built_architectures
 from megafp4.backends.cuda.backend import CudaBackend
-from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm
-from megafp4.backends.cuda.self_check import run_self_checks
+from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_GROUP, LARGE_SIDE, Gemm
 
 
 def _say(label: str, value: object) -> None:
@@ -61,18 +60,18 @@ def _examine(device: torch.device, name: str | None) -> bool:
     _say("  backend", backend.describe(device))
     if not isinstance(backend, CudaBackend):
         return True
-    paths = backend.paths(device)
+    paths, outcomes, _ = backend.findings(device)
+    _say("  quantizers", "specialised for the shipped recipes" if paths.specialised else "general")
     _say(f"  GEMM, a side < {LARGE_SIDE}", paths.small_dense.value)
     _say("  GEMM, larger", paths.large_dense.value)
     _say("  grouped GEMM", paths.grouped.value)
+    if paths.writes_values and paths.grouped_floats is Gemm.GROUPED_MM:
+        _say(f"  groups of >= {LARGE_GROUP} rows", paths.grouped_floats.value)
+    _say("  experts in bfloat16", paths.grouped_floats.value)
     _say(f"  nvfp4_gemm, <= {FEW_ROWS} rows", Gemm.FEW_ROWS.value)
     _say("  nvfp4_gemm, more rows", paths.many_float_rows.value)
-    outcomes = run_self_checks(backend, device)
-    for check, problem, way_out in outcomes:
-        if problem is None:
-            _say("  passed", check)
-        else:
-            _say("  FAILED", f"{check}: {problem}. The {way_out!r} backend avoids this path")
+    for outcome in outcomes:
+        _say("  FAILED", outcome) if outcome.problem else _say("  passed", outcome.name)
     return all(outcome.problem is None for outcome in outcomes)
 
 

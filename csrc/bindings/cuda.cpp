@@ -30,6 +30,7 @@ PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   module.def("gemm_few_rows", bound(cuda::gemm_few_rows));
 #ifdef MEGAFP4_EMULATED
   module.def("configure", [](int sm, bool reversed) { emulator::settings() = {sm, reversed}; });
+  module.def("last_launch", [] { return emulator::last_launch; });
 #else
   module.attr("architectures") = MEGAFP4_ARCHITECTURES;
 #endif

@@ -85,7 +85,7 @@ struct Operand {
   // With a power-of-two tensor scale, encoding writes these and the amax, and narrow_scales the three kinds of scale.
   uint16_t* wide_scales;
   // The forms of Form in megafp4/format/layout.py, which only the CUDA kernels write. With values, codes may be null.
-  uint16_t* values;
+  void* values;
   bool compact;
 };
 
@@ -180,7 +180,7 @@ struct OffsetsArgs {
 struct UnwrittenArgs {
   uint8_t* out;
   int64_t bytes;  // Of one group's matrix, or over rows of them all.
-  Groups groups;
+  Groups groups;  // Only the starts among the plain rows are read.
   bool over_contraction;
 };
 

@@ -62,7 +62,7 @@ bool try_amax_specialised(const QuantizeArgs& args, const Target& target) {
   if (!fits_squares(args, target) || per_row(rowwise) || per_row(transposed)) return false;
   if (rowwise.wanted && rowwise.spec.hadamard) return false;
   const bool rotates = transposed.wanted && transposed.spec.hadamard;
-  launch_squares("amax", rotates ? amax_squares<true> : amax_squares<false>, args, target);
+  launch_squares("amax_squares", rotates ? amax_squares<true> : amax_squares<false>, args, target);
   return true;
 }
 

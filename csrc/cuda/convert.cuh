@@ -118,7 +118,17 @@ MEGAFP4_INLINE void decode_pairs(uint32_t codes, uint32_t multiplier, uint32_t (
   }
 }
 
-// The same for a scale of any size, given as a bfloat16 pair, and with the elements in their order.
+// Eight codes in their order, times both scales.
+MEGAFP4_INLINE void decode_floats(uint32_t codes, uint32_t multiplier, float tensor_scale, float (&values)[8]) {
+  uint32_t pairs[4];
+  decode_pairs(codes, multiplier, pairs);
+  MEGAFP4_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    values[i] = (i < 4 ? low_bfloat16(pairs[i]) : high_bfloat16(pairs[i - 4])) * kDecodedDeficit * tensor_scale;
+  }
+}
+
+// As `decode_pairs`, for a scale of any size, given as a bfloat16 pair, and with the elements in their order.
 MEGAFP4_INLINE uint4 decode_in_order(uint32_t codes, uint32_t scale) {
   constexpr uint32_t kRestore = 0x7e807e80u;  // 2^126
   const auto pair = [&](uint32_t i) {

@@ -1,4 +1,6 @@
-// An operand that was kept in 4 bits, to the bfloat16 values that the quantizer writes for one that is used at once.
+// An operand that was kept in 4 bits, to values laid out as the quantizer writes them for one that is used at once.
+#include <type_traits>
+
 #include "cuda/operand_walk.cuh"
 
 namespace megafp4::cuda {
@@ -9,20 +11,29 @@ struct DecodeArgs {
   OperandWalk<1> walk;
 };
 
-MEGAFP4_INLINE uint4 decode_half(uint32_t codes, uint32_t multiplier, float tensor_scale) {
-  const auto scale = [&](uint32_t pair) {
-    return ptx::to_bfloat16x2(low_bfloat16(pair) * tensor_scale, high_bfloat16(pair) * tensor_scale);
-  };
-  const uint4 exact = decode_in_order(codes, multiplier);
-  return {scale(exact.x), scale(exact.y), scale(exact.z), scale(exact.w)};
+struct FloatBlock {
+  uint4 quarters[4];
+};
+
+MEGAFP4_INLINE void store_block(BlockValues& out, const float (&v)[kBlock], DType dtype) {
+  const auto pair = [&](int i) { return pack_halves(dtype, v[2 * i], v[2 * i + 1]); };
+  out = {{{pair(0), pair(1), pair(2), pair(3)}, {pair(4), pair(5), pair(6), pair(7)}}};
 }
 
+MEGAFP4_INLINE void store_block(FloatBlock& out, const float (&v)[kBlock], DType) {
+  MEGAFP4_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    out.quarters[i] = {to_bits(v[4 * i]), to_bits(v[4 * i + 1]), to_bits(v[4 * i + 2]), to_bits(v[4 * i + 3])};
+  }
+}
+
+template <DType kType>
 MEGAFP4_INLINE void decode_lines(const BlockPlace& place) {
   constexpr int kSteps = kSide / kStepLines;
   const Operand& operand = place.operand;
   const Lines<uint2> codes = place.codes();
   const Lines<uint8_t> scales = place.padded<uint8_t>(operand.scales);
-  const Lines<BlockValues> values = place.values();
+  const auto values = place.values<std::conditional_t<kType == DType::kFloat32, FloatBlock, BlockValues>>();
   const bool per_row = operand.spec.scaling == Scaling::kRow;
   const int64_t group = place.band.span.group;
   const int64_t first_scale = per_row ? place.transposed * group * place.args.x.cols + place.line : group;
@@ -42,24 +53,33 @@ MEGAFP4_INLINE void decode_lines(const BlockPlace& place) {
   MEGAFP4_UNROLL
   for (int step = 0; step < kSteps; ++step) {
     if (!values.has(step * kStepLines)) continue;
-    const float scale = decode_scale(bytes[step]);
-    const uint32_t multiplier = ptx::to_bfloat16x2(scale, scale);
-    values[step * kStepLines] = {{decode_half(words[step].x, multiplier, tensor_scales[step]),
-                                  decode_half(words[step].y, multiplier, tensor_scales[step])}};
+    const uint32_t multiplier = pair_multiplier(bytes[step]);
+    float decoded[kBlock];
+    MEGAFP4_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float eight[8];
+      decode_floats(half ? words[step].y : words[step].x, multiplier, tensor_scales[step], eight);
+      MEGAFP4_UNROLL
+      for (int i = 0; i < 8; ++i) decoded[8 * half + i] = eight[i];
+    }
+    store_block(values[step * kStepLines], decoded, kType);
   }
 }
 
+template <DType kType>
 __global__ void __launch_bounds__(kWalkThreads) decode_blocks(const __grid_constant__ DecodeArgs args) {
   args.walk.visit(args.quantize, args.quantize.transposed.wanted, blockIdx.x * kWalkThreads + threadIdx.x,
-                  [](const BlockPlace& place) { decode_lines(place); });
+                  [](const BlockPlace& place) { decode_lines<kType>(place); });
 }
 
 }  // namespace
 
 void decode_operand(const QuantizeArgs& args, const Target& target) {
   const auto walk = OperandWalk<1>::over(args, args.transposed.wanted);
-  launch("decode_operand", decode_blocks, ceil_div(walk.threads, kWalkThreads), kWalkThreads, target,
-         DecodeArgs{args, walk});
+  const auto kernel = args.x.dtype == DType::kBFloat16  ? decode_blocks<DType::kBFloat16>
+                      : args.x.dtype == DType::kFloat16 ? decode_blocks<DType::kFloat16>
+                                                        : decode_blocks<DType::kFloat32>;
+  launch("decode_operand", kernel, ceil_div(walk.threads, kWalkThreads), kWalkThreads, target, DecodeArgs{args, walk});
 }
 
 }  // namespace megafp4::cuda

@@ -14,15 +14,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_words(const __grid_consta
   const int64_t row = thread / row_words, word = thread - row * row_words;
   if (row >= out.rows) return;
 
-  uint32_t pairs[4];
   const uint32_t codes = word_at<uint32_t>(args.source.codes.at(0, row) + word * 4);
-  decode_pairs(codes, pair_multiplier(args.source.scales.at(0, row)[word / 2]), pairs);
-  const float tensor_scale = *args.source.tensor_scale.at(0, row);
   float v[kThreadCols];
-  MEGAFP4_UNROLL
-  for (int i = 0; i < kThreadCols; ++i) {
-    v[i] = (i < 4 ? low_bfloat16(pairs[i]) : high_bfloat16(pairs[i - 4])) * kDecodedDeficit * tensor_scale;
-  }
+  decode_floats(codes, pair_multiplier(args.source.scales.at(0, row)[word / 2]), *args.source.tensor_scale.at(0, row),
+                v);
 
   const int64_t col = word * kThreadCols, index = row * out.cols + col;
   if (out.cols % kThreadCols != 0) {

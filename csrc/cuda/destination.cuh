@@ -84,8 +84,9 @@ struct BlockPlace {
             lines_left};
   }
 
-  MEGAFP4_INLINE Lines<BlockValues> values() const {
-    return transposed ? padded<BlockValues>(operand.values) : unpadded_rows<BlockValues>(operand.values);
+  template <class Entry = BlockValues>
+  MEGAFP4_INLINE Lines<Entry> values() const {
+    return transposed ? padded<Entry>(operand.values) : unpadded_rows<Entry>(operand.values);
   }
 
   // The padding of whole atoms counts too. Each group of a transposed operand is swizzled by itself.

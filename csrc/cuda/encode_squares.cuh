@@ -167,7 +167,7 @@ bool serves(const Operand& operand) {
 template <class Rowwise, class Transposed>
 bool try_squares(const QuantizeArgs& args, const Target& target) {
   if (!serves<Rowwise>(args.rowwise) || !serves<Transposed>(args.transposed)) return false;
-  launch_squares("encode", encode_squares<Rowwise, Transposed>, args, target);
+  launch_squares("encode_squares", encode_squares<Rowwise, Transposed>, args, target);
   return true;
 }
 

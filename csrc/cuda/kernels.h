@@ -17,7 +17,7 @@ struct Target {
 void amax(const QuantizeArgs& args, const Target& target);
 void encode(const QuantizeArgs& args, const Target& target);
 void narrow_scales(const QuantizeArgs& args, const Target& target);
-// Fills the values of the one wanted operand. They include its tensor scale, unless that is null.
+// Fills the values of the one wanted operand, in the dtype of x. They include its tensor scale, unless that is null.
 void decode_operand(const QuantizeArgs& args, const Target& target);
 void statistics(const StatisticsArgs& args, const Target& target);
 void dequantize(const DequantizeArgs& args, const Target& target);

@@ -28,6 +28,9 @@ template <class Args>
 void launch(const char* name, void (*kernel)(Args), int64_t blocks, int threads, const Target& target, Args args) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::invalid_argument(std::string(name) + ": the tensor is too large for one launch");
+#ifdef MEGAFP4_EMULATED
+  emulator::last_launch = name;
+#endif
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);

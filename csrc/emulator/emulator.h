@@ -29,6 +29,9 @@ struct dim3 {
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+// So that a test can tell which kernel a call chose.
+inline const char* last_launch = "";
+
 // Returns what went wrong, or null.
 const char* run(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 

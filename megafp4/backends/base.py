@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from megafp4.format import BLOCK, Draft, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, Draft, Form, Packed, Placement, QuantSpec, RowGroups
 
 #: The columns that `Backend.statistics` fills, in the order of `Sum` in csrc/core/args.h. The last is a maximum.
 SUMS = (
@@ -38,9 +39,36 @@ class Operand(NamedTuple):
     wide_scales: torch.Tensor | None = None
 
 
+def product_shape(a: torch.Tensor, b: torch.Tensor, groups: RowGroups, over_contraction: bool) -> tuple[int, ...]:
+    """Of the result of `Backend.gemm`, from its operands' codes."""
+    return (groups.size, a.shape[0], b.shape[0]) if over_contraction else (groups.rows, b.shape[-2])
+
+
+def fits_grouped_mm(*operands: torch.Tensor) -> bool:
+    """Whether `F.grouped_mm` takes these, and gives a contiguous result: rows or columns of whole 16-byte words."""
+    step = 16 // operands[0].element_size()
+    return operands[-1].shape[-1] % step == 0 and all(
+        matrix.numel() > 0
+        and min(matrix.shape[-2:]) > 1
+        and matrix.storage_offset() % step == 0
+        and sorted(stride % step for stride in matrix.stride()) == [0] * (matrix.dim() - 1) + [1]
+        and 1 in matrix.stride()[-2:]
+        for matrix in operands
+    )
+
+
+def _multiply_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool) -> torch.Tensor:
+    # In place, which autocast leaves alone.
+    if out.dtype == a.dtype:
+        return out.addmm_(a, b, beta=int(accumulate))
+    return out.add_(_multiply_into(a.new_empty(out.shape), a, b, False))
+
+
 class Backend(ABC):
     #: The device type that it runs on; None for any.
     device_type: str | None = None
+    #: Whether it has `decode_operand`.
+    decodes_operands = False
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:
@@ -53,6 +81,10 @@ class Backend(ABC):
     def group_alignment(self, device: torch.device) -> int:
         """The rows that its grouped GEMM needs each group padded to."""
         return BLOCK
+
+    def best_form(self, tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype) -> Form:
+        """The form in which it multiplies the quantized operands of a layer fastest, whose result is in `dtype`."""
+        return Form.PACKED
 
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
         """Fill `RowGroups.offsets` from splits that the host has not seen. The last group takes the spare capacity.
@@ -99,6 +131,19 @@ class Backend(ABC):
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         """Decode one group into `out`, whose columns may end inside the last block."""
 
+    def decode_operand(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        tensor_scale: torch.Tensor | None,
+        groups: RowGroups,
+        cols: int,
+        transposed: bool,
+        out: torch.Tensor,
+    ) -> None:
+        """Decode all groups of an operand into `out`, laid out as the values of `Decoded`."""
+        raise ValueError(f"{self.describe(out.device)} decodes one group at a time, with dequantize")
+
     @abstractmethod
     def gemm(
         self,
@@ -114,6 +159,37 @@ class Backend(ABC):
         Over rows, `b` is [groups, n, ...] (or [n, ...] for one group), `out` is [rows, n], and `a` may be floating
         point. Over the contraction, both are transposed operands and `out` is [groups, m, n].
         """
+
+    def product(
+        self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """What `gemm` would write, as a new tensor."""
+        shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
+        out = b.codes.new_empty(shape, dtype=dtype)
+        self.gemm(a, b, groups, over_contraction, out, False)
+        return out
+
+    def float_product(
+        self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None
+    ) -> torch.Tensor:
+        """a @ b in their dtype, or added to `total`.
+
+        With offsets, [rows, k] · [groups, k, n] gives [rows, n], and [m, rows] · [rows, n] gives [groups, m, n].
+        """
+        if groups.offsets is None:
+            return _multiply_into(a.new_empty(len(a), b.shape[1]) if total is None else total, a, b, total is not None)
+        # grouped_mm cannot add, and on a CPU a result in between costs more than going through the groups.
+        if total is None and fits_grouped_mm(a, b):
+            return F.grouped_mm(a, b, offs=groups.offsets[0, 1:].int())
+        out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
+        for group, (rows, _) in enumerate(groups.extents()):
+            parts = (out[group], a[:, rows], b[rows]) if b.dim() == 2 else (out[rows], a[rows], b[group])
+            _multiply_into(*parts, total is not None)
+        return out
+
+    def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """a @ b of two matrices, in float32."""
+        return _multiply_into(a.new_empty((len(a), b.shape[1]), dtype=torch.float32), a.float(), b.float(), False)
 
     @abstractmethod
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:

@@ -39,7 +39,7 @@ def _matrix(tensor: torch.Tensor) -> Record:
     return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
 
 
-def _groups(groups: RowGroups) -> Record:
+def groups_record(groups: RowGroups) -> Record:
     offsets, rows, padded_rows = groups
     return (0, 1, rows, padded_rows) if offsets is None else (offsets.data_ptr(), groups.size, rows, padded_rows)
 
@@ -81,12 +81,28 @@ def _quantize_args(
     placement: Placement = UNSHARDED,
 ) -> Record:
     counter = 0 if draw is None else draw.data_ptr()
-    return _matrix(x), _groups(groups), _operand(rowwise), _operand(transposed), counter, placement
+    return _matrix(x), groups_record(groups), _operand(rowwise), _operand(transposed), counter, placement
 
 
-def operand_args(groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> Record:
-    """For a kernel that works on quantized operands, and needs only the shape of the matrix that they came from."""
-    return (0, 0, groups.rows, cols), _groups(groups), _operand(rowwise), _operand(transposed), 0, UNSHARDED
+def operand_args(
+    groups: RowGroups,
+    cols: int,
+    rowwise: Operand | None,
+    transposed: Operand | None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Record:
+    """For a kernel that works on quantized operands, and needs only the shape of the matrix that they came from.
+
+    `dtype` is that of their values.
+    """
+    return (
+        (0, _DTYPES[dtype], groups.rows, cols),
+        groups_record(groups),
+        _operand(rowwise),
+        _operand(transposed),
+        0,
+        UNSHARDED,
+    )
 
 
 def gemm_args(
@@ -95,7 +111,7 @@ def gemm_args(
     left = (_packed(a), _NO_MATRIX) if isinstance(a, Packed) else (_NO_PACKED, _matrix(a))
     shape = out.shape
     sizes = shape[-2], shape[-1], b.scales.shape[-1]
-    return *left, _packed(b), _groups(groups), over_contraction, *sizes, _matrix(out), accumulate
+    return *left, _packed(b), groups_record(groups), over_contraction, *sizes, _matrix(out), accumulate
 
 
 class NativeBackend(Backend):
@@ -138,4 +154,6 @@ class NativeBackend(Backend):
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
         row_bytes = source.shape[1] * source.element_size()
-        self._launch("pad_rows", (source.data_ptr(), out.data_ptr(), row_bytes, _groups(groups), to_padded), out.device)
+        self._launch(
+            "pad_rows", (source.data_ptr(), out.data_ptr(), row_bytes, groups_record(groups), to_padded), out.device
+        )

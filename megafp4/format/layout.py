@@ -49,6 +49,11 @@ class RowGroups(NamedTuple):
         padded = [0, *itertools.accumulate(round_up(size, align) for size in sizes)]
         return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), plain[-1], padded[-1])
 
+    def with_padding(self) -> RowGroups:
+        """The same groups, if their padding were rows like any other."""
+        offsets = None if self.offsets is None else self.offsets[1].expand(2, -1)
+        return RowGroups(offsets, self.padded_rows, self.padded_rows)
+
     def group_of_rows(self, padded: bool) -> torch.Tensor:
         """The group of each plain or padded row."""
         assert self.offsets is not None
@@ -163,6 +168,16 @@ class Form(enum.IntEnum):
     @property
     def decoded(self) -> bool:
         return self >= Form.DECODED
+
+    def empty(self, x: torch.Tensor, groups: RowGroups, transposed: bool) -> list[torch.Tensor]:
+        """Room for the codes of one layout of the matrix `x`, and for its values if this form has them."""
+        lines, blocks = groups.block_shape(x.shape[1], transposed)
+        unpadded = (lines if transposed else groups.rows, blocks)
+        shape: tuple[int, ...] = (0 if self is Form.DECODED else lines, blocks)
+        if self is Form.COMPACT:
+            shape = (groups.size, lines, block_count(groups.rows // groups.size)) if transposed else unpadded
+        codes = x.new_empty((*shape[:-1], shape[-1] * BLOCK // 2), dtype=torch.uint8)
+        return [codes, x.new_empty((unpadded[0], blocks * BLOCK), dtype=torch.bfloat16)] if self.decoded else [codes]
 
 
 class Axis(NamedTuple):

@@ -19,7 +19,7 @@ from megafp4.nn.operands import InputScale, Quantizer
 from megafp4.nn.plan import Plan
 from megafp4.nn.products import Products
 from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
-from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, read_splits, row_groups
+from megafp4.ops.groups import Splits, best_form, equal_groups, gemm_alignment, read_splits, row_groups
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.stats.collector import recorder_at
 
@@ -147,9 +147,10 @@ class LinearCore:
         # An evaluation outside `mf.step` sees the recipe as the latest step left it.
         self._latest_step = self._latest_step if position is None else position.step
         quantizer = Quantizer(self.name, self.current_recipe(), plan, backend)
+        form = best_form(tokens, weight, dtype, backend)
         return Call(
             quantizer,
-            Products(tokens, weights, out_features, in_features, dtype, backend),
+            Products(tokens, weights, out_features, in_features, dtype, device, backend, quantizer.recipe, form),
             local_tokens,
             forward_pass,
             self._passes,

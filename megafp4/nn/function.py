@@ -10,12 +10,12 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from megafp4 import clock
-from megafp4.format import Packed, QuantSpec, RowGroups
+from megafp4.format import Decoded, Form, Packed, QuantSpec, RowGroups
 from megafp4.format.tensor import check_memory
 from megafp4.nn.history import ForwardPass
-from megafp4.nn.noise import Draw, PassCounter, draws_at
-from megafp4.nn.operands import InputScale, Quantizer, Source
-from megafp4.nn.plan import Plan
+from megafp4.nn.noise import NO_DRAW, Draw, PassCounter, draws_at
+from megafp4.nn.operands import InputScale, Quantizer, Source, in_four_bits
+from megafp4.nn.plan import Plan, Role
 from megafp4.nn.products import ForwardOperand, Operand, Products
 from megafp4.ops.checks import as_matrix
 from megafp4.ops.library import share_amax
@@ -23,15 +23,13 @@ from megafp4.ops.passes import Layouts
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
 
-_NO_DRAW = Draw()
-
 
 @dataclass
 class QuantizedWeight:
     """What is known of the weight. Under `mf.step`, a step's calls share one."""
 
     amaxes: Layouts[torch.Tensor] | None = None
-    draw: Draw = _NO_DRAW
+    draw: Draw = NO_DRAW
     rowwise: Packed | None = None
     transposed: Packed | None = None
 
@@ -65,7 +63,14 @@ class Context(NamedTuple):
     weight_owner: Any
 
 
-def _or_plain(operand: Packed | None, matrix: torch.Tensor) -> Operand:
+def _form(call: Call, role: Role, operand: str, kept: bool = False) -> Form:
+    """For an operand that goes to its GEMM at once. Its 4 bits are needed too if it is `kept`, or for statistics."""
+    if call.products.best_form is Form.PACKED or call.quantizer.plan.gathers(role):
+        return Form.PACKED
+    return call.products.form_of(operand, kept or call.recorder is not None)
+
+
+def _or_plain(operand: Packed | Decoded | None, matrix: torch.Tensor) -> Operand:
     return matrix if operand is None else operand
 
 
@@ -80,7 +85,7 @@ def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
     recipe = call.quantizer.recipe
     random = recipe.random_operands
     if random.isdisjoint(("input", "weight", "input_t", "weight_t")):
-        return _NO_DRAW, _NO_DRAW
+        return NO_DRAW, NO_DRAW
     this = call.forward_pass
     if this.position is not None:
         return draws_at(this.position, device)
@@ -93,9 +98,14 @@ def _forward_draws(call: Call, device: torch.device) -> tuple[Draw, Draw]:
 
 def _backward_draw(call: Call, sources: list[Source]) -> Draw:
     if not any(spec and spec.random for source in sources for spec in source.specs):
-        return _NO_DRAW
+        return NO_DRAW
     device, position = sources[0].matrix.device, call.forward_pass.position
     return call.passes.backward(device) if position is None else draws_at(position, device)[1]
+
+
+def _prepare_transposed_weight(call: Call, known: QuantizedWeight, source: Source) -> None:
+    source.draw = known.draw
+    source.forms = Form.PACKED, _form(call, "weight", "weight_t", kept=call.step_weight is not None)
 
 
 def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor, decoded: Source | None) -> Operand:
@@ -106,11 +116,12 @@ def _transposed_weight(call: Call, known: QuantizedWeight, weight: torch.Tensor,
     assert known.amaxes is not None
     specs = (None, call.quantizer.recipe.weight_t)
     source = decoded or Source("weight", as_matrix(weight), call.products.weights, specs, known.amaxes)
-    transposed = call.quantizer.encode(source, known.draw)[1]
+    _prepare_transposed_weight(call, known, source)
+    transposed = call.quantizer.encode(source)[1]
     if call.quantizer.recipe.weight is None:
         call.quantizer.record(call.recorder, source, (None, transposed))
     if call.step_weight is not None:
-        known.transposed = transposed
+        known.transposed = in_four_bits(transposed)
     return _or_plain(transposed, source.matrix)
 
 
@@ -118,10 +129,8 @@ def _weight_gradient(
     call: Call, owner: Any, weight: torch.Tensor, gradient: Operand, x: Operand
 ) -> torch.Tensor | None:
     if not call.fuse_main_grad:
-        out = torch.empty_like(weight, memory_format=torch.contiguous_format)
-        call.products.weight_gradient(gradient, x, out, accumulate=False)
-        return out
-    call.products.weight_gradient(gradient, x, owner.main_grad, accumulate=True)
+        return call.products.weight_gradient(gradient, x, weight.dtype).view(weight.shape)
+    call.products.weight_gradient(gradient, x, weight.dtype, owner.main_grad)
     if not hasattr(owner, "grad_added_to_main_grad"):
         return None
     # Megatron's DDP hook needs some gradient in order to fire, and reads it only where zero_out_wgrad is set.
@@ -130,7 +139,7 @@ def _weight_gradient(
 
 
 def _record_forward(
-    call: Call, inputs: Source, x_operands: Layouts[Packed], weights: Source, known: QuantizedWeight
+    call: Call, inputs: Source, x_operands: Layouts[Any], weights: Source, weight_operands: Layouts[Any]
 ) -> None:
     recorder, quantizer, this = call.recorder, call.quantizer, call.forward_pass
     if recorder is None:
@@ -140,7 +149,7 @@ def _record_forward(
     if not recompute or (quantizer.recipe.input is None and not this.input_recorded):
         quantizer.record(recorder, inputs, x_operands)
         this.input_recorded = any(operand is not None for operand in x_operands)
-    quantizer.record(recorder, weights, (known.rowwise, known.transposed))
+    quantizer.record(recorder, weights, weight_operands)
     if not recompute and inputs.groups.offsets is not None and quantizer.plan.leads:
         recorder.add_tokens(inputs.groups.offsets[0].diff(), quantizer.plan.first_expert)
 
@@ -155,9 +164,15 @@ def forward_pass(
     input_t = recipe.input_t if needs_dw and not recipe.follows_forward("input") else None
     weight_t = None if recipe.follows_forward("weight") else recipe.weight_t
     frozen_amax = call.input_scale.given_amax(recipe.input)
-    inputs = Source("input", x, call.local_tokens, (recipe.input, input_t))
+    inputs = Source("input", x, call.local_tokens, (recipe.input, input_t), draw=input_draw)
+    inputs.forms = _form(call, "input", "input", recipe.follows_forward("input")), Form.PACKED
     inputs.frozen_amax, inputs.keeps_amaxes = frozen_amax, call.input_scale.observes(call.grad_enabled)
-    weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t))
+    weights = Source("weight", as_matrix(weight), call.products.weights, (recipe.weight, weight_t), draw=weight_draw)
+    # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
+    weights.defers_transposed = not (needs_dx and call.step_weight)
+    kept = call.step_weight is not None or recipe.follows_forward("weight")
+    later = _form(call, "weight", "weight_t")
+    weights.forms = _form(call, "weight", "weight", kept), Form.PACKED if later.decoded else later
     reused_amax = needs_dx and call.step_weight is None and share_amax(*weights.specs)
     weights.keeps_amaxes, weights.fused_with = reused_amax, call.fused_with
     known = call.step_weight or QuantizedWeight()
@@ -168,23 +183,23 @@ def forward_pass(
     quantizer.measure([inputs, weights] if known.amaxes is None else [inputs])
     if inputs.keeps_amaxes:
         call.input_scale.observe(inputs.amaxes[0])
-    x_operands = quantizer.encode(inputs, input_draw)
+    x_operands = quantizer.encode(inputs)
     all_tokens = quantizer.gather("input", _or_plain(x_operands[0], x), transposed=False)
+    weight_operands: Layouts[Any] = known.rowwise, known.transposed
     if known.amaxes is None:
-        # Outside a step, the transposed weight is made in the backward pass rather than kept until then.
-        weights.specs = (recipe.weight, weight_t if needs_dx and call.step_weight else None)
-        known.rowwise, known.transposed = quantizer.encode(weights, weight_draw)
+        weight_operands = quantizer.encode(weights)
+        known.rowwise, known.transposed = map(in_four_bits, weight_operands)
         known.amaxes, known.draw = weights.amaxes, weight_draw
-    _record_forward(call, inputs, x_operands, weights, known)
+    _record_forward(call, inputs, x_operands, weights, weight_operands)
 
-    right = _or_plain(known.rowwise, weights.matrix)
+    right = _or_plain(weight_operands[0], weights.matrix)
     out = call.products.times_weight(all_tokens.wait(), right, False, call.products.dtype)
 
     if call.step_weight is None and not recipe.follows_forward("weight"):
         known = QuantizedWeight(known.amaxes, known.draw)
     owner = weight if call.fuse_main_grad or call.recorder else None
     context = Context(call, needs_dx, needs_dw, x.dtype, gradient_specs, known, owner)
-    operand = x_operands[0 if recipe.follows_forward("input") else 1]
+    operand = in_four_bits(x_operands[0 if recipe.follows_forward("input") else 1])
     saved = [x] if operand is None else operand.tensors()
     return _sum_over_ranks(out, quantizer.plan, "row").wait(), context, saved if needs_dw else []
 
@@ -199,6 +214,7 @@ def backward_pass(
     dy = dy.contiguous()
     groups = RowGroups.dense(len(dy)) if quantizer.plan.gathers("gradient") else call.products.tokens
     gradients = Source("gradient", dy, groups, specs)
+    gradients.forms = _form(call, "gradient", "gradient"), _form(call, "gradient", "gradient_t")
 
     recipe, known, width = quantizer.recipe, context.known, weight.shape[-1]
     x: Any = Packed(*saved) if len(saved) > 1 else saved[0] if saved else None
@@ -207,16 +223,20 @@ def backward_pass(
         x = ForwardOperand(x)
     elif needs_dw and recipe.follows_forward("input"):
         decoded_x = quantizer.decoded("input", x, call.local_tokens, width)
+        decoded_x.forms = Form.PACKED, _form(call, "input", "input_t")
     if needs_dx and recipe.follows_forward("weight") and recipe.weight_t and known.transposed is None:
         assert known.rowwise is not None
         decoded_weight = quantizer.decoded("weight", known.rowwise, call.products.weights, width)
+        _prepare_transposed_weight(call, known, decoded_weight)
 
     sources = [source for source in (gradients, decoded_x, decoded_weight) if source is not None]
-    quantizer.measure(sources)
-    draw = _backward_draw(call, sources)
-    operands = quantizer.encode(gradients, draw)
+    gradients.draw = _backward_draw(call, sources)
     if decoded_x is not None:
-        x = quantizer.encode(decoded_x, draw)[1]
+        decoded_x.draw = gradients.draw
+    quantizer.measure(sources)
+    operands = quantizer.encode(gradients)
+    if decoded_x is not None:
+        x = quantizer.encode(decoded_x)[1]
     # Gathers start before the data-gradient GEMM, and its own reduction overlaps the weight-gradient GEMM.
     if needs_dx:
         dy_rows = quantizer.gather("gradient", _or_plain(operands[0], dy), transposed=False)

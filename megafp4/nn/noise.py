@@ -21,6 +21,9 @@ class Draw(NamedTuple):
     device: torch.Tensor | None = None
 
 
+NO_DRAW = Draw()
+
+
 @functools.lru_cache(maxsize=2**16)
 def _operand_key(layer: str, operand: str) -> int:
     return clock.hash64(layer, operand)

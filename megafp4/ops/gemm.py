@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from megafp4.backends import get_backend
 from megafp4.format import BLOCK, GroupedNVFP4Tensor, NVFP4Tensor, Packed, RowGroups
 from megafp4.ops import library
 from megafp4.ops.checks import as_matrix, check_float_dtype, check_float_tensor, check_same_device, check_type
@@ -15,19 +16,47 @@ def multiply_rows(
     a: Packed | torch.Tensor, b: Packed, groups: RowGroups, dtype: torch.dtype, backend: str = ""
 ) -> torch.Tensor:
     """[rows, n]: each group of `a`'s rows times the transpose of its own matrix in `b`."""
-    out = b.codes.new_empty((groups.rows, b.codes.shape[-2]), dtype=dtype)
     if isinstance(a, torch.Tensor) and a.shape[1] % BLOCK:
         a = F.pad(a, (0, -a.shape[1] % BLOCK))
-    library.gemm_into(out, a.tensors() if isinstance(a, Packed) else [a], b.tensors(), *groups, False, False, backend)
-    return out
+    return library.gemm(a.tensors() if isinstance(a, Packed) else [a], b.tensors(), *groups, False, dtype, backend)
 
 
-def multiply_contracted(
-    a: Packed, b: Packed, groups: RowGroups, out: torch.Tensor, accumulate: bool, backend: str = ""
+def multiply_contracted(a: Packed, b: Packed, groups: RowGroups, dtype: torch.dtype, backend: str = "") -> torch.Tensor:
+    """[groups, m, n]: the product of two transposed operands, over each group's rows."""
+    return library.gemm(a.tensors(), b.tensors(), *groups, True, dtype, backend)
+
+
+def add_contracted(a: Packed, b: Packed, groups: RowGroups, total: torch.Tensor, backend: str = "") -> torch.Tensor:
+    """Add that product to `total`."""
+    library.gemm_into(total, a.tensors(), b.tensors(), *groups, True, True, backend)
+    return total
+
+
+def multiply_floats(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    groups: RowGroups,
+    scale: torch.Tensor | None,
+    dtype: torch.dtype,
+    total: torch.Tensor | None,
+    backend: str = "",
 ) -> torch.Tensor:
-    """Write or add to `out` [groups, m, n] the product of two transposed operands, over each group's rows."""
-    library.gemm_into(out, a.tensors(), b.tensors(), *groups, True, accumulate, backend)
-    return out
+    """a @ b for each group as `Backend.float_product` takes them, times its `scale`, in `dtype` or added to `total`."""
+    if a.is_meta:
+        stack = (groups.size,) * (groups.offsets is not None and b.dim() == 2)
+        return a.new_empty((*stack, len(a), b.shape[-1]), dtype=dtype) if total is None else total
+    kernels, dense = get_backend(a.device, backend), groups.offsets is None
+    if total is not None and dense:
+        total = total[0]
+    if scale is None:
+        return kernels.float_product(a, b, groups, total).to(dtype if total is None else total.dtype)
+    # A dense product is rounded once, after its scale. PyTorch's grouped one comes in bfloat16.
+    result = kernels.wide_product(a, b) if dense else kernels.float_product(a, b, groups, None)
+    if not dense:
+        scale = scale[groups.group_of_rows(padded=False)] if b.dim() == 3 else scale[:, :, None]
+    if total is not None:
+        return total.addcmul_(result, scale)
+    return torch.mul(result, scale, out=result if result.dtype == dtype else torch.empty_like(result, dtype=dtype))
 
 
 def _check_pair(a_width: int, b_width: int, a_rotated: bool, b_rotated: bool) -> None:
@@ -144,11 +173,9 @@ def _over_contraction(
     _check_pair(a.groups.rows, b.groups.rows, a.hadamard, b.hadamard)
     shape = (len(a), a.width, b.width)
     if total is None:
-        return multiply_contracted(
-            a.packed, b.packed, a.groups, a.packed.codes.new_empty(shape, dtype=out_dtype), False
-        )
+        return multiply_contracted(a.packed, b.packed, a.groups, out_dtype)
     check_float_tensor("accumulate_into", total)
     check_same_device(a=a.packed.codes, accumulate_into=total)
     if total.shape != shape or not total.is_contiguous():
         raise ValueError(f"accumulate_into must be contiguous with shape {list(shape)}, got {list(total.shape)}")
-    return multiply_contracted(a.packed, b.packed, a.groups, total, True)
+    return add_contracted(a.packed, b.packed, a.groups, total)

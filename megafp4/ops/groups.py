@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 import torch
 
 from megafp4.backends import get_backend
-from megafp4.format import BLOCK, RowGroups
+from megafp4.format import BLOCK, Form, RowGroups
 from megafp4.format.tensor import check_memory
 from megafp4.ops import library
 from megafp4.ops.checks import as_integer
@@ -18,6 +18,11 @@ Splits = Sequence[int] | torch.Tensor
 
 def gemm_alignment(device: torch.device, backend: str = "") -> int:
     return BLOCK if device.type == "meta" else get_backend(device, backend).group_alignment(device)
+
+
+def best_form(tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype, backend: str = "") -> Form:
+    """The form in which the backend multiplies the quantized operands of a layer fastest."""
+    return Form.PACKED if weight.is_meta else get_backend(weight.device, backend).best_form(tokens, weight, dtype)
 
 
 def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch.Tensor:

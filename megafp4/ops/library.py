@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from megafp4.backends import SUMS, Operand, get_backend
-from megafp4.format import BLOCK, UNSHARDED, Axis, Draft, Form, Packed, Placement, QuantSpec, RowGroups, block_count
+from megafp4.backends.base import product_shape
+from megafp4.format import BLOCK, UNSHARDED, Axis, Draft, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import swizzled_size
 
 _library = torch.library.Library("megafp4", "DEF")
@@ -110,20 +111,8 @@ amax = _define(
 )
 
 
+_FORMS = tuple(Form)
 _PACKED_FORMS = (Form.PACKED, Form.PACKED)
-
-
-def _empty_elements(x: torch.Tensor, groups: RowGroups, transposed: bool, form: int) -> list[torch.Tensor]:
-    """Room for one layout's codes, and for its values if the form has them."""
-    lines, blocks = groups.block_shape(x.shape[1], transposed)
-    unpadded = (lines if transposed else groups.rows, blocks)
-    shape: tuple[int, ...] = (0 if form == Form.DECODED else lines, blocks)
-    if form == Form.COMPACT:
-        shape = (groups.size, lines, block_count(groups.rows // groups.size)) if transposed else unpadded
-    codes = x.new_empty((*shape[:-1], shape[-1] * BLOCK // 2), dtype=torch.uint8)
-    if form < Form.DECODED:
-        return [codes]
-    return [codes, x.new_empty((unpadded[0], blocks * BLOCK), dtype=torch.bfloat16)]
 
 
 def _empty_scales(
@@ -158,7 +147,7 @@ def _allocate_encoded(
     groups, cols, forms = RowGroups(offsets, x.shape[0], padded_rows), x.shape[1], (*rest[6:], _PACKED_FORMS)[0]
     outputs: list[torch.Tensor] = []
     for spec, transposed in _wanted(specs):
-        outputs += _empty_elements(x, groups, transposed, forms[transposed])
+        outputs += _FORMS[forms[transposed]].empty(x, groups, transposed)
         shapes = groups.block_shape(cols, transposed), groups.scale_shape(spec, cols, transposed)
         outputs += _empty_scales(x, *shapes, swizzle)
     return outputs
@@ -223,7 +212,7 @@ def _allocate_drafts(
     groups, wanted = RowGroups(offsets, x.shape[0], padded_rows), _wanted(specs)
     outputs: list[torch.Tensor] = []
     for _spec, transposed in wanted:
-        outputs += _empty_elements(x, groups, transposed, forms[transposed])
+        outputs += _FORMS[forms[transposed]].empty(x, groups, transposed)
         outputs.append(x.new_empty(groups.block_shape(x.shape[1], transposed), dtype=torch.int16))
     return [*outputs, x.new_empty((len(wanted), groups.size, 1), dtype=torch.float32)]
 
@@ -342,6 +331,78 @@ dequantize = _define(
     lambda codes, scales, tensor_scale, cols, dtype, backend: codes.new_empty((codes.shape[0], cols), dtype=dtype),
     _fill_decoded,
 )
+
+
+def _allocate_values(
+    operand: list[torch.Tensor],
+    offsets: torch.Tensor | None,
+    shape: list[int],
+    transposed: bool,
+    dtype: torch.dtype,
+    _: str,
+) -> torch.Tensor:
+    scales = operand[1]
+    return scales.new_empty((len(scales) if transposed else shape[0], scales.shape[1] * BLOCK), dtype=dtype)
+
+
+def _fill_values(
+    out: torch.Tensor,
+    operand: list[torch.Tensor],
+    offsets: torch.Tensor | None,
+    shape: list[int],
+    transposed: bool,
+    _dtype: torch.dtype,
+    backend: str,
+) -> None:
+    (rows, padded_rows, cols), (codes, scales, *scale) = shape, (part.contiguous() for part in operand)
+    groups, kernels = RowGroups(offsets, rows, padded_rows), get_backend(out.device, backend)
+    kernels.decode_operand(codes, scales, scale[0] if scale else None, groups, cols, transposed, out)
+
+
+# `operand` is the codes and scales, and the tensor scale if the values are to include it.
+decode_operand = _define(
+    "decode_operand(Tensor[] operand, Tensor? offsets, SymInt[] shape, bool transposed, ScalarType dtype, str backend) "
+    "-> Tensor",
+    _allocate_values,
+    _fill_values,
+    lambda operand, *_: operand,
+)
+
+
+def _empty_product(
+    a: list[torch.Tensor],
+    b: list[torch.Tensor],
+    offsets: torch.Tensor | None,
+    rows: int,
+    padded_rows: int,
+    over_contraction: bool,
+    dtype: torch.dtype,
+    _backend: str,
+) -> torch.Tensor:
+    shape = product_shape(a[0], b[0], RowGroups(offsets, rows, padded_rows), over_contraction)
+    return b[0].new_empty(shape, dtype=dtype)
+
+
+def _multiply(*args: Any) -> torch.Tensor:
+    a, b, offsets, rows, padded_rows, over_contraction, dtype, backend = args
+    kernels, groups = get_backend(b[0].device, backend), RowGroups(offsets, rows, padded_rows)
+    if b[0].shape[-1] == 0 or 0 in product_shape(a[0], b[0], groups, over_contraction):
+        return _empty_product(*args).zero_()
+    left = Packed(*a) if len(a) > 1 else a[0].contiguous()
+    return kernels.product(left, Packed(*b), groups, over_contraction, dtype)
+
+
+_gemm = register(
+    "gemm(Tensor[] a, Tensor[] b, Tensor? offsets, SymInt rows, SymInt padded_rows, bool over_contraction, "
+    "ScalarType dtype, str backend) -> Tensor",
+    _multiply,
+    _empty_product,
+)
+
+
+def gemm(a: list[torch.Tensor], b: list[torch.Tensor], *rest: Any) -> torch.Tensor:
+    """The backend makes the result, since PyTorch's products bring their own."""
+    return (_gemm if _needs_dispatcher(*a, *b) else _multiply)(a, b, *rest)
 
 
 def _fill_product(

@@ -15,7 +15,7 @@ from megafp4.backends import get_backend
 from megafp4.format import BLOCK, UNSHARDED, Decoded, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import block_count
 from megafp4.ops import library
-from megafp4.ops.groups import unpad_rows
+from megafp4.ops.groups import pad_rows, unpad_rows
 
 T = TypeVar("T")
 #: Something for the row-wise layout and for the transposed one; None where a layout is not wanted.
@@ -152,7 +152,17 @@ def compare(
     x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, backend: str = ""
 ) -> torch.Tensor:
     """float64 [groups, SUMS] of an operand that was made from `x`."""
+    if len(operand.codes) != len(operand.scales):  # Form.COMPACT
+        operand = operand._replace(codes=pad_rows(operand.codes, groups, backend))
     return library.statistics(x, groups.offsets, groups.padded_rows, spec.code, operand[:3], transposed, backend)
+
+
+def decode_operand(
+    operand: Packed, groups: RowGroups, cols: int, transposed: bool, dtype: torch.dtype, scaled: bool, backend: str = ""
+) -> torch.Tensor:
+    """The values of `Decoded` in one pass, on a backend that `decodes_operands`. `scaled` includes the tensor scale."""
+    shape = [groups.rows, groups.padded_rows, cols]
+    return library.decode_operand(list(operand[: 2 + scaled]), groups.offsets, shape, transposed, dtype, backend)
 
 
 def decode_rows(

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from megafp4.backends.base import Operand, fits_grouped_mm, product_shape
 from megafp4.backends.cuda import torch_gemms
-from megafp4.backends.cuda.paths import Gemm, Paths
-from megafp4.backends.native import NativeBackend, gemm_args, strided_bytes
-from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
+from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
+from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
+from megafp4.backends.native import NativeBackend, gemm_args, groups_record, operand_args, strided_bytes
+from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
-_KERNELS = {Gemm.DECODING: "gemm_decoding", Gemm.BLOCK_SCALED: "gemm_block_scaled", Gemm.FEW_ROWS: "gemm_few_rows"}
+# Decoding needs to know only whether each row has a tensor scale of its own.
+_DECODED_SPECS = QuantSpec(), QuantSpec(tensor_scale="row")
 _TORCH_GEMMS = {
     Gemm.CUBLAS: torch_gemms.decode_then_mm,
     Gemm.SCALED_MM: torch_gemms.scaled_mm,
@@ -32,21 +34,37 @@ def _aligned_codes(packed: Packed) -> Packed:
     return packed if packed.codes.data_ptr() % 16 == 0 else packed._replace(codes=packed.codes.clone())
 
 
+def _aligned_operand(a: Packed | torch.Tensor) -> Packed | torch.Tensor:
+    return _aligned_codes(a) if isinstance(a, Packed) else _aligned(a)
+
+
 class CudaBackend(NativeBackend):
+    decodes_operands = True
+
     @abstractmethod
     def paths(self, device: torch.device) -> Paths: ...
 
-    def unchecked(self) -> contextlib.AbstractContextManager[None]:
-        """Launch without first running the self-checks, as the self-checks themselves must."""
-        return contextlib.nullcontext()
+    @abstractmethod
+    def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
+        """A backend that takes these paths without checking them first, for the self-checks."""
+
+    def findings(self, device: torch.device) -> Findings:
+        """Run the self-checks."""
+        return check_paths(self, device, self.paths(device))
 
     def fuses_tensor_scales(self, device: torch.device) -> bool:
         """Whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
         return True
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """This and the next two are PyTorch's GPU-only products, which the emulator stands in for."""
+        """This and the next four are PyTorch's GPU-only products, which the emulator stands in for."""
         return torch.mm(a, b, out_dtype=torch.float32)
+
+    def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+    def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return F.grouped_mm(a, b, offs=ends)
 
     def scaled_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return F.scaled_mm(*args, **kwargs)
@@ -55,11 +73,23 @@ class CudaBackend(NativeBackend):
         return F.scaled_grouped_mm(*args, **kwargs)  # type: ignore[attr-defined]
 
     def swizzles(self, device: torch.device) -> bool:
-        return self.paths(device).grouped is Gemm.SCALED_GROUPED_MM
+        paths = self.paths(device)
+        return paths.grouped is Gemm.SCALED_GROUPED_MM or Gemm.SCALED_MM in (paths.small_dense, paths.large_dense)
 
     def group_alignment(self, device: torch.device) -> int:
-        # Our kernels take any multiple of 16, but load a group's scales fastest from a 4-byte boundary.
+        # The quantizers take 64 rows at a time.
         return SWIZZLE_ROWS if self.swizzles(device) else SWIZZLE_BLOCKS * BLOCK
+
+    def best_form(self, tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype) -> Form:
+        paths, sides = self.paths(weight.device), weight.shape[-2:]
+        if tokens.offsets is None:
+            to_library = paths.large_dense is Gemm.CUBLAS and min(tokens.rows, *sides) >= LARGE_SIDE
+        elif paths.grouped is Gemm.SCALED_GROUPED_MM:
+            return Form.COMPACT
+        else:
+            fits = sides[0] % 8 == sides[1] % 8 == 0 and min(sides) > 0 and tokens.size < MOST_GROUPS
+            to_library = paths.grouped_floats is Gemm.GROUPED_MM and fits and tokens.rows >= LARGE_GROUP * tokens.size
+        return Form.DECODED if to_library and paths.writes_values and dtype == torch.bfloat16 else Form.PACKED
 
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
         args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
@@ -72,6 +102,32 @@ class CudaBackend(NativeBackend):
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         super().dequantize(_aligned_codes(source), out)
+
+    def decode_operand(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        tensor_scale: torch.Tensor | None,
+        groups: RowGroups,
+        cols: int,
+        transposed: bool,
+        out: torch.Tensor,
+    ) -> None:
+        spec = _DECODED_SPECS[tensor_scale is not None and tensor_scale.shape[1] > 1]
+        # An empty tensor is a null pointer to the kernel, which reads no amax.
+        scale = scales[:0] if tensor_scale is None else tensor_scale
+        operand = Operand(spec, scale, Packed(_aligned(codes), scales, scale), values=out)
+        layouts = (None, operand) if transposed else (operand, None)
+        self._launch("decode_operand", operand_args(groups, cols, *layouts, out.dtype), out.device)
+
+    def fill_unwritten(self, result: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+        """Give one of PyTorch's grouped products zeros for its empty groups, or NaN if the splits were bad."""
+        over_contraction = result.dim() == 3
+        size = result.nbytes // (len(result) if over_contraction else 1)
+        self._launch(
+            "fill_unwritten", (result.data_ptr(), size, groups_record(groups), over_contraction), result.device
+        )
+        return result
 
     def swizzled_scales(self, operand: Packed) -> torch.Tensor:
         """The scales of one matrix or a stack, in the tensor cores' order: the quantizer's copy where that fits."""
@@ -95,8 +151,42 @@ class CudaBackend(NativeBackend):
         accumulate: bool,
     ) -> None:
         path = self.paths(out.device).choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
-        a, b = _aligned_codes(a) if isinstance(a, Packed) else _aligned(a), _aligned_codes(b)
-        if path in _KERNELS:
-            self._launch(_KERNELS[path], gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
+        a, b = _aligned_operand(a), _aligned_codes(b)
+        if path in KERNELS:
+            self._launch(KERNELS[path], gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
         else:
-            _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out, accumulate))
+            _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out.dtype, out, accumulate))
+
+    def product(
+        self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
+    ) -> torch.Tensor:
+        packed = isinstance(a, Packed)
+        shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
+        path = self.paths(b.codes.device).choose(packed, groups.offsets is not None, *shape[-2:])
+        if path in KERNELS:
+            return super().product(a, b, groups, over_contraction, dtype)
+        product = torch_gemms.Product(_aligned_operand(a), _aligned_codes(b), groups, over_contraction, dtype)
+        return _TORCH_GEMMS[path](self, product).view(shape)
+
+    def float_product(
+        self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None
+    ) -> torch.Tensor:
+        paths = self.paths(a.device)
+        if groups.offsets is None:
+            if total is None or total.dtype != torch.float32 or a.dtype == torch.float32 or not a.numel():
+                return super().float_product(a, b, groups, total)
+            return self.add_mm_float32(a, b, total) if paths.adds_in_cublas else total.add_(self.wide_product(a, b))
+        fits = a.dtype == torch.bfloat16 and groups.size < MOST_GROUPS and fits_grouped_mm(a, b)
+        adds_little = total is not None and groups.rows < LARGE_GROUP * groups.size
+        if paths.grouped_floats is Gemm.GROUPED_MM and fits and not adds_little:
+            result = self.grouped_mm(a, b, groups.offsets[0, 1:].int())
+            self.fill_unwritten(result, groups)
+            return result if total is None else total.add_(result)
+        out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
+        if out.numel():
+            self.float_gemm_kernel(a, b, groups.offsets[0], out, total is not None)
+        return out
+
+    def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(a.device.type, enabled=False):
+            return a @ b if a.dtype == torch.float32 else self.mm_float32(a, b)

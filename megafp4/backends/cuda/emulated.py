@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import re
@@ -16,14 +17,15 @@ from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.paths import Paths, binary_for, choose_paths
 from megafp4.backends.reference import decode_values
 from megafp4.format import BLOCK
+from megafp4.format.layout import round_up
 
 
-def _decode(codes: torch.Tensor, swizzled: torch.Tensor) -> torch.Tensor:
-    """One matrix's values. Its scales must be whole atoms, with zeros for padding."""
+def _decode(codes: torch.Tensor, swizzled: torch.Tensor, grouped: bool = False) -> torch.Tensor:
+    """One matrix's values. Its scales must be whole atoms, with zeros for the padding of the contraction."""
     rows, blocks = len(codes), codes.shape[1] * 2 // BLOCK
     atoms = swizzled.view(torch.uint8).view(-(-rows // 128), -(-blocks // 4), 32, 4, 4)
     scales = atoms.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
-    if scales[rows:].any() or scales[:, blocks:].any():
+    if scales[:, blocks:].any() or (scales[rows:].any() and not grouped):
         raise RuntimeError("the padding of swizzled scales is not zero")
     return decode_values(codes.view(torch.uint8), scales[:rows, :blocks]).double()
 
@@ -34,7 +36,8 @@ def _check_grouped(a: torch.Tensor, b: torch.Tensor, arguments: dict[str, Any]) 
     rules = {
         "a row-major and b column-major": a.is_contiguous() and b.mT.is_contiguous(),
         "packed sizes in multiples of 16": a.shape[-1] == b.shape[-2] and a.shape[-1] % 16 == b.shape[-1] % 16 == 0,
-        "int32 ends in multiples of 128": ends.dtype == torch.int32 and not (ends % 128).any(),
+        "int32 ends": ends.dtype == torch.int32,
+        "a contraction in multiples of 128": b.dim() == 3 or not (ends % 128).any(),
         "2-D block scales": all(arguments[name][0].dim() == 2 for name in ("scale_a", "scale_b")),
         "a tensor scale for each group": all(arguments[name][1].shape == ends.shape for name in ("scale_a", "scale_b")),
         "a bfloat16 result": arguments["output_dtype"] == torch.bfloat16,
@@ -63,15 +66,33 @@ class EmulatedBackend(CudaBackend):
     def paths(self, device: torch.device) -> Paths:
         return self._paths
 
+    def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
+        other = copy.copy(self)
+        other._paths = paths
+        return other
+
     def describe(self, device: torch.device) -> str:
         return f"cuda_emulated (sm_{self._sm}; {self._paths.large_dense.value})"
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         self._extension.configure(binary_for(self._sm), self._reversed)
-        getattr(self._extension, kernel)(args, (0, 0, True))
+        getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised))
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a.float() @ b.float()
+
+    def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        return total.addmm_(a.float(), b.float())
+
+    def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        # PyTorch's CPU product makes the GPU's other checks.
+        sizes = ends.diff(prepend=ends.new_zeros(1))
+        if b.dim() == 2 and (a.stride(1) == 1 or b.stride(0) == 1) and (sizes[:-1] % 8).any():
+            raise RuntimeError("grouped_mm needs each group of a contiguous dimension to be whole 16-byte words")
+        result = F.grouped_mm(a, b, offs=ends)
+        # What a GPU may leave unwritten.
+        result[sizes == 0 if b.dim() == 2 else slice(int(ends[-1]), None)] = 1e30
+        return result
 
     def scaled_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
         # PyTorch's meta kernel checks the arguments as the CUDA kernel would.
@@ -88,16 +109,14 @@ class EmulatedBackend(CudaBackend):
         (a_scales, a_scale), (b_scales, b_scale) = arguments["scale_a"], arguments["scale_b"]
         a, b, ends = a.view(torch.uint8), b.mT.view(torch.uint8), arguments["offs"].tolist()
         shape = (len(a), b.shape[1]) if b.dim() == 3 else (len(ends), len(a), len(b))
-        out = torch.full(shape, torch.nan, dtype=torch.bfloat16, device="cpu")
+        out, scale_row = torch.full(shape, 1e30, dtype=torch.bfloat16, device="cpu"), 0
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             if start == end:
                 continue
             if b.dim() == 3:
-                target, left, right = (
-                    out[start:end],
-                    _decode(a[start:end], a_scales[start:end]),
-                    _decode(b[group], b_scales[group]),
-                )
+                first_scale_row, scale_row = scale_row, scale_row + round_up(end - start, 128)
+                target, left = out[start:end], _decode(a[start:end], a_scales[first_scale_row:scale_row], True)
+                right = _decode(b[group], b_scales[group], True)
             else:
                 target = out[group]
                 left, right = (

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import threading
-from collections.abc import Iterator
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -12,10 +12,12 @@ import torch
 
 from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.paths import Paths, choose_paths
-from megafp4.backends.cuda.self_check import require_self_checks
+from megafp4.backends.cuda.self_check import Findings, check_paths
 
 
 class GpuBackend(CudaBackend):
+    """At its first use of a GPU it checks every path. It leaves one that fails for another, and says so."""
+
     device_type = "cuda"
 
     def __init__(self, extension: ModuleType, options: list[str]) -> None:
@@ -24,27 +26,35 @@ class GpuBackend(CudaBackend):
         super().__init__(extension)
         self._safe = bool(options)
         self._built = [int(sm) for sm in extension.architectures.split(",")]
-        self._paths: dict[int, Paths] = {}
-        self._trusted: set[int] = set()
-        self._checking = threading.RLock()
-        self._in_check = False
+        self._findings: dict[int, Findings] = {}
+        self._checking = threading.Lock()
         self._fusing_device: int | None = None
 
     @staticmethod
     def _index(device: torch.device) -> int:
         return torch.cuda.current_device() if device.index is None else device.index
 
-    def paths(self, device: torch.device) -> Paths:
+    def findings(self, device: torch.device) -> Findings:
+        """What the self-checks found on this GPU. The first call runs them."""
         index = self._index(device)
-        if index not in self._paths:
-            major, minor = torch.cuda.get_device_capability(index)
-            self._paths[index] = choose_paths(10 * major + minor, self._built, self._safe)
-        return self._paths[index]
+        if index not in self._findings:
+            self._check_first_use(index)
+        return self._findings[index]
+
+    def paths(self, device: torch.device) -> Paths:
+        return self.findings(device).paths
+
+    def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
+        other = copy.copy(self)
+        other._findings = {self._index(device): Findings(paths, [], {})}
+        return other
 
     def describe(self, device: torch.device) -> str:
         major, minor = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
-        return f"cuda ({name}, sm_{major}{minor}; {self.paths(device).large_dense.value})"
+        paths, outcomes, _ = self.findings(device)
+        failed = "".join(f"; {outcome.name} FAILED" for outcome in outcomes if outcome.problem)
+        return f"cuda ({name}, sm_{major}{minor}; {paths.large_dense.value}{failed})"
 
     def fuses_tensor_scales(self, device: torch.device) -> bool:
         # PyTorch copies their product to one buffer for the whole process, on the first device that asks. A second
@@ -54,21 +64,14 @@ class GpuBackend(CudaBackend):
             self._fusing_device = index
         return index == self._fusing_device and torch.cuda.current_stream(index) == torch.cuda.default_stream(index)
 
-    @contextlib.contextmanager
-    def unchecked(self) -> Iterator[None]:
-        with self._checking:
-            outer, self._in_check = self._in_check, True
-            try:
-                yield
-            finally:
-                self._in_check = outer
-
     def _check_first_use(self, index: int) -> None:
         with self._checking:
-            if self._in_check or index in self._trusted:
+            if index in self._findings:
                 return
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("megafp4 checks a GPU at first use: run one warm-up call before capturing a graph")
+            major, minor = torch.cuda.get_device_capability(index)
+            paths, device = choose_paths(10 * major + minor, self._built, self._safe), torch.device("cuda", index)
             # The checks read their results back, which a caller's hunt for host syncs would report as their failure.
             sync_mode = torch.cuda.get_sync_debug_mode()
             if sync_mode:
@@ -76,17 +79,20 @@ class GpuBackend(CudaBackend):
             try:
                 # Only there can every path be taken; see `fuses_tensor_scales`.
                 with torch.cuda.stream(torch.cuda.default_stream(index)):
-                    require_self_checks(self, torch.device("cuda", index))
+                    self.fuses_tensor_scales(device)
+                    self._findings[index] = check_paths(self, device, paths)
             finally:
                 if sync_mode:
                     torch.cuda.set_sync_debug_mode(sync_mode)
-            self._trusted.add(index)
+        for outcome in self._findings[index].outcomes:
+            if outcome.problem:
+                warnings.warn(f"megafp4 on {device}: {outcome}", RuntimeWarning, stacklevel=2)
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
-        index = self._index(device)
-        if index not in self._trusted:
-            self._check_first_use(index)
-        target = (index, torch.cuda.current_stream(index).cuda_stream)
+        index, (paths, _, unusable) = self._index(device), self.findings(device)
+        if kernel in unusable:
+            raise RuntimeError(f"megafp4 on {device}: {unusable[kernel]}")
+        target = (index, torch.cuda.current_stream(index).cuda_stream, paths.specialised)
         if index == torch.cuda.current_device():
             getattr(self._extension, kernel)(args, target)
             return

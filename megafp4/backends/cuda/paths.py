@@ -1,4 +1,4 @@
-"""Which GEMM runs on which GPU."""
+"""Which kernels and products run on which GPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ class Gemm(enum.Enum):
     DECODING = "our mma.sync kernel, decoding in registers"
     BLOCK_SCALED = "our block-scaled FP4 mma.sync kernel"
     FEW_ROWS = "our mma.sync kernel for few rows"
-    CUBLAS = "exact decode, then cuBLAS"
+    FLOATS = "our grouped kernel for floats"
+    CUBLAS = "exact bfloat16 values through cuBLAS"
+    GROUPED_MM = "bfloat16 through grouped_mm"
     SCALED_MM = "FP4 tensor cores through scaled_mm"
     SCALED_GROUPED_MM = "FP4 tensor cores through scaled_grouped_mm"
 
@@ -19,15 +21,38 @@ class Gemm(enum.Enum):
 FEW_ROWS = 16
 # Below this in either direction, decoding whole operands for cuBLAS costs more than it gains.
 LARGE_SIDE = 128
+# With fewer rows for each group, moving the weights is most of the work, and our kernels move less: they read 4 bits,
+# and add into main_grad without a result in between.
+LARGE_GROUP = 256
+# PyTorch's grouped kernels are set up by one thread block, with a thread for each group.
+MOST_GROUPS = 1024
+
+_OWN_KERNELS = {
+    Gemm.BLOCK_SCALED: Gemm.DECODING,
+    Gemm.CUBLAS: Gemm.DECODING,
+    Gemm.SCALED_MM: Gemm.DECODING,
+    Gemm.SCALED_GROUPED_MM: Gemm.DECODING,
+    Gemm.GROUPED_MM: Gemm.FLOATS,
+}
 
 
 class Paths(NamedTuple):
-    """For two packed operands, then for floating point × packed with more than `FEW_ROWS` rows."""
+    """The first three multiply two packed operands.
+
+    `many_float_rows` is for floating point × packed with more than `FEW_ROWS` rows, and `grouped_floats` for experts in
+    bfloat16. With `writes_values`, a layer's quantized operands may go to PyTorch's bfloat16 products. With
+    `specialised`, the shipped recipes' specs have kernels of their own. With `adds_in_cublas`, cuBLAS adds a dense
+    product of 16-bit floats to a float32 gradient.
+    """
 
     small_dense: Gemm
     large_dense: Gemm
     grouped: Gemm
     many_float_rows: Gemm = Gemm.CUBLAS
+    grouped_floats: Gemm = Gemm.FLOATS
+    writes_values: bool = False
+    specialised: bool = True
+    adds_in_cublas: bool = True
 
     def choose(self, packed: bool, grouped: bool, m: int, n: int) -> Gemm:
         if not packed:
@@ -36,6 +61,12 @@ class Paths(NamedTuple):
             return self.grouped
         return self.large_dense if min(m, n) >= LARGE_SIDE else self.small_dense
 
+    def without(self, field: str) -> Paths:
+        """With our own bfloat16 kernel, or the plainer way, in the place of one path. The same if it has none."""
+        path = getattr(self, field)
+        other = Gemm.FEW_ROWS if field == "many_float_rows" else _OWN_KERNELS.get(path, path)
+        return self._replace(**{field: other if isinstance(path, Gemm) else False})  # type: ignore[arg-type]
+
 
 def binary_for(sm: int) -> int:
     """The architecture whose code a GPU runs."""
@@ -43,7 +74,7 @@ def binary_for(sm: int) -> int:
 
 
 def choose_paths(sm: int, built: Collection[int], safe: bool) -> Paths:
-    """The paths for compute capability `sm`, as in 90. `safe` keeps to our own bfloat16 kernels."""
+    """The paths for compute capability `sm`, as in 90. `safe` keeps to the general quantizer and our bfloat16 GEMMs."""
     capability = f"compute capability {sm // 10}.{sm % 10}"
     if binary_for(sm) not in (80, 90, 100, 103, 120, 121):
         raise RuntimeError(
@@ -53,9 +84,13 @@ def choose_paths(sm: int, built: Collection[int], safe: bool) -> Paths:
     if binary_for(sm) not in built:
         raise RuntimeError(f"this build has no kernels for {capability}: install it again with MEGAFP4_CUDA_ARCHS={sm}")
     if safe:
-        return Paths(Gemm.DECODING, Gemm.DECODING, Gemm.DECODING, Gemm.FEW_ROWS)
+        return Paths(
+            Gemm.DECODING, Gemm.DECODING, Gemm.DECODING, Gemm.FEW_ROWS, specialised=False, adds_in_cublas=False
+        )
     if sm // 10 == 10:
-        return Paths(Gemm.SCALED_MM, Gemm.SCALED_MM, Gemm.SCALED_GROUPED_MM)
+        return Paths(Gemm.SCALED_MM, Gemm.SCALED_MM, Gemm.SCALED_GROUPED_MM, grouped_floats=Gemm.GROUPED_MM)
     if sm // 10 == 12:
         return Paths(Gemm.BLOCK_SCALED, Gemm.BLOCK_SCALED, Gemm.BLOCK_SCALED)
-    return Paths(Gemm.DECODING, Gemm.CUBLAS, Gemm.DECODING)
+    # On other GPUs than these two, grouped_mm is a loop on the host, which waits for the device.
+    grouped_floats = Gemm.GROUPED_MM if sm == 90 else Gemm.FLOATS
+    return Paths(Gemm.DECODING, Gemm.CUBLAS, Gemm.DECODING, grouped_floats=grouped_floats, writes_values=True)

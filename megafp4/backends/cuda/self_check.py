@@ -1,166 +1,140 @@
-"""Each GPU path against the reference backend, on a small input."""
+"""Each GPU path against the reference backend. A path that is missing or wrong costs only itself."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from megafp4.backends.base import SUMS, Backend, Operand
-from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm
+from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm, Paths
+from megafp4.backends.cuda.trials import Results, Trials
 from megafp4.backends.reference import ReferenceBackend
-from megafp4.format import Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import Form
 
 if TYPE_CHECKING:
     from megafp4.backends.cuda.backend import CudaBackend
 
-_SPLITS = (20, 0, 44)
-_SPECS = (
-    QuantSpec(),
-    QuantSpec("4over6"),
-    QuantSpec("4over6", fast_math=True),
-    QuantSpec("search", block=(16, 16)),
-    QuantSpec(rounding="stochastic", hadamard=True),
-    QuantSpec("4over6", rounding="unbiased", tensor_scale="row"),
-)
+#: Our own GEMMs, by their names in the extension.
+KERNELS = {
+    Gemm.DECODING: "gemm_decoding",
+    Gemm.BLOCK_SCALED: "gemm_block_scaled",
+    Gemm.FEW_ROWS: "gemm_few_rows",
+    Gemm.FLOATS: "gemm_floats",
+}
+_NO_WAY_OUT = "What needs it raises this error; mf.use_backend('reference') or train.backend=reference avoids it"
 
 
 class Outcome(NamedTuple):
-    """`problem` is None where the path agrees with the reference. `way_out` is the backend that avoids the path."""
+    """`problem` is None where the path agrees with the reference. `way_out` says what happens instead."""
 
     name: str
     problem: str | None
     way_out: str
 
-
-class _Bench:
-    """The same seeded work, on one backend."""
-
-    def __init__(self, backend: Backend, device: torch.device, align: int) -> None:
-        self.backend, self.device, self.align = backend, device, align
-        self._generator = torch.Generator().manual_seed(0)
-
-    def data(self, rows: int, cols: int) -> torch.Tensor:
-        values = torch.randn(rows, cols, generator=self._generator, dtype=torch.float32, device="cpu")
-        return values.bfloat16().to(self.device)
-
-    def groups(self, splits: tuple[int, ...]) -> RowGroups:
-        rows, offsets = sum(splits), torch.empty(2, len(splits) + 1, dtype=torch.int64, device=self.device)
-        capacity = (rows // self.align + len(splits)) * self.align
-        self.backend.group_offsets(torch.tensor(splits, device=self.device), offsets, rows, capacity, self.align)
-        return RowGroups(offsets, rows, capacity)
-
-    def quantize(self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec = _SPECS[0], turn: bool = False) -> Packed:
-        out = Packed.empty(x, groups, spec, turn, self.backend.swizzles(self.device))
-        operand = Operand(spec, torch.empty_like(out.tensor_scale), out, key=7)
-        rowwise, transposed = (None, operand) if turn else (operand, None)
-        self.backend.amax(x, groups, rowwise, transposed)
-        self.backend.encode(x, groups, rowwise, transposed, None, Placement())
-        return out
-
-    def dense_operand(self, rows: int, spec: QuantSpec = _SPECS[0]) -> Packed:
-        return self.quantize(self.data(rows, 160), RowGroups.dense(rows), spec)
-
-    def multiply(self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, shape: tuple[int, ...]) -> torch.Tensor:
-        out = torch.empty(shape, dtype=torch.float32, device=self.device)
-        self.backend.gemm(a, b, groups, len(shape) == 3, out, False)
-        return out
+    def __str__(self) -> str:
+        return f"the self-check of {self.name} failed: {self.problem}. {self.way_out}"
 
 
-def _quantize(bench: _Bench) -> list[torch.Tensor]:
-    x = bench.data(sum(_SPLITS), 64)
-    cases = itertools.product((RowGroups.dense(len(x)), bench.groups(_SPLITS)), _SPECS, (False, True))
-    return [part for case in cases for part in bench.quantize(x, *case).tensors()[:3]]
+class Findings(NamedTuple):
+    """The paths that passed, every check's outcome, and the failed kernels that nothing can stand in for."""
+
+    paths: Paths
+    outcomes: list[Outcome]
+    unusable: dict[str, Outcome]
 
 
-def _dequantize_and_pad(bench: _Bench) -> list[torch.Tensor]:
-    groups = bench.groups(_SPLITS)
-    decoded, restored = bench.data(groups.rows, 160), bench.data(groups.rows, 160)
-    padded = bench.data(groups.padded_rows, 160)
-    bench.backend.dequantize(bench.dense_operand(groups.rows), decoded)
-    bench.backend.pad_rows(decoded, padded, groups, True)
-    bench.backend.pad_rows(padded, restored, groups, False)
-    return [padded, restored]
+class _Check(NamedTuple):
+    """It tries `field` of `Paths`, or else `kernels`, which have no other way."""
+
+    name: str
+    work: Callable[[Trials, Paths], Results]
+    field: str | None = None
+    kernels: tuple[str, ...] = ()
+    exact: bool = False
 
 
-def _statistics(bench: _Bench) -> list[torch.Tensor]:
-    x, groups = bench.data(sum(_SPLITS), 64), bench.groups(_SPLITS)
-    cases = list(itertools.product(_SPECS[-3:], (False, True)))
-    sums = torch.empty(len(cases), groups.size, len(SUMS), dtype=torch.float64, device=bench.device)
-    for (spec, turn), out in zip(cases, sums, strict=True):
-        bench.backend.statistics(x, groups, spec, bench.quantize(x, groups, spec, turn), turn, out)
-    # Each kind of sum is judged against its own largest value, which must not be zero.
-    return list((sums + 1).unbind(dim=2))
+def _grouped(trials: Trials, paths: Paths) -> Results:
+    return trials.grouped_products(Form.COMPACT if paths.grouped is Gemm.SCALED_GROUPED_MM else Form.PACKED)
 
 
-def _dense(bench: _Bench, packed: bool, m: int, n: int) -> list[torch.Tensor]:
-    a = bench.dense_operand(m) if packed else bench.data(m, 160)
-    # With a scale for each row, `scaled_mm` is called in its other form.
-    weights = [bench.dense_operand(n, QuantSpec(tensor_scale=scaling)) for scaling in ("tensor", "row")]
-    return [bench.multiply(a, b, RowGroups.dense(m), (m, n)) for b in weights]
+# Later checks rely on the quantizers, so those come first.
+_CHECKS = (
+    _Check(
+        "the general quantizer", lambda t, _: t.general_quantizer(), None, ("amax", "encode", "narrow_scales"), True
+    ),
+    _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), "specialised", exact=True),
+    _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), "writes_values", exact=True),
+    _Check(
+        "decoding and padding",
+        lambda t, _: t.decoding_and_padding(),
+        None,
+        ("dequantize", "decode_operand", "pad_rows"),
+        True,
+    ),
+    _Check("statistics", lambda t, _: t.statistics(), None, ("statistics",)),
+    _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), "small_dense"),
+    _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), "large_dense"),
+    _Check("grouped GEMM", _grouped, "grouped"),
+    _Check(
+        "floating-point GEMM, few rows",
+        lambda t, _: t.dense_products(False, FEW_ROWS - 3, 40),
+        None,
+        ("gemm_few_rows",),
+    ),
+    _Check("floating-point GEMM, many rows", lambda t, _: t.dense_products(False, FEW_ROWS + 8, 40), "many_float_rows"),
+    _Check("adding to a gradient in cuBLAS", lambda t, _: t.added_float_product(), "adds_in_cublas"),
+    _Check(
+        "experts in bfloat16",
+        lambda t, paths: t.grouped_float_products(paths.grouped_floats is Gemm.GROUPED_MM),
+        "grouped_floats",
+    ),
+)
 
 
-def _grouped(bench: _Bench) -> list[torch.Tensor]:
-    tokens, count, n = bench.groups(_SPLITS), len(_SPLITS), 32
-    x, dy = bench.data(tokens.rows, 96), bench.data(tokens.rows, n)
-    weights = bench.quantize(bench.data(count * n, 96), RowGroups.of_sizes([n] * count, bench.align, bench.device))
-    turned = [bench.quantize(operand, tokens, turn=True) for operand in (dy, x)]
-    return [
-        bench.multiply(bench.quantize(x, tokens), weights.stacked(count, n, False), tokens, (tokens.rows, n)),
-        bench.multiply(turned[0], turned[1], tokens, (count, n, 96)),
-    ]
-
-
-def _compare(
-    backend: CudaBackend, device: torch.device, work: Callable[[_Bench], list[torch.Tensor]], tolerance: float
-) -> str | None:
-    align = backend.group_alignment(device)
-    expected = work(_Bench(ReferenceBackend(), torch.device("cpu"), align))
-    try:
-        with backend.unchecked():
-            found = [tensor.cpu() for tensor in work(_Bench(backend, device, align))]
-    except (RuntimeError, ValueError, TypeError) as error:
-        return f"it raised {type(error).__name__}: {error}"
+def _difference(found: Results, expected: Results, exact: bool, rounded: bool) -> str | None:
     for ours, theirs in zip(found, expected, strict=True):
         difference = ((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max()).item()
-        if not difference <= tolerance:
+        # Sums and products differ by their order of summation, and in bfloat16 then by a step.
+        if not difference <= (0 if exact else 2**-6 if rounded or ours.dtype == torch.bfloat16 else 1e-4):
             return f"it differs from the reference by {difference:.2g} of the largest value"
     return None
 
 
-def run_self_checks(backend: CudaBackend, device: torch.device) -> list[Outcome]:
-    paths = backend.paths(device)
-    checks: list[tuple[str, Gemm | None, Callable[[_Bench], list[torch.Tensor]]]] = [
-        ("quantize", None, _quantize),
-        ("dequantize and padding", None, _dequantize_and_pad),
-        ("statistics", None, _statistics),
-        ("grouped GEMM", paths.grouped, _grouped),
-    ]
-    for name, packed, m, n in (
-        ("small GEMM", True, 24, 40),
-        ("large GEMM", True, LARGE_SIDE, LARGE_SIDE + 16),
-        ("floating-point GEMM, few rows", False, FEW_ROWS - 3, 40),
-        ("floating-point GEMM, many rows", False, FEW_ROWS + 8, 40),
-    ):
-        checks.append((name, paths.choose(packed, False, m, n), functools.partial(_dense, packed=packed, m=m, n=n)))
-    outcomes = []
-    for name, path, work in checks:
-        # Sums and products differ by their order of summation, and PyTorch's grouped product is rounded to bfloat16.
-        exact = path is None and work is not _statistics
-        tolerance = 0 if exact else 2**-7 if path is Gemm.SCALED_GROUPED_MM else 1e-4
-        way_out = "reference" if path in (None, Gemm.DECODING, Gemm.FEW_ROWS) else "cuda:safe"
-        label = name if path is None else f"{name} ({path.value})"
-        outcomes.append(Outcome(label, _compare(backend, device, work, tolerance), way_out))
-    return outcomes
+def _problem(backend: CudaBackend, device: torch.device, paths: Paths, check: _Check) -> str | None:
+    tried = backend.on_paths(device, paths)
+    align = tried.group_alignment(device)
+    expected = check.work(Trials(ReferenceBackend(), torch.device("cpu"), align), paths)
+    try:
+        found = [tensor.cpu() for tensor in check.work(Trials(tried, device, align), paths)]
+    except torch.OutOfMemoryError:
+        raise  # It says nothing of the path.
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+        return f"it raised {type(error).__name__}: {error}"
+    # PyTorch's grouped products come in bfloat16, even where they are then added to float32.
+    rounded = check.field is not None and getattr(paths, check.field) in (Gemm.GROUPED_MM, Gemm.SCALED_GROUPED_MM)
+    return _difference(found, expected, check.exact, rounded)
 
 
-def require_self_checks(backend: CudaBackend, device: torch.device) -> None:
-    for name, problem, way_out in run_self_checks(backend, device):
-        if problem is not None:
-            raise RuntimeError(
-                f"the self-check of {name} failed on {backend.describe(device)}: {problem}. "
-                f"To avoid that path, run under mf.use_backend({way_out!r}), or train with train.backend={way_out}"
-            )
+def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Findings:
+    """Try each of `paths`. Where one fails, try the one that can take its place."""
+    outcomes: list[Outcome] = []
+    unusable: dict[str, Outcome] = {}
+    pending = list(_CHECKS)
+    while pending:
+        check = pending.pop(0)
+        path = None if check.field is None else getattr(paths, check.field)
+        if path is False:
+            continue
+        with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+            problem = _problem(backend, device, paths, check)
+        name, way_out = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_WAY_OUT
+        if problem and check.field and paths.without(check.field) != paths:
+            paths = paths.without(check.field)
+            other = getattr(paths, check.field)
+            way_out = f"That work now takes a slower path{f', {other.value}' if other else ''}"
+            pending.insert(0, check)
+        outcomes.append(Outcome(name, problem, way_out))
+        if problem and way_out == _NO_WAY_OUT:
+            unusable |= dict.fromkeys([KERNELS[path]] if path else check.kernels, outcomes[-1])
+    return Findings(paths, outcomes, unusable)

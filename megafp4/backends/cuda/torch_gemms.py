@@ -8,37 +8,35 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from megafp4.backends.cuda.paths import MOST_GROUPS
 from megafp4.format import BLOCK, Packed, RowGroups
 from megafp4.format.layout import SWIZZLE_ROWS
 
 if TYPE_CHECKING:
     from megafp4.backends.cuda.backend import CudaBackend
 
-# PyTorch's grouped kernel is set up by one thread block, with a thread for each group.
-_MOST_GROUPS = 1024
-
 
 class Product(NamedTuple):
-    """The arguments of `Backend.gemm`."""
+    """The arguments of `Backend.gemm`, or without `out`, of `Backend.product`."""
 
     a: Any
     b: Packed
     groups: RowGroups
     over_contraction: bool
-    out: torch.Tensor
-    accumulate: bool
+    dtype: torch.dtype
+    out: torch.Tensor | None = None
+    accumulate: bool = False
 
-    def finish(self, result: torch.Tensor, factors: list[torch.Tensor]) -> None:
-        """Write or add `result` times the tensor scales that it still lacks."""
-        out = self.out.view(result.shape)
+    def finish(self, result: torch.Tensor, factors: list[torch.Tensor]) -> torch.Tensor:
+        """`result` times the tensor scales that it still lacks. If that is all there is to do, it is not copied."""
+        if self.out is None and not factors:
+            return result.to(self.dtype).contiguous()
+        out = result.new_empty(result.shape, dtype=self.dtype) if self.out is None else self.out.view(result.shape)
         for factor in factors[:-1]:
             result = result * factor
         if not factors:
-            (out.add_ if self.accumulate else out.copy_)(result)
-        elif self.accumulate:
-            out.addcmul_(result, factors[-1])
-        else:
-            torch.mul(result, factors[-1], out=out)
+            return (out.add_ if self.accumulate else out.copy_)(result)
+        return out.addcmul_(result, factors[-1]) if self.accumulate else torch.mul(result, factors[-1], out=out)
 
 
 def _tensor_scales(a: Packed, b: Packed) -> list[torch.Tensor]:
@@ -53,7 +51,7 @@ def _one(device: torch.device) -> torch.Tensor:
     return torch.ones(1, 1, dtype=torch.float32, device=device)
 
 
-def decode_then_mm(backend: CudaBackend, product: Product) -> None:
+def decode_then_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
     """code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores."""
     a, b = product.a, product.b
     dtype = torch.bfloat16 if isinstance(a, Packed) else a.dtype
@@ -67,9 +65,7 @@ def decode_then_mm(backend: CudaBackend, product: Product) -> None:
     factors = [b.tensor_scale]
     if isinstance(a, Packed):
         factors, a = _tensor_scales(a, b), decoded(a)
-    with torch.autocast(a.device.type, enabled=False):
-        result = a @ decoded(b).t() if dtype == torch.float32 else backend.mm_float32(a, decoded(b).t())
-    product.finish(result, factors)
+    return product.finish(backend.wide_product(a, decoded(b).t()), factors)
 
 
 def _fp4(codes: torch.Tensor, row_multiple: int = 1) -> torch.Tensor:
@@ -95,55 +91,52 @@ def _scale_arguments(product: Product, a_scales: torch.Tensor, b_scales: torch.T
     return arguments
 
 
-def scaled_mm(backend: CudaBackend, product: Product) -> None:
+def scaled_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
     a, b = product.a, product.b
     scales, factors = _scale_arguments(product, backend.swizzled_scales(a), backend.swizzled_scales(b)), []
-    if _per_row(a) or _per_row(b) or not backend.fuses_tensor_scales(product.out.device):
+    if _per_row(a) or _per_row(b) or not backend.fuses_tensor_scales(b.codes.device):
         scales, factors = {name: levels[:1] for name, levels in scales.items()}, _tensor_scales(a, b)
-    dtype = torch.float32 if factors or product.accumulate else product.out.dtype
+    dtype = torch.float32 if factors or product.accumulate else product.dtype
     result = backend.scaled_mm(_fp4(a.codes), _fp4(b.codes, 16).t(), **scales, output_dtype=dtype)
-    product.finish(result[:, : len(b.codes)], factors)
+    return product.finish(result[:, : len(b.codes)], factors)
 
 
-def scaled_grouped_mm(backend: CudaBackend, product: Product) -> None:
-    """PyTorch gives bfloat16 only, in the padded row space, and may leave an empty group's output unwritten."""
-    a, b, groups, out = product.a, product.b, product.groups, product.out
+def _unpadded(backend: CudaBackend, padded: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+    if len(padded) == groups.rows:
+        return padded
+    rows = padded.new_empty(groups.rows, padded.shape[1])
+    backend.pad_rows(padded.contiguous(), rows, groups, to_padded=False)
+    return rows
+
+
+def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
+    """PyTorch gives bfloat16 only. Over rows it takes the codes without padding, and each group's scales padded."""
+    a, b, groups, over_contraction = product.a, product.b, product.groups, product.over_contraction
     assert groups.offsets is not None
-    if a.swizzled is None or (product.over_contraction and b.swizzled is None):
+    if a.swizzled is None or (over_contraction and b.swizzled is None):
         raise ValueError(
             "this GPU needs groups padded to 128 rows: quantize a and b on the backend that multiplies them"
         )
-    if groups.size > _MOST_GROUPS:
+    if groups.size > MOST_GROUPS:
         raise ValueError(
-            f"scaled_grouped_mm takes at most {_MOST_GROUPS} groups, got {groups.size}: use the 'cuda:safe' backend"
+            f"scaled_grouped_mm takes at most {MOST_GROUPS} groups, got {groups.size}: use the 'cuda:safe' backend"
         )
-    ends, n = groups.offsets[1, 1:].int(), out.shape[-1]
-
-    if product.over_contraction:
-        assert b.swizzled is not None
+    assert groups.padded_rows % SWIZZLE_ROWS == 0
+    if over_contraction:
+        codes = a.codes
         a_scales, b_scales = (scales.view(-1, groups.padded_rows // BLOCK) for scales in (a.swizzled, b.swizzled))
+        factors = [a.tensor_scale[:, :, None]] * _per_row(a) + [b.tensor_scale[:, None]] * _per_row(b)
     else:
+        codes = _unpadded(backend, a.codes, groups)
         a_scales = a.swizzled.view(groups.padded_rows, -1)
         b_scales = backend.swizzled_scales(b).view(groups.size, -1)
-    assert groups.padded_rows % SWIZZLE_ROWS == 0
+        factors = [_unpadded(backend, a.tensor_scale.t(), groups)] if _per_row(a) else []
+        factors += [b.tensor_scale[groups.group_of_rows(padded=False)]] if _per_row(b) else []
     result = backend.scaled_grouped_mm(
-        _fp4(a.codes),
+        _fp4(codes),
         _fp4(b.codes, 16).mT,
         **_scale_arguments(product, a_scales, b_scales),
-        offs=ends,
+        offs=groups.offsets[int(over_contraction), 1:].int(),
         output_dtype=torch.bfloat16,
-    )[..., :n]
-
-    if product.over_contraction:
-        result = torch.where(groups.offsets[0].diff().view(-1, 1, 1) > 0, result, 0)
-        product.finish(result, [a.tensor_scale[:, :, None]] * _per_row(a) + [b.tensor_scale[:, None]] * _per_row(b))
-        return
-    if _per_row(a):
-        result = result * a.tensor_scale.t()
-    if _per_row(b):
-        result = result * b.tensor_scale[groups.group_of_rows(padded=True)]
-    direct = result.dtype == out.dtype and not product.accumulate
-    unpadded = out if direct else result.new_empty(out.shape)
-    backend.pad_rows(result.contiguous(), unpadded, groups, to_padded=False)
-    if not direct:
-        product.finish(unpadded, [])
+    )
+    return product.finish(backend.fill_unwritten(result, groups)[..., : b.codes.shape[-2]], factors)
