@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Registers, spills and static SASS instructions of the built CUDA kernels, as a Markdown table."""
+"""The instructions that the quantizers of each recipe issue, read from the built binary, as a Markdown table."""
 
 from __future__ import annotations
 
@@ -17,16 +17,43 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-# kThreadRows × kThreadCols in encode_rows.cu. Their loops are unrolled.
-ROW_ELEMENTS = 128
+# A thread of the square kernels takes 8 steps of one block in each layout. One of narrow_quads takes 32 blocks of one.
+SQUARE_STEPS, SQUARE_ELEMENTS, NARROWED_ELEMENTS = 8, 128, 512
+SQUARE_THREADS = 128
 NAMES = {
-    "encode_rows<(Rule)0, false>": "encode_rows max",
-    "encode_rows<(Rule)1, true>": "encode_rows 4over6 fast",
-    "encode_rows<(Rule)1, false>": "encode_rows 4over6 exact",
-    "gemm_few_rows_tiles<(DType)0>": "gemm_few_rows_tiles float32",
-    "gemm_few_rows_tiles<(DType)1>": "gemm_few_rows_tiles bfloat16",
-    "gemm_few_rows_tiles<(DType)2>": "gemm_few_rows_tiles float16",
+    f"{kernel}<(DType){index}>": f"{kernel} {dtype}"
+    for kernel in ("gemm_few_rows_tiles", "decode_blocks")
+    for index, dtype in enumerate(("float32", "bfloat16", "float16"))
 }
+
+
+def _measured_first(forward: str, weight: str, gradient: str) -> dict[str, list[str]]:
+    return {
+        "input": ["amax_squares<true>", f"encode_squares<{forward}, Rotated<{forward}>>"],
+        "gradient": ["amax_squares<true>", f"encode_squares<{gradient}, Rotated<{gradient}>>"],
+        "weight": ["amax_squares<false>", f"encode_squares<{weight}, {weight}>"],
+    }
+
+
+# What a layer's step launches to quantize each of its tensors in both layouts.
+LAUNCHES = {
+    "fast": {
+        "input": ["encode_squares<WideSearch, Rotated<WideMax>>", "narrow_quads<true, false>"],
+        "gradient": ["encode_squares<WideUnbiased, Rotated<WideUnbiased>>", "narrow_quads<true, true>"],
+        "weight": ["encode_squares<WideSearch, WideSearch>", "narrow_quads<true, false>"],
+    },
+    "nvidia": _measured_first("Max", "Tiled", "Stochastic"),
+    "4over6": _measured_first("FourOverSix", "FourOverSix", "FourOverSixUnbiased"),
+    "search": _measured_first("Search", "Search", "SearchUnbiased"),
+}
+
+
+class Instruction(NamedTuple):
+    """`target` is the index of the instruction that it may jump to."""
+
+    opcode: str
+    conditional: bool
+    target: int | None
 
 
 class Kernel(NamedTuple):
@@ -34,12 +61,39 @@ class Kernel(NamedTuple):
     name: str
     registers: int
     spilled_bytes: int
-    opcodes: Counter[str]
+    shared_bytes: int
+    code: list[Instruction]
+
+    @property
+    def opcodes(self) -> Counter[str]:
+        return Counter(instruction.opcode for instruction in self.code)
+
+    def loops(self) -> list[range]:
+        return [
+            range(target, index + 1)
+            for index, (opcode, conditional, target) in enumerate(self.code)
+            if opcode.startswith("BRA") and conditional and target is not None and target <= index
+        ]
+
+    def step_loops(self) -> list[range]:
+        """The loops in which a square kernel reads its blocks from shared memory."""
+        return [loop for loop in self.loops() if any(self.code[index].opcode.startswith("LDS") for index in loop)]
 
     @property
     def per_element(self) -> float | None:
-        """Every instruction counts: subroutines, and the padding at the end too."""
-        return self.opcodes.total() / ROW_ELEMENTS if self.name.startswith("encode_rows") else None
+        """What a thread issues on a whole tile, for each element of the input, if it takes both sides of every branch.
+
+        The other loops serve the tensor's edges and tiny scales, and the subroutines divisions out of range.
+        """
+        narrows = self.name.startswith("narrow_quads")
+        if not narrows and "_squares<" not in self.name:
+            return None
+        calls = [target for opcode, _, target in self.code if opcode.startswith("CALL") and target is not None]
+        times = [int(opcode != "NOP") for opcode, _, _ in self.code[: min(calls, default=None)]]
+        for count, loops in ((0, self.loops()), (SQUARE_STEPS, self.step_loops())):
+            for loop in (loop for loop in loops if loop.stop <= len(times)):
+                times[loop.start : loop.stop] = [count] * len(loop)
+        return sum(times) * 2 / NARROWED_ELEMENTS if narrows else sum(times) / SQUARE_ELEMENTS
 
 
 def run(tool: str, *arguments: str | Path, cwd: str | None = None) -> str:
@@ -63,13 +117,28 @@ def built_binary() -> Path:
 
 def short_name(symbol: str) -> str:
     name = subprocess.check_output(["c++filt", "--no-params", symbol], text=True).strip()
-    name = re.sub(r"(\w+|\(anonymous namespace\))::", "", name)
+    name = re.sub(r"(\w+|\(anonymous namespace\))::", "", name).replace("> >", ">>")
     return NAMES.get(name, name)
+
+
+def read_code(section: str) -> list[Instruction]:
+    labels, lines = {}, []
+    for label, address, guard, opcode, operands in re.findall(
+        r"^(\S+):$|/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z][\w.]*)([^;]*);", section, flags=re.MULTILINE
+    ):
+        if label:
+            labels[label] = len(lines)
+            continue
+        if int(address, 16) != 16 * len(lines):
+            raise RuntimeError(f"could not read the instruction before {address}")
+        target = re.search(r"`\((\S+)\)", operands)
+        lines.append((opcode, bool(guard or re.search(r"\bU?P\d", operands)), target and target[1]))
+    return [Instruction(opcode, conditional, labels.get(target)) for opcode, conditional, target in lines]
 
 
 def read_cubin(cubin: Path) -> list[Kernel]:
     usage = run("cuobjdump", "--dump-resource-usage", cubin)
-    entries = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
+    entries = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", usage)
     if not entries:
         return []
     listing = run("nvdisasm", "--print-code", "--no-dataflow", cubin)
@@ -77,14 +146,10 @@ def read_cubin(cubin: Path) -> list[Kernel]:
     # A kernel's section also holds the subroutines that it calls.
     _, *parts = re.split(r"^\s*\.section\s+\.text\.([^,\s]+)", listing, flags=re.MULTILINE)
     sections = dict(zip(parts[::2], parts[1::2], strict=True))
-    kernels = []
-    for symbol, registers, stack, local in entries:
-        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", sections[symbol])
-        if [int(address, 16) for address, _ in lines] != list(range(0, 16 * max(len(lines), 1), 16)):
-            raise RuntimeError(f"could not read every instruction of {symbol}")
-        opcodes = Counter(opcode for _, opcode in lines)
-        kernels.append(Kernel(architecture, short_name(symbol), int(registers), int(stack) + int(local), opcodes))
-    return kernels
+    return [
+        Kernel(architecture, short_name(symbol), int(registers), int(stack) + int(local), int(shared), read_code(sections[symbol]))
+        for symbol, registers, stack, shared, local in entries
+    ]
 
 
 def read_kernels(binary: Path) -> list[Kernel]:
@@ -94,17 +159,38 @@ def read_kernels(binary: Path) -> list[Kernel]:
     return sorted(kernels, key=lambda kernel: (int(kernel.architecture.strip("sm_a")), kernel.name))
 
 
+def recipe_counts(kernels: Collection[Kernel]) -> dict[tuple[str, str], list[float]]:
+    """By recipe and architecture: the instructions an element of the input, the gradient and the weight."""
+    counts = {(kernel.architecture, kernel.name): kernel.per_element for kernel in kernels}
+    return {
+        (recipe, architecture): [sum(counts[architecture, name] for name in names) for names in tensors.values()]
+        for recipe, tensors in LAUNCHES.items()
+        for architecture in dict.fromkeys(kernel.architecture for kernel in kernels)
+    }
+
+
+def recipe_table(kernels: Collection[Kernel]) -> str:
+    counts, architectures = recipe_counts(kernels), list(dict.fromkeys(kernel.architecture for kernel in kernels))
+    lines = [f"| Recipe | {' | '.join(architectures)} |", "|---|" + "--:|" * len(architectures)]
+    for recipe in LAUNCHES:
+        cells = (", ".join(f"{count:.0f}" for count in counts[recipe, architecture]) for architecture in architectures)
+        lines.append(f"| `{recipe}` | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def table(kernels: Collection[Kernel]) -> str:
-    lines = ["| Architecture | Kernel | Registers | Stack and local bytes | Instructions | An element |"]
-    lines.append("|---|---|--:|--:|--:|--:|")
+    lines = ["| Architecture | Kernel | Registers | Stack and local bytes | Shared bytes | Instructions | An element |"]
+    lines.append("|---|---|--:|--:|--:|--:|--:|")
     for kernel in kernels:
         per_element = f"{kernel.per_element:.1f}" if kernel.per_element else ""
-        figures = f"{kernel.registers} | {kernel.spilled_bytes} | {kernel.opcodes.total()} | {per_element}"
-        lines.append(f"| {kernel.architecture} | `{kernel.name}` | {figures} |")
+        figures = kernel.registers, kernel.spilled_bytes, kernel.shared_bytes, len(kernel.code), per_element
+        lines.append(f"| {kernel.architecture} | `{kernel.name}` | {' | '.join(map(str, figures))} |")
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", nargs="?", type=Path, help="by default, the installed _cuda module")
-    print(table(read_kernels(parser.parse_args().binary or built_binary())))
+    parser.add_argument("--kernels", action="store_true", help="list every kernel instead, with its resources")
+    options = parser.parse_args()
+    print((table if options.kernels else recipe_table)(read_kernels(options.binary or built_binary())))
