@@ -198,6 +198,28 @@ MEGAFP4_INLINE void wait_for_copies() {
 #endif
 }
 
+// Four 8x8 matrices of 16-bit elements for a warp. Lane 8 * i + r names row r of matrix i, 16 aligned bytes. In
+// words[i] lane l gets elements 2 * (l % 4) and the next of row l / 4 of matrix i, or of its transpose.
+template <bool kTransposed>
+MEGAFP4_INLINE void load_matrices(uint32_t (&words)[4], const void* shared_row) {
+#ifdef MEGAFP4_EMULATED
+  emulator::load_matrices(words, shared_row, kTransposed);
+#else
+  const uint32_t source = static_cast<uint32_t>(__cvta_generic_to_shared(shared_row));
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(source)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(source)
+                 : "memory");
+  }
+#endif
+}
+
 // c += a * b for a warp: 16x16 by 16x8 bfloat16.
 MEGAFP4_INLINE void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
 #ifdef MEGAFP4_EMULATED

@@ -133,11 +133,16 @@ void* shared_memory(size_t bytes) {
   return machine.shared.get();
 }
 
-void start_copy(void* shared, const void* global, int size, int bytes) {
-  const uintptr_t target = reinterpret_cast<uintptr_t>(shared),
+bool is_shared(const void* address, size_t bytes) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(address),
                   base = reinterpret_cast<uintptr_t>(machine.shared.get());
-  require((target | reinterpret_cast<uintptr_t>(global)) % size == 0, "misaligned address in cp.async");
-  require(target >= base && target + size <= base + machine.shared_bytes, "cp.async outside shared memory");
+  return start >= base && start + bytes <= base + machine.shared_bytes;
+}
+
+void start_copy(void* shared, const void* global, int size, int bytes) {
+  const uintptr_t addresses = reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global);
+  require(addresses % size == 0, "misaligned address in cp.async");
+  require(is_shared(shared, size), "cp.async outside shared memory");
   require(bytes >= 0 && bytes <= size, "cp.async reads more than it writes");
   memset(shared, kPoison, size);
   current().copies.push_back({shared, global, size, bytes});

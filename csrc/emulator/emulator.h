@@ -47,6 +47,7 @@ constexpr size_t kMailboxBytes = 8192;
 void* warp_mailbox();
 
 void* shared_memory(size_t bytes);
+bool is_shared(const void* address, size_t bytes);
 void start_copy(void* shared, const void* global, int size, int bytes);
 void finish_copies();
 

@@ -1,4 +1,4 @@
-// mma.sync, by where each lane's registers lie in the matrices.
+// mma.sync and ldmatrix, by where each lane's registers lie in the matrices.
 #pragma once
 
 #include "emulator/emulator.h"
@@ -85,6 +85,20 @@ __attribute__((noinline)) inline void mma_block_scaled(float (&c)[4], const uint
       c[value] += operands.dot(cell, 16 * block) * operands.a_scales[a_scale_lane(cell.row)][block] *
                   operands.b_scales[b_scale_lane(cell.col)][block];
     }
+  }
+}
+
+// Each lane copies its row before the warp meets, so a write by another lane that lacks a barrier shows in one order.
+__attribute__((noinline)) inline void load_matrices(uint32_t (&words)[4], const void* shared_row, bool transposed) {
+  require(reinterpret_cast<uintptr_t>(shared_row) % 16 == 0, "misaligned address in ldmatrix");
+  require(is_shared(shared_row, 16), "ldmatrix outside shared memory");
+  const int lane = threadIdx.x % 32, row = lane / 4, col = lane % 4 * 2;
+  auto* matrices = static_cast<uint16_t (*)[8][8]>(warp_mailbox());
+  memcpy(matrices[lane / 8][lane % 8], shared_row, 16);
+  sync_warp();
+  for (int i = 0; i < 4; ++i) {
+    const auto element = [&](int at) -> uint32_t { return transposed ? matrices[i][at][row] : matrices[i][row][at]; };
+    words[i] = element(col) | element(col + 1) << 16;
   }
 }
 

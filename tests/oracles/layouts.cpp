@@ -1,6 +1,7 @@
-// The emulator's mma.sync, on registers filled by CuTe's layouts, and the scale swizzle against CUTLASS's.
+// The emulator's mma.sync and ldmatrix against CuTe's layouts, and the scale swizzle against CUTLASS's.
 #include <cute/tensor.hpp>
 // CuTe's other headers need that one first.
+#include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm120.hpp>
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 #include <random>
@@ -82,6 +83,24 @@ void product() {
   }
 }
 
+// CuTe maps a lane and a bit to a place among the 256 elements, on both sides. Each element holds its own place.
+template <class Instruction, bool kTransposed>
+void matrix_load() {
+  using Traits = cute::Copy_Traits<Instruction>;
+  const char* error = emulator::run(1, 32, [] {
+    const int lane = emulator::threadIdx.x;
+    uint16_t* row = static_cast<uint16_t*>(emulator::shared_memory(32 * 16)) + (lane * 5 % 32) * 8;
+    for (int value = 0; value < 8; ++value) row[value] = typename Traits::SrcLayout{}(lane, 16 * value) / 16;
+    uint32_t words[4];
+    emulator::load_matrices(words, row, kTransposed);
+    for (int value = 0; value < 8; ++value) {
+      expect_equal("element", 8 * lane + value, words[value / 2] >> (value % 2 * 16) & 0xffff,
+                   typename Traits::DstLayout{}(lane, 16 * value) / 16);
+    }
+  });
+  expect_equal("launch failed", 0, error != nullptr, false);
+}
+
 void swizzle() {
   using Config = cutlass::detail::Sm1xxBlockScaledConfig<16>;
   for (int rows : {1, 128, 300}) {
@@ -110,5 +129,7 @@ int main(int argc, char** argv) {
   return run_check(argc, argv,
                    {{"bfloat16_mma", product<Bfloat16, cute::bfloat16_t, false>},
                     {"block_scaled_mma", product<BlockScaled, cute::float_e2m1_t, true>},
+                    {"ldmatrix", matrix_load<cute::SM75_U32x4_LDSM_N, false>},
+                    {"ldmatrix_trans", matrix_load<cute::SM75_U16x8_LDSM_T, true>},
                     {"swizzle", swizzle}});
 }

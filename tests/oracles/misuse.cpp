@@ -23,6 +23,11 @@ void copy(int shared_offset, int global_offset) {
 
 void require_copied() { emulator::require(memcmp(own_vector(), source, 16) == 0, "stale data"); }
 
+void load_matrices(const void* row) {
+  uint32_t words[4];
+  ptx::load_matrices<false>(words, row);
+}
+
 void sound(int) {
   copy(0, 0);
   ptx::wait_for_copies();
@@ -73,6 +78,8 @@ int main(int, char** argv) {
       {"misaligned_source", [](int) { copy(0, 8); }},
       {"copy_past_the_end", [](int) { copy(sizeof(Storage), 0); }},
       {"no_wait", [](int) { copy(0, 0); }},
+      {"misaligned_matrix", [](int) { load_matrices(own_vector() + 8); }},
+      {"matrix_in_global_memory", [](int) { load_matrices(source); }},
       {"fp4_on_hopper", [](int) { ptx::to_e2m1x8({}); }},
   };
   for (const bool reversed : {false, true}) {

@@ -45,7 +45,7 @@ def test_conversions_equal_nvidias(program, cuda_headers, name):
     subprocess.run([program("conversions", "-O1", *cuda_headers), name], check=True)
 
 
-@pytest.mark.parametrize("name", ["bfloat16_mma", "block_scaled_mma", "swizzle"])
+@pytest.mark.parametrize("name", ["bfloat16_mma", "block_scaled_mma", "ldmatrix", "ldmatrix_trans", "swizzle"])
 def test_layouts_equal_cutes(program, cuda_headers, name):
     cute = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     subprocess.run([program("layouts", "-isystem", cute, *cuda_headers, EMULATOR), name], check=True)
@@ -67,6 +67,8 @@ def test_the_gpus_division_is_ieees(program, divisor):
         ("misaligned_source", "misaligned address in cp.async"),
         ("copy_past_the_end", "cp.async outside shared memory"),
         ("no_wait", "a thread ended without waiting for its asynchronous copies"),
+        ("misaligned_matrix", "misaligned address in ldmatrix"),
+        ("matrix_in_global_memory", "ldmatrix outside shared memory"),
         ("fp4_on_hopper", "cvt.e2m1x2 needs sm_100"),
     ],
 )
