@@ -85,6 +85,13 @@ def native_device(device):
 
 
 @pytest.fixture
+def cuda_device(device: torch.device) -> torch.device:
+    if not mf.backends.backend_name(device).startswith("cuda"):
+        pytest.skip("for the CUDA backends")
+    return device
+
+
+@pytest.fixture
 def dirty_memory(monkeypatch):
     """Fills every new buffer with 0x7F bytes, which decode to NaN scales and huge floats."""
     new_empty = torch.Tensor.new_empty

@@ -1,21 +1,14 @@
 // Packed times packed, dense or grouped. The operands stay in 4 bits until they are in registers.
-#include "cuda/gemm_tile.cuh"
+#include "cuda/gemm_sums.cuh"
 
 namespace megafp4::cuda {
 namespace {
 
-// Four warps, each with a 64x64 quarter of the tile: 4 by 8 products of 16x8.
-constexpr int kThreads = 128;
-constexpr int kSide = 128;
-constexpr int kWarpSide = 64;
-constexpr int kDown = kWarpSide / 16;
-constexpr int kAcross = kWarpSide / 8;
+using namespace wide_tile;
+
 constexpr int kSlabBlocks = 8;
 // One step of either tensor core path takes four blocks.
 constexpr int kStepBlocks = 4;
-
-using Tile = OutputTile<kSide, kSide>;
-using Sums = float[kDown][kAcross][4];
 
 // 128 rows by 8 blocks of one operand.
 struct alignas(16) Slab {
@@ -35,8 +28,7 @@ struct alignas(16) Slab {
 
 union SharedMemory {
   Slab stages[2][2];
-  // A warp's results pass through here to be written as whole rows. The 8 spread a fragment over the banks.
-  float results[kThreads / kWarp][16][kWarpSide + 8];
+  Strips strips;
 };
 
 struct SlabLoader {
@@ -155,27 +147,24 @@ struct BlockScaled {
   }
 };
 
-MEGAFP4_INLINE void write_results(const GemmArgs& args, const Tile& tile, int warp_row, int warp_col, const Sums& sums,
-                                  float deficit, float (&staged)[16][kWarpSide + 8]) {
-  const int lane = threadIdx.x % kWarp, group = tile.problem.group;
+// Places beyond the tile take its last row's or column's scale, and are never written.
+MEGAFP4_INLINE void apply_tensor_scales(const GemmArgs& args, const Tile& tile, float deficit, Sums& sums) {
+  const auto scale_at = [&](const Packed& operand, int64_t first, int index, int count) {
+    return *operand.tensor_scale.at(tile.problem.group, first + (index < count ? index : count - 1));
+  };
+  float a_scales[2 * kDown], b_scales[2 * kAcross];
   MEGAFP4_UNROLL
-  for (int i = 0; i < kDown; ++i) {
-    MEGAFP4_UNROLL
-    for (int n = 0; n < 4 * kAcross; ++n) {
-      staged[lane / 4 + n % 4 / 2 * 8][n / 4 * 8 + lane % 4 * 2 + n % 2] = sums[i][n / 4][n % 4];
-    }
-    __syncwarp();
-    const int first_row = warp_row + 16 * i, rows = static_cast<int>(smaller(tile.rows - first_row, 16));
-    MEGAFP4_KEEP_ROLLED
-    for (int col = lane; col < smaller(tile.cols - warp_col, kWarpSide); col += kWarp) {
-      const float b_scale = *args.b.tensor_scale.at(group, tile.col + warp_col + col);
-      for (int row = 0; row < rows; ++row) {
-        const float a_scale = *args.a.tensor_scale.at(group, tile.problem.a_row + tile.row + first_row + row);
-        store_element(args.out, tile.out_index(args, first_row + row, warp_col + col),
-                      staged[row][col] * deficit * a_scale * b_scale, args.accumulate);
-      }
-    }
-    __syncwarp();
+  for (int n = 0; n < 2 * kDown; ++n) {
+    a_scales[n] = scale_at(args.a, tile.problem.a_row + tile.row, lane_row() + 8 * n, tile.rows);
+  }
+  MEGAFP4_UNROLL
+  for (int n = 0; n < 2 * kAcross; ++n) {
+    b_scales[n] = scale_at(args.b, tile.col, lane_col() + n / 2 * 8 + n % 2, tile.cols);
+  }
+  MEGAFP4_UNROLL
+  for (int n = 0; n < kDown * kAcross * 4; ++n) {
+    const int i = n / 4 / kAcross, j = n / 4 % kAcross, c = n % 4;
+    sums[i][j][c] = sums[i][j][c] * deficit * a_scales[2 * i + c / 2] * b_scales[2 * j + c % 2];
   }
 }
 
@@ -186,10 +175,9 @@ __global__ void __launch_bounds__(kThreads) gemm_tiles(const __grid_constant__ G
   SharedMemory& shared = shared_memory<SharedMemory>();
   const GemmProblem& problem = tile.problem;
   const SlabLoader a(args.a, problem, problem.a_row + tile.row, tile.rows), b(args.b, problem, tile.col, tile.cols);
-  const int warp = threadIdx.x / kWarp, index = threadIdx.x % kWarp;
-  const int warp_row = warp / 2 * kWarpSide, warp_col = warp % 2 * kWarpSide;
-  const Lane lane = {warp_row + index / 4, warp_col + index / 4, index % 4,
-                     warp_col < tile.cols ? tile.rows - warp_row : 0};
+  const int index = threadIdx.x % kWarp;
+  const Lane lane = {lane_row(), warp_col() + index / 4, index % 4,
+                     warp_col() < tile.cols ? tile.rows - warp_row() : 0};
 
   // Each round starts loading the next slab, then multiplies the one that has arrived.
   Sums sums = {};
@@ -207,7 +195,8 @@ __global__ void __launch_bounds__(kThreads) gemm_tiles(const __grid_constant__ G
     ptx::wait_for_copies();
     __syncthreads();
   }
-  write_results(args, tile, warp_row, warp_col, sums, TensorCores::kDeficit, shared.results[warp]);
+  apply_tensor_scales(args, tile, TensorCores::kDeficit, sums);
+  write_sums(args.out, tile, sums, args.accumulate, shared.strips);
 }
 
 }  // namespace

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kType == DType::kBFloat16 ? 2 :
     float sum = 0;
     for (int source = 0; source < kWarps; ++source) sum += partials.of_warp[source][token][feature];
     const float scale = *args.b.tensor_scale.at(group, tile.col + feature);
-    store_element(args.out, tile.out_index(args, token, feature), sum * kDecodedDeficit * scale, args.accumulate);
+    store_element(args.out, tile.out_index(args.out, token, feature), sum * kDecodedDeficit * scale, args.accumulate);
   }
 }
 

@@ -52,8 +52,8 @@ struct OutputTile {
 
   MEGAFP4_INLINE bool empty() const { return rows <= 0; }
 
-  MEGAFP4_INLINE int64_t out_index(const GemmArgs& args, int tile_row, int tile_col) const {
-    return (problem.out_row + row + tile_row) * args.n + col + tile_col;
+  MEGAFP4_INLINE int64_t out_index(const Matrix& out, int tile_row, int tile_col) const {
+    return (problem.out_row + row + tile_row) * out.cols + col + tile_col;
   }
 };
 

@@ -6,7 +6,6 @@ from cases import assert_near
 
 import megafp4 as mf
 from megafp4.backends import get_backend
-from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.paths import Gemm, choose_paths
 from megafp4.backends.cuda.self_check import require_self_checks, run_self_checks
 from megafp4.moe import MoELayer
@@ -16,13 +15,6 @@ from megafp4.ops.gemm import multiply_rows
 from megafp4.ops.groups import gemm_alignment, row_groups, unpad_rows
 
 BUILT = (80, 90, 100, 103, 120, 121)
-
-
-@pytest.fixture
-def cuda_device(device):
-    if not isinstance(get_backend(device), CudaBackend):
-        pytest.skip("for the CUDA backends")
-    return device
 
 
 @pytest.mark.parametrize(
