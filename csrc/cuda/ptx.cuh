@@ -189,6 +189,36 @@ MEGAFP4_INLINE void copy_async(void* shared, const void* global, int bytes) {
 #endif
 }
 
+// Starts copying 16 bytes, and has L2 fetch the 128 around them, for a caller that wants those next.
+MEGAFP4_INLINE void copy_vector_async(void* shared, const void* global) {
+#ifdef MEGAFP4_EMULATED
+  emulator::start_copy(shared, global, 16, 16);
+#else
+  const uint32_t target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  const size_t source = __cvta_generic_to_global(global);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+#endif
+}
+
+// Makes a batch of the copies that this thread has started since its last one. It may be empty.
+MEGAFP4_INLINE void commit_copies() {
+#ifdef MEGAFP4_EMULATED
+  emulator::commit_copies();
+#else
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's batches of copies, except the kPending latest.
+template <int kPending>
+MEGAFP4_INLINE void wait_for_older_copies() {
+#ifdef MEGAFP4_EMULATED
+  emulator::finish_older_copies(kPending);
+#else
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 // Waits for this thread's copies. Other threads see them only after a barrier.
 MEGAFP4_INLINE void wait_for_copies() {
 #ifdef MEGAFP4_EMULATED
@@ -227,6 +257,19 @@ MEGAFP4_INLINE void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], const ui
 #else
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
+}
+
+// The same for float16.
+MEGAFP4_INLINE void mma_float16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#ifdef MEGAFP4_EMULATED
+  emulator::mma_float16(c, a, b);
+#else
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));

@@ -20,6 +20,7 @@ struct Copy {
   const void* source;
   int size;
   int bytes;
+  int commits_since = 0;
 };
 
 void thread_main();
@@ -148,12 +149,23 @@ void start_copy(void* shared, const void* global, int size, int bytes) {
   current().copies.push_back({shared, global, size, bytes});
 }
 
-void finish_copies() {
-  for (const Copy& copy : current().copies) {
-    memset(copy.target, 0, copy.size);
-    memcpy(copy.target, copy.source, copy.bytes);
+void commit_copies() {
+  for (Copy& copy : current().copies) ++copy.commits_since;
+}
+
+void finish_older_copies(int pending_batches) {
+  std::vector<Copy>& copies = current().copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->commits_since > pending_batches; ++copy) {
+    memset(copy->target, 0, copy->size);
+    if (copy->bytes) memcpy(copy->target, copy->source, copy->bytes);
   }
-  current().copies.clear();
+  copies.erase(copies.begin(), copy);
+}
+
+void finish_copies() {
+  commit_copies();
+  finish_older_copies(0);
 }
 
 }  // namespace megafp4::emulator

@@ -49,6 +49,8 @@ void* warp_mailbox();
 void* shared_memory(size_t bytes);
 bool is_shared(const void* address, size_t bytes);
 void start_copy(void* shared, const void* global, int size, int bytes);
+void commit_copies();
+void finish_older_copies(int pending_batches);
 void finish_copies();
 
 }  // namespace megafp4::emulator

@@ -61,12 +61,16 @@ Operands<kPacked>& warp_operands() {
   return *static_cast<Operands<kPacked>*>(warp_mailbox());
 }
 
-__attribute__((noinline)) inline void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+template <float (*kDecode)(uint32_t)>
+__attribute__((noinline)) void mma_halves(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   Operands<2>& operands = warp_operands<2>();
-  operands.deposit(a, b, from_bfloat16);
+  operands.deposit(a, b, kDecode);
   sync_warp();
   for (int value = 0; value < 4; ++value) c[value] += operands.dot(c_cell(threadIdx.x % 32, value), 0);
 }
+
+inline constexpr auto mma_bfloat16 = mma_halves<from_bfloat16>;
+inline constexpr auto mma_float16 = mma_halves<from_float16>;
 
 __attribute__((noinline)) inline void mma_block_scaled(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
                                                        uint32_t a_scales, uint32_t b_scales) {

@@ -65,6 +65,8 @@ void product() {
       emulator::mma_block_scaled(c, left, right,
                                  lane % 4 < 2 ? word(typename Traits::SFALayout{}, a_scales, 16) : kNans,
                                  lane % 4 < 1 ? word(typename Traits::SFBLayout{}, b_scales, 8) : kNans);
+    } else if constexpr (std::is_same_v<Element, cute::half_t>) {
+      emulator::mma_float16(c, left, right);
     } else {
       emulator::mma_bfloat16(c, left, right);
     }
@@ -119,6 +121,7 @@ void swizzle() {
 }
 
 using Bfloat16 = cute::MMA_Traits<cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+using Float16 = cute::MMA_Traits<cute::SM80_16x8x16_F32F16F16F32_TN>;
 using BlockScaled =
     cute::MMA_Traits<cute::SM120::BLOCKSCALED::SM120_16x8x64_TN_VS<cute::float_e2m1_t, cute::float_e2m1_t, float,
                                                                    cute::float_ue4m3_t, 16>>;
@@ -128,6 +131,7 @@ using BlockScaled =
 int main(int argc, char** argv) {
   return run_check(argc, argv,
                    {{"bfloat16_mma", product<Bfloat16, cute::bfloat16_t, false>},
+                    {"float16_mma", product<Float16, cute::half_t, false>},
                     {"block_scaled_mma", product<BlockScaled, cute::float_e2m1_t, true>},
                     {"ldmatrix", matrix_load<cute::SM75_U32x4_LDSM_N, false>},
                     {"ldmatrix_trans", matrix_load<cute::SM75_U16x8_LDSM_T, true>},

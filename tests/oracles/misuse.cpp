@@ -57,6 +57,19 @@ void read_before_wait(int) {
   ptx::wait_for_copies();
 }
 
+void read_of_a_pending_batch(int) {
+  copy(0, 0);
+  ptx::commit_copies();
+  ptx::wait_for_older_copies<1>();
+  require_copied();
+}
+
+void read_without_commit(int) {
+  copy(0, 0);
+  ptx::wait_for_older_copies<0>();
+  require_copied();
+}
+
 void launch(void (*kernel)(int)) {
   try {
     cuda::launch("kernel", kernel, 2, 64, cuda::Target{0, nullptr}, 0);
@@ -74,6 +87,8 @@ int main(int, char** argv) {
       {"different_barriers", different_barriers},
       {"divergent_shuffle", divergent_shuffle},
       {"read_before_wait", read_before_wait},
+      {"read_of_a_pending_batch", read_of_a_pending_batch},
+      {"read_without_commit", read_without_commit},
       {"misaligned_target", [](int) { copy(4, 0); }},
       {"misaligned_source", [](int) { copy(0, 8); }},
       {"copy_past_the_end", [](int) { copy(sizeof(Storage), 0); }},

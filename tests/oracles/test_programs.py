@@ -45,7 +45,9 @@ def test_conversions_equal_nvidias(program, cuda_headers, name):
     subprocess.run([program("conversions", "-O1", *cuda_headers), name], check=True)
 
 
-@pytest.mark.parametrize("name", ["bfloat16_mma", "block_scaled_mma", "ldmatrix", "ldmatrix_trans", "swizzle"])
+@pytest.mark.parametrize(
+    "name", ["bfloat16_mma", "float16_mma", "block_scaled_mma", "ldmatrix", "ldmatrix_trans", "swizzle"]
+)
 def test_layouts_equal_cutes(program, cuda_headers, name):
     cute = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     subprocess.run([program("layouts", "-isystem", cute, *cuda_headers, EMULATOR), name], check=True)
@@ -63,6 +65,8 @@ def test_the_gpus_division_is_ieees(program, divisor):
         ("different_barriers", "only some threads of a block reached a __syncthreads"),
         ("divergent_shuffle", "only some lanes of a warp reached a warp-wide operation"),
         ("read_before_wait", "stale data"),
+        ("read_of_a_pending_batch", "stale data"),
+        ("read_without_commit", "stale data"),
         ("misaligned_target", "misaligned address in cp.async"),
         ("misaligned_source", "misaligned address in cp.async"),
         ("copy_past_the_end", "cp.async outside shared memory"),
