@@ -15,39 +15,48 @@ struct OutputTile {
   int rows;
   int cols;
 
-  static int64_t count(const GemmArgs& args) {
+  template <class Args>
+  static int64_t count(const Args& args) {
     const int64_t slots = args.over_contraction ? args.groups.count * ceil_div(args.m, kRows)
                           : args.groups.offsets ? args.m / kRows + args.groups.count
                                                 : ceil_div(args.m, kRows);
     return slots * ceil_div(args.n, kCols);
   }
 
-  MEGAFP4_INLINE explicit OutputTile(const GemmArgs& args) {
+  template <class Args>
+  MEGAFP4_INLINE explicit OutputTile(const Args& args) {
+    // Thread blocks go down a band of slots before they go across, so those that run together share both operands in
+    // L2.
+    constexpr uint32_t kBand = 8;
     const uint32_t across = static_cast<uint32_t>(ceil_div(args.n, kCols));
-    int64_t slot = blockIdx.x / across;
-    col = static_cast<int64_t>(blockIdx.x % across) * kCols;
+    const uint32_t band_start = blockIdx.x / across / kBand * kBand, in_band = blockIdx.x - band_start * across;
+    const uint32_t band_height = static_cast<uint32_t>(smaller(gridDim.x / across - band_start, kBand));
+    int64_t slot = band_start + in_band % band_height;
+    col = static_cast<int64_t>(in_band / band_height) * kCols;
     cols = static_cast<int>(smaller(args.n - col, kCols));
+    const bool valid = splits_valid(args.groups);
     int group = 0;
     if (args.over_contraction) {
       const uint32_t down = static_cast<uint32_t>(ceil_div(args.m, kRows));
       group = static_cast<uint32_t>(slot) / down;
       slot -= group * down;
-    } else if (!splits_valid(args.groups)) {
-      // All groups are empty then. The output shows it.
-      for (int i = threadIdx.x; i < kRows * kCols; i += blockDim.x) {
-        const int64_t out_row = slot * kRows + i / kCols;
-        if (out_row < args.m && i % kCols < cols) {
-          store_element(args.out, out_row * args.n + col + i % kCols, from_bits(kNanBits), false);
-        }
-      }
-    } else if (args.groups.offsets) {
+    } else if (valid && args.groups.offsets) {
       const auto first_slot = [&](int index) { return args.groups.offsets[index] / kRows + index; };
       group = last_at_or_before(args.groups.count, slot, first_slot);
       slot -= first_slot(group);
     }
     problem = gemm_problem(args, group);
     row = slot * kRows;
-    rows = static_cast<int>(smaller(problem.m - row, kRows));
+    rows = valid ? static_cast<int>(smaller(problem.m - row, kRows)) : 0;
+    if (valid) return;
+    // Nothing is computed then. The output shows it.
+    MEGAFP4_KEEP_ROLLED
+    for (int i = threadIdx.x; i < kRows * kCols; i += blockDim.x) {
+      if (row + i / kCols < args.m && i % kCols < cols) {
+        const int64_t out_row = group * args.m + row + i / kCols;
+        store_element(args.out, out_row * args.n + col + i % kCols, from_bits(kNanBits), false);
+      }
+    }
   }
 
   MEGAFP4_INLINE bool empty() const { return rows <= 0; }

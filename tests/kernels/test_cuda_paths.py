@@ -11,7 +11,7 @@ from megafp4.backends.cuda.self_check import require_self_checks, run_self_check
 from megafp4.moe import MoELayer
 from megafp4.nn import core
 from megafp4.ops import passes
-from megafp4.ops.gemm import multiply_rows
+from megafp4.ops.gemm import multiply_contracted, multiply_rows
 from megafp4.ops.groups import gemm_alignment, row_groups, unpad_rows
 
 BUILT = (80, 90, 100, 103, 120, 121)
@@ -62,6 +62,16 @@ def test_bad_splits_on_the_device_give_nan(cuda_device, dirty_memory):
     for left in (a, x):
         assert multiply_rows(left, b, groups, torch.float32).isnan().all()
     assert unpad_rows(x.new_ones(groups.padded_rows, 8), groups).isnan().all()
+
+
+def test_bad_splits_on_the_device_give_a_nan_weight_gradient(cuda_device: torch.device) -> None:
+    if get_backend(cuda_device).swizzles(cuda_device):
+        pytest.skip("PyTorch's grouped product is used here")
+    x = torch.ones(200, 32, device=cuda_device)
+    groups = row_groups(torch.tensor([150, 51], device=cuda_device), 200, gemm_alignment(cuda_device), cuda_device)
+    specs = (None, mf.QuantSpec())
+    columns = passes.encode(x, groups, specs, passes.measure(x, groups, specs))[1]
+    assert multiply_contracted(columns, columns, groups, x.new_zeros(2, 32, 32), True).isnan().all()
 
 
 def test_moe_training_agrees_with_the_cpu_backend(cuda_device, grouped_tolerance, monkeypatch):
