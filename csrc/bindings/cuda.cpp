@@ -25,6 +25,7 @@ PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   module.def("gemm_decoding", bound(cuda::gemm_decoding));
   module.def("gemm_block_scaled", bound(cuda::gemm_block_scaled));
   module.def("gemm_few_rows", bound(cuda::gemm_few_rows));
+  module.def("gemm_floats", bound(cuda::gemm_floats));
 #ifdef MEGAFP4_EMULATED
   module.def("configure", [](int sm, bool reversed) { emulator::settings() = {sm, reversed}; });
 #else

@@ -146,6 +146,28 @@ struct GemmArgs {
   bool accumulate;
 };
 
+// Strides count elements. Depth runs along the contraction, and a row of `b` is a column of the result.
+struct FloatOperand {
+  const void* data;
+  int64_t group_stride;
+  int64_t row_stride;
+  int64_t depth_stride;
+};
+
+// As GemmArgs, for operands of one floating-point type. Nothing is padded, so `groups` holds only the plain starts.
+struct FloatGemmArgs {
+  FloatOperand a;
+  FloatOperand b;
+  DType dtype;
+  Groups groups;
+  bool over_contraction;
+  int64_t m;
+  int64_t n;
+  int64_t depth;
+  Matrix out;
+  bool accumulate;
+};
+
 // Copies rows between the plain and the padded row space. Padding is written as zeros.
 struct PadArgs {
   const uint8_t* source;

@@ -22,4 +22,11 @@ MEGAFP4_INLINE GemmProblem gemm_problem(const GemmArgs& args, int group) {
   return {group, extent.rows, extent.padded_start, extent.start, 0, args.blocks};
 }
 
+// A block is one element here.
+MEGAFP4_INLINE GemmProblem gemm_problem(const FloatGemmArgs& args, int group) {
+  const int64_t start = args.groups.offsets[group], size = args.groups.offsets[group + 1] - start;
+  if (args.over_contraction) return {group, args.m, 0, group * args.m, start, size};
+  return {group, size, start, start, 0, args.depth};
+}
+
 }  // namespace megafp4

@@ -25,5 +25,7 @@ void gemm_decoding(const GemmArgs& args, const Target& target);
 void gemm_block_scaled(const GemmArgs& args, const Target& target);
 // Floating point times packed, for few rows in each group.
 void gemm_few_rows(const GemmArgs& args, const Target& target);
+// Floating point times floating point, in groups.
+void gemm_floats(const FloatGemmArgs& args, const Target& target);
 
 }  // namespace megafp4::cuda

@@ -93,6 +93,17 @@ def gemm_args(
     return *left, _packed(b), _groups(groups), over_contraction, *sizes, _matrix(out), accumulate
 
 
+def float_gemm_args(
+    a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, accumulate: bool
+) -> Record:
+    over_contraction, (m, depth), n = b.dim() == 2, a.shape, b.shape[-1]
+    left = a.data_ptr(), 0, *a.stride()
+    right = b.data_ptr(), 0 if over_contraction else b.stride(0), b.stride(-1), b.stride(-2)
+    rows = depth if over_contraction else m
+    groups = offsets.data_ptr(), len(offsets) - 1, rows, rows
+    return left, right, _DTYPES[a.dtype], groups, over_contraction, m, n, depth, _matrix(out), accumulate
+
+
 class NativeBackend(Backend):
     def __init__(self, extension: ModuleType) -> None:
         self._extension = extension

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import Gemm, Paths
-from megafp4.backends.native import NativeBackend, gemm_args, strided_bytes
+from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, strided_bytes
 from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
@@ -100,3 +100,13 @@ class CudaBackend(NativeBackend):
             self._launch(_KERNELS[path], gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
         else:
             _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out, accumulate))
+
+    def float_gemm_kernel(
+        self, a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, accumulate: bool
+    ) -> None:
+        """Write or add `F.grouped_mm(a, b)` to `out`, given the groups' starts and then their end as int64 `offsets`.
+
+        Either [rows, k] · [groups, k, n] gives [rows, n], or [m, rows] · [rows, n] gives [groups, m, n]. If the last
+        offset is not `rows`, all of `out` becomes NaN.
+        """
+        self._launch("gemm_floats", float_gemm_args(a, b, offsets, out, accumulate), out.device)
