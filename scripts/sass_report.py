@@ -35,6 +35,7 @@ class Kernel(NamedTuple):
     registers: int
     spilled_bytes: int
     opcodes: Counter[str]
+    sequence: tuple[str, ...]
 
     @property
     def per_element(self) -> float | None:
@@ -82,8 +83,9 @@ def read_cubin(cubin: Path) -> list[Kernel]:
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", sections[symbol])
         if [int(address, 16) for address, _ in lines] != list(range(0, 16 * max(len(lines), 1), 16)):
             raise RuntimeError(f"could not read every instruction of {symbol}")
-        opcodes = Counter(opcode for _, opcode in lines)
-        kernels.append(Kernel(architecture, short_name(symbol), int(registers), int(stack) + int(local), opcodes))
+        sequence = tuple(opcode for _, opcode in lines)
+        name, spilled = short_name(symbol), int(stack) + int(local)
+        kernels.append(Kernel(architecture, name, int(registers), spilled, Counter(sequence), sequence))
     return kernels
 
 
