@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,8 +64,8 @@ class Kernel(NamedTuple):
     code: list[Instruction]
 
     @property
-    def opcodes(self) -> Counter[str]:
-        return Counter(instruction.opcode for instruction in self.code)
+    def sequence(self) -> list[str]:
+        return [instruction.opcode for instruction in self.code]
 
     def loops(self) -> list[range]:
         return [

@@ -12,7 +12,7 @@ from megafp4.backends.base import Operand, fits_grouped_mm, product_shape
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
-from megafp4.backends.native import NativeBackend, gemm_args, groups_record, operand_args, strided_bytes
+from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, groups_record, operand_args, strided_bytes
 from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
@@ -28,6 +28,10 @@ _TORCH_GEMMS = {
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A view into a user's buffer may start anywhere, and the kernels load 16 bytes at a time."""
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+
+
+def _by_rows(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
 
 
 def _aligned_codes(packed: Packed) -> Packed:
@@ -190,3 +194,18 @@ class CudaBackend(NativeBackend):
     def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         with torch.autocast(a.device.type, enabled=False):
             return a @ b if a.dtype == torch.float32 else self.mm_float32(a, b)
+
+    def float_gemm_kernel(
+        self, a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, accumulate: bool
+    ) -> None:
+        """Write or add `F.grouped_mm(a, b)` to `out`, given the groups' starts and then their end as int64 `offsets`.
+
+        Either [rows, k] · [groups, k, n] gives [rows, n], or [m, rows] · [rows, n] gives [groups, m, n]. If the last
+        offset is not `rows`, all of `out` becomes NaN.
+        """
+        # The kernel reads tokens as rows, and a weight by rows or by columns.
+        if b.dim() == 2:
+            a, b = _by_rows(a.t()).t(), _by_rows(b)
+        else:
+            a, b = _by_rows(a), b if b.stride(1) == 1 else _by_rows(b)
+        self._launch("gemm_floats", float_gemm_args(a, b, offsets, out, accumulate), out.device)
