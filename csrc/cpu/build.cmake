@@ -4,7 +4,7 @@ install(TARGETS _cpu DESTINATION megafp4/backends)
 
 function(add_instruction_set name lanes)
   add_library(cpu_${name} OBJECT
-    csrc/cpu/amax.cpp csrc/cpu/encode.cpp csrc/cpu/narrow.cpp csrc/cpu/statistics.cpp
+    csrc/cpu/amax.cpp csrc/cpu/encode.cpp csrc/cpu/tuned.cpp csrc/cpu/narrow.cpp csrc/cpu/statistics.cpp
     csrc/cpu/dequantize.cpp csrc/cpu/gemm.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MEGAFP4_ISA=${name} MEGAFP4_LANES=${lanes})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
@@ -15,7 +15,7 @@ endfunction()
 # The portable objects link first, so theirs are the copies of standard-library templates that the linker keeps.
 add_instruction_set(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 8 -mavx2 -mfma -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+  add_instruction_set(avx2 8 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
   # GCC 12 reports the undefined vectors inside its own AVX-512 headers.
   add_instruction_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -2,6 +2,10 @@
 
 #include "cpu/kernels.h"
 
+#ifdef MEGAFP4_BUILT_X86
+#include <cpuid.h>
+#endif
+
 namespace megafp4::cpu {
 namespace {
 
@@ -15,6 +19,14 @@ struct InstructionSet {
     #isa, { isa::amax, isa::encode, isa::narrow_scales, isa::statistics, isa::dequantize, isa::gemm } \
   }
 
+#ifdef MEGAFP4_BUILT_X86
+// Older Clangs do not know this feature by name.
+bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
 const std::vector<InstructionSet>& supported() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
@@ -23,7 +35,9 @@ const std::vector<InstructionSet>& supported() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       found.push_back(MEGAFP4_INSTRUCTION_SET(avx512));
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(MEGAFP4_INSTRUCTION_SET(avx2));
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+      found.push_back(MEGAFP4_INSTRUCTION_SET(avx2));
+    }
 #endif
     found.push_back(MEGAFP4_INSTRUCTION_SET(portable));
     return found;

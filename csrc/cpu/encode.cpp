@@ -2,6 +2,7 @@
 
 #include "core/block.h"
 #include "cpu/amax.h"
+#include "cpu/batch.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
 #include "cpu/screening.h"
@@ -125,17 +126,6 @@ struct Encoder {
   }
 };
 
-// A block's way to its scale is one long chain. Taking each step for several vectors lets their chains overlap.
-constexpr int kBatch = 4;
-
-struct Batch {
-  F32 values[kBatch][kBlock];
-  TensorScale tensors[kBatch];
-  NoisePlace places[kBatch];
-  EncodedBlock encoded[kBatch];
-  F32 amax{};
-};
-
 // One copy of the unrolled arithmetic serves every layout and input type.
 __attribute__((noinline)) void quantize_batch(const Spec& spec, int count, Batch& batch) {
   const bool screens = (spec.rule == Rule::kFourOverSix || spec.rule == Rule::kSearch) &&
@@ -186,7 +176,7 @@ void encode_rows(const Task<kType>& task, const Encoder& out) {
           const U32 cols = (blocks - later_rows * task_blocks) * kBlock + static_cast<uint32_t>(task.first_col);
           batch.places[i] = out.place(panel.span, later_rows + run.row, cols, false);
         }
-        quantize_batch(out.spec, count, batch);
+        if (!quantize_tuned(out.spec, count, batch)) quantize_batch(out.spec, count, batch);
         for (int i = 0; i < count; ++i) {
           const int64_t block = first + i * kLanes;
           out.store(batch.encoded[i], out_row * out.row_blocks + task.first_col / kBlock + block, 1,
@@ -222,7 +212,7 @@ void encode_columns(const Task<kType>& task, const Encoder& out) {
           panel.load_columns(unit, (first + i) * kLanes, out.spec.hadamard, batch.values[i]);
           batch.places[i] = out.place(panel.span, U32{}, columns_from(col, 1), true);
         }
-        quantize_batch(out.spec, count, batch);
+        if (!quantize_tuned(out.spec, count, batch)) quantize_batch(out.spec, count, batch);
         for (int i = 0; i < count; ++i) encoded[first + i][index] = batch.encoded[i];
       }
       out.record_amax(panel.span.group, batch.amax);
