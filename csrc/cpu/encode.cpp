@@ -101,13 +101,24 @@ struct Encoder {
       for (int word = 0; word < 2 * kTaskPanels; word += kLanes) {
         U32 lines[4];
         load_transposed(reinterpret_cast<const uint8_t*>(words + word) + 4 * lane, sizeof(U32), lines);
+        MEGAFP4_UNROLL
         for (int i = 0; i < 4; ++i) {
-          memcpy(operand.codes + (first + (lane + i) * step) * kBlockBytes + 4 * word, &lines[i], sizeof(U32));
+          copy_vector(&lines[i], operand.codes + (first + (lane + i) * step) * kBlockBytes + 4 * word);
         }
       }
     }
     spec.power_of_two() ? store_panel_scales(blocks, operand.wide_scales + first, step)
                         : store_panel_scales(blocks, operand.scales + first, step);
+  }
+
+  // Fetches where store_panels will write, for one panel's share of a vector's lines.
+  MEGAFP4_INLINE void prefetch_lines(int64_t first_line, int64_t block) const {
+    for (int64_t line = first_line; line < smaller(first_line + ceil_div(kLanes, kTaskPanels), rows); ++line) {
+      const int64_t index = line * row_blocks + block;
+      __builtin_prefetch(operand.codes + index * kBlockBytes, 0, 2);
+      __builtin_prefetch(spec.power_of_two() ? static_cast<void*>(operand.wide_scales + index) : operand.scales + index,
+                         0, 2);
+    }
   }
 
   template <class Scale>
@@ -197,19 +208,23 @@ void encode_columns(const Task<kType>& task, const Encoder& out) {
     const int vectors = static_cast<int>(ceil_div(smaller(kUnitCols, task.end_col - unit_col), kLanes));
     for (int index = 0; index < task.panel_count; ++index) {
       const Panel<kType>& panel = task.panels[index];
-      panel.copy_unit(unit_col, unit);
+      const bool whole = panel.real_rows() == kBlock && unit_col + kUnitCols <= task.end_col;
+      if (!whole) panel.copy_unit(unit_col, unit);
       std::fill_n(batch.tensors, kBatch, out.scale_at(panel.span.group));
       for (int first = 0; first < vectors; first += kBatch) {
         const int count = static_cast<int>(smaller(kBatch, vectors - first));
+        if (whole) panel.load_whole_columns(unit_col + first * kLanes, batch.values);
         for (int i = 0; i < count; ++i) {
           const int64_t col = unit_col + (first + i) * kLanes;
           task.prefetch_next_unit(index, first + i, unit_col);
+          out.prefetch_lines(col + index * kLanes / kTaskPanels, task.panels[0].padded_row / kBlock);
           if (out.spec.scaling == Scaling::kRow) {
             F32 amax{};
             memcpy(&amax, out.operand.amax + panel.span.group * out.rows + col, smaller(kLanes, out.rows - col) * 4);
             batch.tensors[i] = tensor_scale(out.spec, amax);
           }
-          panel.load_columns(unit, (first + i) * kLanes, out.spec.hadamard, batch.values[i]);
+          if (!whole) panel.load_columns(unit, (first + i) * kLanes, false, batch.values[i]);
+          if (out.spec.hadamard) rotate(batch.values[i], kType);
           batch.places[i] = out.place(panel.span, U32{}, columns_from(col, 1), true);
         }
         if (!quantize_tuned(out.spec, count, batch)) quantize_batch(out.spec, count, batch);

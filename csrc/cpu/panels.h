@@ -67,8 +67,9 @@ struct Panel {
     for (int row = 0; row < kBlock; ++row) {
       uint8_t* out = unit.rows[row];
       if (row < span.rows_left && bytes == sizeof unit.rows[row]) {
+        const uint8_t* source = at(row, col);
         MEGAFP4_UNROLL
-        for (int i = 0; i < kUnitCols * kBytes; i += sizeof(U32)) memcpy(out + i, at(row, col) + i, sizeof(U32));
+        for (int i = 0; i < kUnitCols * kBytes; i += sizeof(U32)) copy_vector(source + i, out + i);
         continue;
       }
       // Columns are read a whole block at a time.
@@ -93,6 +94,18 @@ struct Panel {
     MEGAFP4_UNROLL
     for (int row = 0; row < kBlock; ++row) values[row] = load_elements<kType>(unit.rows[row] + col * kBytes);
     if (hadamard) rotate(values, kType);
+  }
+
+  // The same for kVectors vectors, straight from a panel that has all their elements. Each cache line is read once.
+  template <int kVectors>
+  MEGAFP4_INLINE void load_whole_columns(int64_t col, F32 (&values)[kVectors][kBlock]) const {
+    const uint8_t* source = at(0, col);
+    const int64_t stride = x->cols * kBytes;
+    for (int row = 0; row < kBlock; ++row) {
+      MEGAFP4_UNROLL
+      for (int i = 0; i < kVectors; ++i)
+        values[i][row] = load_elements<kType>(source + row * stride + i * kLanes * kBytes);
+    }
   }
 };
 

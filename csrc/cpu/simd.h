@@ -12,6 +12,12 @@ MEGAFP4_INLINE Vector load(const void* source) {
   return vector;
 }
 
+// Between two buffers, GCC would copy 16 bytes at a time.
+MEGAFP4_INLINE void copy_vector(const void* source, void* out) {
+  typedef uint32_t Unaligned __attribute__((vector_size(sizeof(U32)), may_alias, aligned(1)));
+  *static_cast<Unaligned*>(out) = *static_cast<const Unaligned*>(source);
+}
+
 // The processor's own prefetcher stops at each page. An address past the tensor does no harm here.
 MEGAFP4_INLINE void prefetch_ahead(const uint8_t* source, int bytes, uintptr_t distance = 4096) {
   MEGAFP4_UNROLL
