@@ -26,7 +26,7 @@ MEGAFP4_BINARY(high_products, mulhi_epu16)      // floor(a b / 2^16)
 MEGAFP4_BINARY(rounded_products, mulhrs_epi16)  // round(a b / 2^15)
 MEGAFP4_BINARY(dot_shorts, madd_epi16)          // Each two neighbouring products, added.
 MEGAFP4_BINARY(dot_bytes, maddubs_epi16)
-// These three work within each 16 bytes. Packing saturates, and puts all that comes from `a` first.
+// These four work within each 16 bytes. Packing saturates, and puts all that comes from `a` first.
 MEGAFP4_BINARY(pack_to_shorts, packs_epi32)
 MEGAFP4_BINARY(pack_to_bytes, packs_epi16)
 MEGAFP4_BINARY(pack_to_unsigned_bytes, packus_epi16)
