@@ -21,16 +21,18 @@ def _torchao_quantize(x: torch.Tensor) -> Callable[[], object]:
 def quantize() -> Iterator[Row]:
     x = torch.randn(4096, 4096).bfloat16()
     random = QuantSpec(rounding="stochastic", hadamard=True)
-    copy, torchao, plain, four_over_six, search, both = best_ms(
+    copy, torchao, plain, four_over_six, search, fast, both = best_ms(
         partial(torch.empty_like(x).copy_, x),
         _torchao_quantize(x),
         *(partial(mf.quantize, x, QuantSpec(rule)) for rule in ("max", "4over6", "search")),
+        partial(mf.quantize, x, QuantSpec("search4", "integer_mse", tensor_scale="pow2")),
         lambda: (mf.quantize(x, random), mf.quantize(x, random, transpose=True)),
     )
     yield Row("Quantize 4096×4096 bfloat16 with its amax, `max`", plain, copy, "a copy's time", 2.5)
     yield Row("The same, beside compiled torchao", plain, torchao, "as fast", 12, at_least=True)
     yield Row("Quantize, `4over6`", four_over_six, copy, "a copy's time", 5)
     yield Row("Quantize, `search`", search, copy, "a copy's time", 12)
+    yield Row("Quantize as `fast` does in the forward pass", fast, copy, "a copy's time", 5)
     yield Row("Both layouts, each with Hadamard and random rounding", both, copy, "a copy's time", 10)
 
     x = x.view(8192, 2048)

@@ -38,10 +38,12 @@ def _layer_step(layer: torch.nn.Module, tokens: int, *splits: list[int]) -> Call
 
 
 def linear() -> Iterator[Row]:
-    layers = mf.nn.Linear(2048, 2048, recipe="4over6"), torch.nn.Linear(2048, 2048)
-    times = best_ms(*(_layer_step(layer, 2048) for layer in layers), rounds=9)
-    work = "`Linear` forward and backward, 2048³, `4over6`"
-    yield Row(work, *times, "as fast as `torch.nn.Linear`", 1.2, at_least=True)
+    layers = [mf.nn.Linear(2048, 2048, recipe=recipe) for recipe in ("4over6", "fast", "search")]
+    steps = (_layer_step(layer, 2048) for layer in (*layers, torch.nn.Linear(2048, 2048)))
+    four_over_six, fast, search, plain = best_ms(*steps, rounds=9)
+    work = "`Linear` forward and backward, 2048³"
+    yield Row(f"{work}, `4over6`", four_over_six, plain, "as fast as `torch.nn.Linear`", 1.2, at_least=True)
+    yield Row(f"{work}, `fast`", fast, search, "as fast as `search`", 1.15, at_least=True)
 
 
 def training() -> Iterator[Row]:
