@@ -18,6 +18,7 @@ from megafp4.paths import sync
 from megafp4.train import console
 from megafp4.train.checkpoint_files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.corpus import tokenizer_name
+from megafp4.train.distributed import barrier
 from megafp4.train.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
 from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
 from megafp4.train.schema import Config
@@ -35,7 +36,7 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
             for abandoned in directory.glob(f"step_*{_PARTIAL}"):
                 shutil.rmtree(abandoned)
             partial.mkdir(parents=True)
-        dist.barrier()
+        barrier()
         _write(partial, gpt, optimizer, progress, config)
         if leads:
             partial.rename(final)
@@ -48,7 +49,7 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
         earlier = list_checkpoints(directory)
         mend = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
         raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {mend}") from None
-    dist.barrier()
+    barrier()
     return final
 
 

@@ -89,4 +89,6 @@ def _silence_megatron() -> None:
     """On every rank it warns of each optional package that is missing, and of the old PyTorch calls that it makes."""
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\..*` is deprecated", category=FutureWarning)
+    # Its barriers name no GPU. They come after ours, which do, and NCCL keeps to that one.
+    warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
     logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -28,6 +28,11 @@ def choose_device() -> torch.device:
     return device
 
 
+def barrier() -> None:
+    """Wait for all ranks. Unless told, NCCL guesses a rank's GPU from its number, and hangs if it guesses wrong."""
+    dist.barrier(device_ids=[torch.cuda.current_device()] if dist.get_backend() == "nccl" else None)
+
+
 def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
     """Make Megatron's process groups and generators, within a default process group that exists."""
     if device.type == "cpu":
@@ -45,14 +50,15 @@ def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeou
 
 @contextlib.contextmanager
 def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
-    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    # No `device_id`: with one, NCCL connects every group as it is made, which is slow and can hang.
+    backend = "nccl" if device.type == "cuda" else "gloo"
     if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout, device_id=device_id)
+        dist.init_process_group(backend, timeout=timeout)
     else:  # started without torchrun
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device_id)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     start_model_parallel(layout, device, seed, timeout)
     yield
     # Not after an error: the other ranks may be waiting in a collective, and tearing down would wait for them.
-    dist.barrier()
+    barrier()
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -19,7 +19,7 @@ from megafp4.train.checkpoint import load_checkpoint, newest_sound_checkpoint, r
 from megafp4.train.config import run_directory
 from megafp4.train.corpus import describe_source
 from megafp4.train.data import load_sequences
-from megafp4.train.distributed import choose_device, process_groups
+from megafp4.train.distributed import barrier, choose_device, process_groups
 from megafp4.train.fused import describe_adam, describe_norms
 from megafp4.train.layout import Layout
 from megafp4.train.manifest import Progress, list_checkpoints, step_of
@@ -51,11 +51,11 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
         leads, existed = dist.get_rank() == 0, folder.exists()
         if leads and existed:
             files.enter_context(run_folder.claim(folder, config))
-        dist.barrier()
+        barrier()
         trainer = Trainer(config, recipe, layout, device)
         if leads and not existed:
             files.enter_context(run_folder.claim(folder, config))
-        dist.barrier()
+        barrier()
         trainer.resume()
         if trainer.progress.step >= config.train.steps:
             if leads:
