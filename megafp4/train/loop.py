@@ -39,12 +39,12 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
     folder = run_directory(config)
     # The logs close last, so that no rank waits in a collective for wandb's upload.
     with contextlib.ExitStack() as files, contextlib.ExitStack() as stack:
-        if config.train.backend is not None:
-            try:
+        try:
+            if config.train.backend is not None:
                 stack.enter_context(mf.use_backend(config.train.backend))
-                mf.backends.describe(device)  # refuses a backend for another device
-            except (ValueError, RuntimeError) as error:
-                raise ValueError(f"train.backend: {error}") from None
+            mf.backends.describe(device)  # refuses a backend for another device, and a GPU that we have no kernels for
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(str(error) if config.train.backend is None else f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
         # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
@@ -124,7 +124,7 @@ class Trainer:
                 console.say_fact("changed", change)
 
     def run(self, sinks: list[Sink]) -> bool:
-        with Termination(self.device) as termination:
+        with Termination(timedelta(seconds=self.config.parallel.timeout_seconds)) as termination:
             return self._run(sinks, termination)
 
     def _run(self, sinks: list[Sink], termination: Termination) -> bool:
@@ -177,7 +177,7 @@ class Trainer:
 
     def explain_skip(self, step: int) -> str:
         size = self.config.train.global_batch_size
-        batch = self.training_data.batch(self.progress.sequences - size, size).to(self.device)
+        batch = self.to_device(self.training_data.batch(self.progress.sequences - size, size))
         return find_first_non_finite(self.gpt, lambda: run_batch(self.model, batch, self.layout, step, backward=True))
 
     def train_step(self, step: int) -> dict[str, Any]:
@@ -185,7 +185,7 @@ class Trainer:
         started = time.perf_counter()
         batch = self.training_data.batch(self.progress.sequences, config.train.global_batch_size)
         self.optimizer.zero_grad()
-        loss = run_batch(self.model, batch.to(self.device), self.layout, step, backward=True)
+        loss = run_batch(self.model, self.to_device(batch), self.layout, step, backward=True)
         lr = learning_rate(config.optimizer, step, config.train.steps)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, lr, loss)
         before = self.progress
@@ -199,13 +199,17 @@ class Trainer:
     def validate(self, step: int) -> float:
         size = self.config.train.global_batch_size
         count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
-        batches = (self.validation_data.batch(index * size, size).to(self.device) for index in range(count))
+        batches = (self.to_device(self.validation_data.batch(index * size, size)) for index in range(count))
         self.model.eval()
         # The update changed the weights within this step. Restarting the noise drops their quantized copies.
         mf.manual_seed(self.config.train.seed)
         losses = [run_batch(self.model, batch, self.layout, step, backward=False) for batch in batches]
         self.model.train()
         return sum(losses) / count
+
+    def to_device(self, batch: torch.Tensor) -> torch.Tensor:
+        # A copy from pageable memory would wait for the previous step's kernels.
+        return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
 
     def is_due(self, step: int, every: int) -> bool:
         return every > 0 and (step % every == 0 or step == self.config.train.steps)

@@ -1,0 +1,82 @@
+"""NCCL's part, played by gloo on host aliases. A group that was asked for as gloo stays what it is."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from simulated_gpu import memory, syncs
+from simulated_gpu.disguise import caller_is_pytorch
+
+_COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "all_to_all_single"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_single"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+)
+
+_real = dist.distributed_c10d
+_gloo_groups: set[dist.ProcessGroup] = set()
+
+
+def _init_process_group(backend: str, device_id: torch.device | None = None, **options: Any) -> None:
+    if backend != "nccl" or device_id is not None:
+        raise RuntimeError(f"expected NCCL without a device_id, got {backend} and device_id={device_id}")
+    _real.init_process_group("gloo", **options)
+
+
+def _new_group(*args: Any, backend: str | None = None, **options: Any) -> Any:
+    group = _real.new_group(*args, backend="gloo", **options)
+    if backend == "gloo":
+        _gloo_groups.add(group)
+    return group
+
+
+def _get_backend(group: dist.ProcessGroup | None = None) -> str:
+    return "gloo" if group in _gloo_groups or caller_is_pytorch() else "nccl"
+
+
+def _barrier(group: dist.ProcessGroup | None = None, device_ids: list[int] | None = None) -> None:
+    """Told no device, NCCL guesses one from the global rank, and hangs where that is another rank's."""
+    if group not in _gloo_groups:
+        ours = sys._getframe(1).f_globals["__name__"].startswith("megafp4.")
+        if ours and device_ids != [torch.cuda.current_device()]:
+            raise RuntimeError(f"a barrier on cuda:{torch.cuda.current_device()} has device_ids={device_ids}")
+        syncs.note("synchronize")
+    # PyTorch's own barrier would look for the device's allocator.
+    _real.all_reduce(torch.zeros(1), group=group)
+
+
+def _on_gloo(collective: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(collective)
+
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if signature.bind(*args, **kwargs).arguments.get("group") in _gloo_groups:
+            if any(map(memory.on_device, tree_leaves((args, kwargs)))):
+                syncs.note("read")
+        elif memory.host_tensors_in((args, kwargs)):
+            raise RuntimeError(f"No backend type associated with device type cpu: {collective.__name__} on NCCL")
+        return memory.run_on_host(collective, *args, **kwargs)
+
+    return call
+
+
+def _batch_isend_irecv(operations: list[dist.P2POp]) -> Any:
+    for operation in operations:
+        if not memory.on_device(operation.tensor):
+            raise RuntimeError("No backend type associated with device type cpu: batch_isend_irecv on NCCL")
+        operation.tensor = memory.host_alias(operation.tensor)
+    return _real.batch_isend_irecv(operations)
+
+
+def install() -> None:
+    dist.init_process_group, dist.new_group, dist.get_backend = _init_process_group, _new_group, _get_backend
+    dist.barrier, dist.batch_isend_irecv = _barrier, _batch_isend_irecv
+    for name in _COLLECTIVES:
+        if hasattr(dist, name):
+            setattr(dist, name, _on_gloo(getattr(dist, name)))

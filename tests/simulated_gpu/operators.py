@@ -1,0 +1,97 @@
+"""PyTorch's operators for the device: the CPU's kernels, under CUDA's rules on what may be mixed and what waits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from simulated_gpu import memory, syncs
+from simulated_gpu.memory import on_device
+
+# On CUDA, these read a value or their result's size from the device.
+_READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
+_READS |= {"_unique2", "unique_dim", "unique_consecutive"}
+_INDEXING = {"index", "_index_put_impl_"}
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if source.numel() and on_device(target) != on_device(source):
+        host, reason = (source, "copy to the device") if on_device(target) else (target, "read")
+        if not (non_blocking and memory.is_pinned(host)):
+            syncs.note(reason)
+    memory.run_on_host(torch.Tensor.copy_, target, source)
+    return target
+
+
+def _to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    target = torch.ops.aten.empty_like(source, **options)
+    if non_blocking and not on_device(target):
+        target = memory.pin(target)  # as PyTorch does for CUDA
+    return _copy(target, source, non_blocking)
+
+
+def _resize(tensor: torch.Tensor, size: list[int], memory_format: Any = None) -> torch.Tensor:
+    if list(tensor.shape) == list(size):
+        return tensor
+    return memory.take_memory(tensor, memory.host_alias(tensor).clone().resize_(size))
+
+
+def _apply_cuda_rules(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if name in _READS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+        syncs.note("read")
+    if name in _INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        # Setting what one mask selects to a number is a `masked_fill`, which does not count the mask.
+        fills = name != "index" and len(indices) == 1 and args[2].dim() == 0
+        for index in indices:
+            if not on_device(index):
+                syncs.note("copy to the device")
+            elif index.dtype == torch.bool and not fills:
+                syncs.note("read")
+        args = (args[0], *args[2:])
+    if any(tensor.dim() for tensor in memory.host_tensors_in((args, kwargs))):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got one on the host")
+
+
+def _compute(operator: OpOverload, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    _apply_cuda_rules(name, args, kwargs)
+    # A number in a tensor's place arrives as a number, which only the overload for numbers takes.
+    kinds = (parameter.type for parameter in operator._schema.arguments)
+    unwrapped = any(
+        isinstance(value, int | float) and isinstance(kind, torch.TensorType)
+        for value, kind in zip(args, kinds, strict=False)
+    )
+    return memory.run_on_host(operator.overloadpacket if unwrapped else operator, *args, **kwargs)
+
+
+_OWN_KERNELS: dict[str, Callable[..., Any]] = {
+    "copy_": _copy,
+    "_copy_from": lambda source, target, non_blocking=False: _copy(target, source, non_blocking),
+    "_to_copy": _to_copy,
+    "resize_": _resize,
+}
+
+
+def _kernel(full_name: str) -> Callable[..., Any] | None:
+    """None where PyTorch builds the operator from others."""
+    name, _, overload = full_name.removeprefix("aten::").partition(".")
+    if full_name.removeprefix("aten::") in _OWN_KERNELS:
+        return _OWN_KERNELS[name]
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, full_name)
+    # Without that choice, attention is made of plain products.
+    if not has_kernel("CPU") or has_kernel("CompositeImplicitAutograd") or name == "_fused_sdp_choice":
+        return None
+    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+    if operator.is_view or name == "set_":
+        return functools.partial(operator.redispatch, memory.CPU_KERNELS)
+    return functools.partial(_compute, operator, name)
+
+
+def install() -> None:
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and (kernel := _kernel(name)) is not None:
+            _library.impl(name, kernel, "PrivateUse1")

@@ -1,0 +1,185 @@
+"""The trainer's GPU route on the simulated GPU, and the points where our code waits for the device in a step."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import yaml
+from commands import ONE_RANK, succeed
+
+from megafp4.paths import config_dir
+
+pytestmark = pytest.mark.emulator
+
+# Step 1 sets up, step 2 only trains, step 3 also saves, and step 4 also collects statistics.
+SHRUNK = [
+    *("model=tiny_moe", "model.num_layers=2", "data.sequence_length=16", "train.global_batch_size=2"),
+    *("train.steps=5", "checkpoint.every=3", "stats.every=4", "validation.batches=1", "wandb.mode=disabled"),
+]
+PLAIN_STEP, STATISTICS_STEP = 2, 4
+slow = pytest.mark.slow
+
+# The host decides from the loss whether to update the weights.
+EACH_STEP = {"megafp4.train.step.run_batch: read": 1}
+STATISTICS = {"megafp4.stats.ledger.Ledger.to_host: read": 1}
+# For each layer: two linears, with three GEMMs each.
+HIGH_PRECISION_EXPERTS = {"megafp4.format.layout.RowGroups.extents: read": 6}
+
+
+def simulate(*arguments, ranks=1, status=0):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=localhost", f"--nproc-per-node={ranks}"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    result = subprocess.run(
+        [sys.executable, *(torchrun if ranks > 1 else []), *arguments],
+        env=environment | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stderr if status else result.stdout
+
+
+def read_rows(folder):
+    return [json.loads(line) | {"tokens_per_second": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+class Job(NamedTuple):
+    overrides: str = ""
+    sm: int = 90
+    ranks: int = 1
+
+    def run(self, folder):
+        options = [f"--sm={self.sm}", f"--report={folder / 'report'}", *SHRUNK, *self.overrides.split()]
+        output = simulate("-m", "simulated_gpu", *options, f"run.dir={folder}", ranks=self.ranks)
+        reports = [json.loads((folder / f"report/rank_{rank}.json").read_text()) for rank in range(self.ranks)]
+        return Run(self, folder, output, [{entry["step"]: entry for entry in report} for report in reports])
+
+
+class Run(NamedTuple):
+    job: Job
+    folder: Path
+    output: str
+    reports: list
+
+    def our_syncs(self, step):
+        """For each rank, all that Megatron's code does not account for."""
+        by_rank = (report[step]["syncs"] for report in self.reports)
+        return [{place: n for place, n in syncs.items() if not place.startswith("megatron.")} for syncs in by_rank]
+
+
+JOBS = [
+    pytest.param(Job(), id="sm_90"),
+    pytest.param(Job(sm=100), id="sm_100", marks=slow),
+    pytest.param(Job("parallel.tp=2 parallel.ep=2 parallel.expert_tp=1", ranks=2), id="tp=2 ep=2", marks=slow),
+    pytest.param(Job("parallel.tp=2", sm=100, ranks=2), id="sm_100 tp=2", marks=slow),
+    pytest.param(Job("parallel.pp=2 train.recompute=full", ranks=2), id="pp=2 recompute", marks=slow),
+    pytest.param(Job("model=tiny_dense optimizer.distributed=true", sm=120, ranks=2), id="sm_120 dp=2", marks=slow),
+]
+
+
+def assert_resumes(straight, folder):
+    shutil.copytree(straight.folder, folder)
+    shutil.rmtree(folder / "checkpoints/step_00000005")
+    resumed = straight.job.run(folder)
+    assert "resumed from" in resumed.output and "step 4/5" in resumed.output
+    assert read_rows(folder) == read_rows(straight.folder)
+    weights = [
+        {path.name: path.read_bytes() for path in run.folder.glob("checkpoints/step_00000005/*.distcp")}
+        for run in (resumed, straight)
+    ]
+    assert weights[0] and weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_default_recipe_trains_saves_and_resumes_with_few_syncs(job, tmp_path):
+    run = job.run(tmp_path / "straight")
+    defaults = yaml.safe_load((config_dir() / "train.yaml").read_text())["defaults"]
+    assert {"recipe": yaml.safe_load((run.folder / "config.yaml").read_text())["recipe"]["name"]} in defaults
+    assert f"backend        cuda (simulated GPU, sm_{job.sm};" in run.output and "bfloat16" in run.output
+    rows = read_rows(run.folder)
+    assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.3
+    assert any(key.startswith("stats/") for key in rows[STATISTICS_STEP - 1])
+    launches = run.reports[0][PLAIN_STEP]["launches"]
+    assert any("scaled_mm" in name for name in launches) == (job.sm == 100) and launches
+
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP] * job.ranks
+    assert run.our_syncs(STATISTICS_STEP) == [EACH_STEP | STATISTICS] * job.ranks
+    assert_resumes(run, tmp_path / "resumed")
+
+
+@pytest.mark.parametrize("sm", [90, pytest.param(100, marks=slow)])
+def test_the_syncs_of_a_last_layer_in_high_precision(sm, tmp_path):
+    run = Job("recipe.exclude_last=1 train.steps=3 validation.every=0 checkpoint.every=0", sm).run(tmp_path)
+    quantized, _, others = run.output.partition("high precision")
+    assert "layers.{0}.mlp.experts" in quantized and "layers.{1}.mlp.experts" in others
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | HIGH_PRECISION_EXPERTS]
+
+
+@slow
+def test_high_precision_trains_as_on_the_cpu_and_resumes(tmp_path, monkeypatch):
+    run = Job("recipe=none").run(tmp_path / "straight")
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | {place: 2 * n for place, n in HIGH_PRECISION_EXPERTS.items()}]
+    assert_resumes(run, tmp_path / "resumed")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    succeed(*ONE_RANK, *SHRUNK, "recipe=none", "train.dtype=bfloat16", f"run.dir={tmp_path / 'cpu'}")
+    losses = [[row["loss"] for row in read_rows(folder)] for folder in (run.folder, tmp_path / "cpu")]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+
+
+@slow
+def test_a_gpu_without_kernels_of_ours_gives_one_line_and_no_run_folder(tmp_path):
+    errors = simulate("-m", "simulated_gpu", "--sm=75", *SHRUNK, f"run.dir={tmp_path / 'run'}", status=1)
+    assert errors.splitlines()[-1].startswith("error: megafp4 has no kernels for compute capability 7.5")
+    assert not (tmp_path / "run").exists()
+
+
+PLANTED = """
+import json, simulated_gpu
+simulated_gpu.install()
+import torch, torch.distributed as dist
+from megafp4.backends.native import strided_bytes
+from simulated_gpu import syncs
+
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+x, host = torch.ones(2, 2, device="cuda"), torch.ones(2, 2)
+for statement in json.loads({statements!r}):
+    syncs.counts.clear()
+    try:
+        exec(statement)
+        print(", ".join(reason for _, reason in syncs.counts) or "no wait")
+    except RuntimeError:
+        print("refused")
+"""
+
+
+def test_the_device_notices_what_a_gpu_would():
+    expected = {
+        "(x + 1).sum() * torch.tensor(2.0)": "no wait",
+        "x.sum().item()": "read",
+        "x.tolist()": "read",
+        "x[x > 0]": "read",
+        "x[x > 1] = 0": "no wait",
+        "x[0].long().repeat_interleave(x[0].long())": "read",
+        "x.to('cpu', non_blocking=True)": "no wait",
+        "torch.tensor([1], device='cuda')": "copy to the device",
+        "x[[1, 0]]": "copy to the device",
+        "host.to('cuda', non_blocking=True)": "copy to the device",
+        "host.pin_memory().to('cuda', non_blocking=True)": "no wait",
+        "torch.cuda.current_stream().synchronize()": "synchronize",
+        "dist.all_reduce(x)": "no wait",
+        "dist.all_reduce(host)": "refused",
+        "x + host": "refused",
+        "host.to('cuda:1')": "refused",
+        "strided_bytes(x)": "no wait",
+        "strided_bytes(host)": "refused",
+    }
+    outcomes = simulate("-c", PLANTED.format(statements=json.dumps(list(expected)))).splitlines()
+    assert dict(zip(expected, outcomes, strict=True)) == expected
