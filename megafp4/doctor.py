@@ -17,15 +17,16 @@ from megafp4.backends.cuda import built_architectures
 from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm
 from megafp4.backends.cuda.self_check import run_self_checks
+from megafp4.gpus import driver_version, usable_gpus
 
 
 def _say(label: str, value: object) -> None:
     print(f"{label:<25} {value}", flush=True)
 
 
-def _megatron_version() -> str:
+def _version(distribution: str) -> str:
     try:
-        return importlib.metadata.version("megatron-core")
+        return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
 
@@ -42,14 +43,26 @@ def _say_versions() -> None:
     _say("megafp4", megafp4.__version__)
     _say("Python", platform.python_version())
     _say("PyTorch", f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"))
-    _say("Megatron-Core", _megatron_version())
+    _say("Megatron-Core", _version("megatron-core"))
     _say("NVIDIA apex", _apex_version())
+    _say("TransformerEngine", _version("transformer-engine"))
     _say("CUDA kernels built for", ", ".join(f"sm_{sm}" for sm in built_architectures()) or "none")
-    _say("GPUs", torch.cuda.device_count())
+    _say("NVIDIA driver", driver_version() or "none")
 
 
-def _devices(backend: str | None) -> list[torch.device]:
-    cpu, gpus = torch.device("cpu"), [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+def _count_gpus() -> tuple[int, bool]:
+    """Prints and returns how many GPUs PyTorch can use, and says whether those are all that it should."""
+    try:
+        count = usable_gpus()
+    except ValueError as error:
+        _say("GPUs", f"FAILED: {error}")
+        return 0, False
+    _say("GPUs", count)
+    return count, True
+
+
+def _devices(backend: str | None, gpu_count: int) -> list[torch.device]:
+    cpu, gpus = torch.device("cpu"), [torch.device("cuda", index) for index in range(gpu_count)]
     if backend is None or backend == "reference":
         return [cpu, *gpus]
     return gpus if backend.partition(":")[0] == "cuda" else [cpu]
@@ -81,11 +94,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--backend", metavar="NAME", help="examine this one instead of each device's own, as cuda:safe")
     name = parser.parse_args(arguments).backend
     _say_versions()
-    devices = _devices(name)
+    gpu_count, healthy = _count_gpus()
+    devices = _devices(name, gpu_count)
     if not devices:
         _say("FAILED", f"the {name!r} backend needs a GPU, and PyTorch sees none")
         return 1
-    healthy = True
     for device in devices:
         print(f"\ndevice {device}", flush=True)
         try:

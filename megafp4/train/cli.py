@@ -14,10 +14,11 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
+from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
 from megafp4.train.config import load_config
-from megafp4.train.fused import hide_unusable_apex
+from megafp4.train.fused import hide_unusable_apex, hide_unusable_transformer_engine
 from megafp4.train.layout import plan_layout
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
@@ -45,7 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("RANK", "0") == "0":
             choose_wandb_mode(config.wandb.mode)
 
-        # Megatron is slow to import, so bad settings are refused first.
+        # Megatron's overlap of communication and compute relies on kernels starting in the order of their launch.
+        # CUDA reads this as it starts, which looking for GPUs makes it do.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        # Megatron is slow to import, so bad settings and unusable GPUs are refused first.
+        usable_gpus()
         prepare_megatron()
         from megafp4.train.loop import train
 
@@ -75,8 +80,10 @@ def _explain(error: RuntimeError) -> str | None:
 def prepare_megatron() -> None:
     """Call it before Megatron is imported."""
     _silence_megatron()
-    if (reason := hide_unusable_apex()) and os.environ.get("RANK", "0") == "0":
-        print(f"NVIDIA apex is installed but not used: {reason}", flush=True)
+    hidden = {"NVIDIA apex": hide_unusable_apex(), "TransformerEngine": hide_unusable_transformer_engine()}
+    for package, reason in hidden.items():
+        if reason and os.environ.get("RANK", "0") == "0":
+            print(f"{package} is installed but not used: {reason}", flush=True)
 
 
 def _end_with_torchrun() -> None:

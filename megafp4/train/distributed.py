@@ -9,16 +9,15 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from megafp4.gpus import usable_gpus
 from megafp4.megatron import run_megatron_on_cpu
 from megafp4.train.layout import Layout
 
 
 def choose_device() -> torch.device:
-    # Megatron's overlap of communication and compute relies on kernels starting in the order of their launch.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if not torch.cuda.is_available():
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), usable_gpus()
+    if not gpus:
         return torch.device("cpu")
-    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if local_ranks > gpus:
         raise ValueError(
             f"this node has {local_ranks} ranks but {gpus} GPUs: use fewer, or CUDA_VISIBLE_DEVICES= for the CPU"

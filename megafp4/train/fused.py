@@ -1,5 +1,6 @@
-"""Decides whether a run uses NVIDIA's apex, and says where its Adam and its norms come from."""
+"""Decides whether a run uses NVIDIA's apex and TransformerEngine, and says where its Adam and its norms come from."""
 
+import importlib.util
 import sys
 from typing import Any
 
@@ -22,6 +23,14 @@ def hide_unusable_apex() -> str | None:
     if apex is None:
         return None
     return "it needs a GPU" if apex.fused_adam else "it was built without its CUDA extensions"
+
+
+def hide_unusable_transformer_engine() -> str | None:
+    """The same for TransformerEngine, whose Adam and gradient norm Megatron would also take on the CPU."""
+    if torch.cuda.is_available() or importlib.util.find_spec("transformer_engine") is None:
+        return None
+    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+    return "it needs a GPU"
 
 
 def describe_adam(optimizer: Any) -> str:

@@ -11,6 +11,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.train.cli import parse_overrides
 from megafp4.train.config import load_config
@@ -33,8 +34,7 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
 
 def main() -> int:
     try:
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), gpus)
+        ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), usable_gpus())
     except (ValueError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

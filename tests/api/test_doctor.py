@@ -43,7 +43,7 @@ def test_a_wrong_path_fails_it(capsys, monkeypatch):
 
 @pytest.mark.parametrize(("name", "message"), [("tpu", "unknown backend 'tpu'"), ("cuda", "needs a GPU")])
 def test_an_unusable_backend_fails_it(capsys, monkeypatch, name, message):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert doctor.main(["--backend", name]) == 1
     assert message in capsys.readouterr().out
 

@@ -1,4 +1,4 @@
-"""Packages named apex that cannot serve a run must not break it. NVIDIA's own needs a GPU, and is not tested here."""
+"""An apex or a TransformerEngine that cannot serve a run must not break it. The real ones are not tested here."""
 
 import os
 import subprocess
@@ -11,14 +11,15 @@ BROKEN = "raise AttributeError('this apex was imported')"
 UNRELATED = {"apex/__init__.py": BROKEN}
 PYTHON_ONLY = UNRELATED | {"apex/optimizers/fused_adam.py": ""}
 WITH_EXTENSIONS = PYTHON_ONLY | {"amp_C.py": "", "fused_layer_norm_cuda.py": ""}
+TRANSFORMER_ENGINE = {"transformer_engine/__init__.py": "raise AttributeError('TransformerEngine was imported')"}
 
 
 @pytest.mark.parametrize(
     ("files", "notices"),
     [
-        (UNRELATED, []),
-        pytest.param(PYTHON_ONLY, ["it was built without its CUDA extensions"], marks=pytest.mark.slow),
-        pytest.param(WITH_EXTENSIONS, ["it needs a GPU"], marks=pytest.mark.slow),
+        (UNRELATED | TRANSFORMER_ENGINE, ["TransformerEngine: it needs a GPU"]),
+        pytest.param(PYTHON_ONLY, ["NVIDIA apex: it was built without its CUDA extensions"], marks=pytest.mark.slow),
+        pytest.param(WITH_EXTENSIONS, ["NVIDIA apex: it needs a GPU"], marks=pytest.mark.slow),
     ],
 )
 def test_run_uses_pytorch_and_says_so(files, notices, tmp_path):
@@ -38,5 +39,5 @@ def test_run_uses_pytorch_and_says_so(files, notices, tmp_path):
     assert "AdamW from PyTorch" in result.stdout
     assert "RMSNorm from PyTorch" in result.stdout
     assert "step 1/1" in result.stdout
-    lines = result.stdout.splitlines()
-    assert [line.partition("not used: ")[2] for line in lines if line.startswith("NVIDIA apex")] == notices
+    unused = " is installed but not used"
+    assert [line.replace(unused, "") for line in result.stdout.splitlines() if unused in line] == notices

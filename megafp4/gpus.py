@@ -1,0 +1,118 @@
+"""Tells a machine without GPUs from one whose GPUs PyTorch cannot use. Run as a script, it prints their number.
+
+It imports nothing of megafp4, so that scripts/gpu_check.sh can run it before the build.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+# For each major version of CUDA, the oldest driver that runs all of its releases.
+_OLDEST_DRIVERS = {12: 525, 13: 580}
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_ROOT = Path("/")
+
+
+def usable_gpus() -> int:
+    """How many GPUs PyTorch can use. It is 0 only if there are none, or if CUDA_VISIBLE_DEVICES hides them all.
+
+    Otherwise it raises a ValueError with the cause: PyTorch itself would just report no GPU.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="CUDA initialization")  # the error below says it
+        available = torch.cuda.is_available()
+    if not available and not _has_gpus():
+        return 0
+    if cause := _missing_kernels() if available else _why_unavailable():
+        raise ValueError(f"PyTorch cannot use this machine's GPUs: {cause}. For the CPU, set CUDA_VISIBLE_DEVICES=")
+    return torch.cuda.device_count()
+
+
+def driver_version() -> str | None:
+    """Of NVIDIA's driver, as in "580.65.06"."""
+    return next(iter(_drivers_of_listed_gpus()), None) or _read(_ROOT / "sys/module/nvidia/version") or None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _drivers_of_listed_gpus() -> list[str]:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return re.findall(r"^\d+\.[\d.]+$", listing, re.MULTILINE)
+
+
+def _has_gpus() -> bool:
+    """The bus shows them even without a driver, or in a container that was not given them."""
+    on_the_bus = any(
+        _read(device / "vendor") == _NVIDIA_VENDOR and _read(device / "class").startswith(_DISPLAY_CLASS)
+        for device in _ROOT.glob("sys/bus/pci/devices/*")
+    )
+    return on_the_bus or any(_ROOT.glob("dev/nvidia[0-9]*")) or bool(_drivers_of_listed_gpus())
+
+
+def _why_unavailable() -> str:
+    driver, cuda, pytorch = driver_version(), torch.version.cuda, f"PyTorch {torch.__version__}"
+    release = int(driver.partition(".")[0]) if driver else 0
+    runs = max((major for major, oldest in _OLDEST_DRIVERS.items() if release >= oldest), default=None)
+    has = f"this machine has {driver or 'no NVIDIA driver loaded'}"
+    if cuda is None:
+        if runs is not None:
+            return f"{pytorch} was built without CUDA. Install a build for CUDA {runs}, which driver {driver} runs"
+        major, oldest = min(_OLDEST_DRIVERS.items())
+        return f"{pytorch} was built without CUDA. A build for CUDA {major} needs driver {oldest} or later, and {has}"
+
+    needed = _OLDEST_DRIVERS.get(int(cuda.partition(".")[0]))
+    wanted = f"driver {needed} or later" if needed else f"a driver for CUDA {cuda}"
+    facts = f"{pytorch}, built for CUDA {cuda}, needs {wanted}, and {has}"
+    if driver is None:
+        return f"{facts}. A container must be given the GPUs, as with docker's --gpus all"
+    if needed and release < needed:
+        return f"{facts}. Update the driver" + (f", or use a PyTorch and an nvcc for CUDA {runs}" if runs else "")
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"CUDA does not start{f' with CUDA_VISIBLE_DEVICES={chosen}' if chosen else ''} ({_start_error()}). {facts}"
+
+
+def _start_error() -> str:
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return "PyTorch finds no device"
+
+
+def _missing_kernels() -> str | None:
+    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+    built = torch.cuda.get_arch_list()
+    targets = [(kind, int(sm)) for kind, sm in re.findall(r"(sm|compute)_(\d+)", " ".join(built))]
+    for index in range(torch.cuda.device_count() if targets else 0):
+        major, minor = torch.cuda.get_device_capability(index)
+        if not any(sm <= 10 * major + minor and (kind == "compute" or sm // 10 == major) for kind, sm in targets):
+            return (
+                f"PyTorch {torch.__version__} has no kernels for compute capability {major}.{minor}, only for "
+                f"{', '.join(built)}. Install a build that has them"
+            )
+    return None
+
+
+if __name__ == "__main__":
+    try:
+        print(usable_gpus())
+    except ValueError as error:
+        sys.exit(f"error: {error}")
