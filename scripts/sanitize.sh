@@ -6,7 +6,7 @@
 #   sanitize.sh --run DIR ARGS   pytest ARGS against the sanitized modules in DIR
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
-[ "${VIRTUAL_ENV:-}" = "$MEGAFP4_ROOT/.venv" ] || setup_venv dev
+[ "${VIRTUAL_ENV:-}" = "$MEGAFP4_VENV" ] || setup_venv dev
 cd "$MEGAFP4_ROOT"
 folder=build/sanitized
 

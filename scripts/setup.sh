@@ -3,15 +3,19 @@
 # Each step is skipped while the files that it depends on are unchanged.
 
 MEGAFP4_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# NVIDIA's PyTorch container sets this variable. Each of its releases gets an environment and a build folder of its
+# own, since one checkout is often used both inside and outside it.
+_container=${NVIDIA_PYTORCH_VERSION:+-nvidia-$NVIDIA_PYTORCH_VERSION}
+MEGAFP4_VENV=$MEGAFP4_ROOT/.venv$_container
 
 _digest() { (cd "$MEGAFP4_ROOT" && pwd && find "$@" -type f -print0 | sort -z | xargs -0 sha256sum) | sha256sum; }
 
 # _is_current STAMP DIGEST
-_is_current() { [ "$(cat "$MEGAFP4_ROOT/.venv/$1.stamp" 2>/dev/null)" = "$2" ]; }
-_mark_current() { echo "$2" >"$MEGAFP4_ROOT/.venv/$1.stamp"; }
+_is_current() { [ "$(cat "$MEGAFP4_VENV/$1.stamp" 2>/dev/null)" = "$2" ]; }
+_mark_current() { echo "$2" >"$MEGAFP4_VENV/$1.stamp"; }
 
 _logged() {
-  local log=$MEGAFP4_ROOT/.venv/setup.log
+  local log=$MEGAFP4_VENV/setup.log
   "$@" >"$log" 2>&1 || {
     tail -n 40 "$log" >&2
     echo "set-up failed; the whole log is $log" >&2
@@ -19,23 +23,16 @@ _logged() {
   }
 }
 
-_requirements() {
-  python - "$MEGAFP4_ROOT/pyproject.toml" "$1" <<'PYTHON'
-import sys, tomllib
-with open(sys.argv[1], "rb") as file:
-    config = tomllib.load(file)
-extras = config["project"]["optional-dependencies"].values() if sys.argv[2] == "dev" else []
-print(*config["build-system"]["requires"], "ninja", *config["project"]["dependencies"], *sum(extras, []), sep="\n")
-PYTHON
-}
-
 _install() {
-  local tier=$1 venv=$MEGAFP4_ROOT/.venv packages sources gpus
+  local tier=$1 venv=$MEGAFP4_VENV packages sources gpus
   packages=$(_digest pyproject.toml constraints.txt)
   if ! _is_current dev "$packages" && ! _is_current "$tier" "$packages"; then
     echo "Installing dependencies into $venv" >&2
-    _requirements "$tier" >"$venv/requirements.txt"
-    _logged python -m pip install -c "$MEGAFP4_ROOT/constraints.txt" -r "$venv/requirements.txt"
+    python "$MEGAFP4_ROOT/scripts/requirements.py" "$tier" || {
+      [ -z "$_container" ] || rm "$venv/bin/pip" # so that the next attempt starts over, perhaps with another Python
+      exit 1
+    }
+    _logged python -m pip install -c "$venv/constraints.txt" -r "$venv/requirements.txt"
     _mark_current "$tier" "$packages"
   fi
   # Training needs only this machine's GPUs. The tests build every architecture, and the emulator.
@@ -45,10 +42,24 @@ _install() {
   gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -u || true)
   if ! _is_current build "dev $sources $gpus" && ! _is_current build "$tier $sources $gpus"; then
     echo "Building the kernels" >&2
-    _logged python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir="$MEGAFP4_ROOT/build/dev" \
+    _logged python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir="$MEGAFP4_ROOT/build/dev$_container" \
+      -Ccmake.define.pybind11_DIR="$(python -m pybind11 --cmakedir)" \
       -Ccmake.define.MEGAFP4_CUDA_ARCHS="$archs" -Ccmake.define.MEGAFP4_EMULATOR=$emulator -e "$MEGAFP4_ROOT"
     _mark_current build "$tier $sources $gpus"
   fi
+}
+
+# _borrow_packages PYTHON: unlike --system-site-packages, this also works where that Python is in a venv itself.
+_borrow_packages() {
+  local site tool
+  site=$("$MEGAFP4_VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  "$1" -c 'import site
+for folder in site.getsitepackages(): print(f"import site; site.addsitedir({folder!r})")' >"$site/container.pth"
+  # The container's own commands start its own Python, which does not see megafp4. pip is last, and marks the end.
+  for tool in torchrun:torch.distributed.run pytest:pytest mypy:mypy pip:pip; do
+    printf '#!/bin/sh\nexec "${0%%/*}/python" -P -m %s "$@"\n' "${tool#*:}" >"$MEGAFP4_VENV/bin/${tool%:*}"
+    chmod +x "$MEGAFP4_VENV/bin/${tool%:*}"
+  done
 }
 
 _create_venv() {
@@ -57,11 +68,17 @@ _create_venv() {
     echo "megafp4 needs Python 3.11 or later: name one in the PYTHON variable" >&2
     exit 1
   }
-  _logged "$python" -m venv "$MEGAFP4_ROOT/.venv"
+  if [ -n "$_container" ]; then
+    rm -f "$MEGAFP4_VENV"/bin/python*
+    _logged "$python" -m venv --without-pip "$MEGAFP4_VENV"
+    _borrow_packages "$python"
+  else
+    _logged "$python" -m venv "$MEGAFP4_VENV"
+  fi
 }
 
 setup_venv() {
-  local venv=$MEGAFP4_ROOT/.venv lock
+  local venv=$MEGAFP4_VENV lock
   mkdir -p "$venv"
   # Several nodes or terminals may start from one checkout at once.
   exec {lock}>"$venv/setup.lock"

@@ -4,6 +4,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+import gpu_packages
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gpu_packages.hide()
     if folder := config.getoption("--extensions"):
         for name in ("megafp4.backends._cpu", "megafp4.backends._cuda_emulated"):
             spec = PathFinder.find_spec(name, [str(Path(folder).resolve())])

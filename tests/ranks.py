@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import gpu_packages
 import torch
 import torch.distributed as dist
 
@@ -15,6 +16,7 @@ TIMEOUT = datetime.timedelta(minutes=5)
 
 
 def _rank_main(rank, world_size, folder, source, name, args):
+    gpu_packages.hide()
     torch.set_num_threads(1)
     try:
         function = runpy.run_path(source)[name]
@@ -32,7 +34,7 @@ def _rank_main(rank, world_size, folder, source, name, args):
 def run_ranks(world_size, function, *args):
     """Call a module-level `function(*args)` on each rank of a new process group. Returns each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "megafp4", "megatron.core"])
+    context.set_forkserver_preload(["torch", "megafp4", *([] if gpu_packages.INSTALLED else ["megatron.core"])])
     with tempfile.TemporaryDirectory() as folder:
         job = (world_size, folder, inspect.getsourcefile(function), function.__name__, args)
         processes = [context.Process(target=_rank_main, args=(rank, *job)) for rank in range(world_size)]
