@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Builds for this machine's GPU, offline, and checks it within 10 minutes: doctor, tests, benchmark, compute-sanitizer.
-# Needs PyTorch, pytest, CMake, nvcc and a C++ compiler. Installs nothing.
+# Builds for this machine's GPU, offline, and checks it within 10 minutes: doctor, benchmark, trainer, tests and
+# compute-sanitizer. Needs PyTorch, pytest, CMake, nvcc and a C++ compiler. Installs nothing.
 #
 #   --rehearse            run the same steps on the CPU emulator; this says nothing about a GPU
 #   PYTHON                the interpreter (python3)
 #   MEGAFP4_CUDA_ARCHS    the architectures to build (native)
-#   MEGAFP4_CHECK_DIR     the build folder (build/gpu_check)
+#   MEGAFP4_CHECK_DIR     the folder for the build and the logs (build/gpu_check)
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 readonly limit_seconds=590
@@ -21,6 +21,17 @@ case "$*" in
 *) die "the only option is --rehearse, got: $*" ;;
 esac
 
+# A build made outside NVIDIA's container is of no use inside it.
+mkdir -p "${MEGAFP4_CHECK_DIR:=$root/build/gpu_check${NVIDIA_PYTORCH_VERSION:+-nvidia-$NVIDIA_PYTORCH_VERSION}}"
+work=$(cd "$MEGAFP4_CHECK_DIR" && pwd)
+log=$work/$(date +%Y-%m-%d_%H-%M-%S).log
+exec > >(tee --ignore-interrupts "$log") 2>&1
+logger=$!
+trap 'echo "The whole log is in $log"; exec >&- 2>&-; wait $logger' EXIT
+echo "Logging to $log"
+# A step that runs out of time must not take its output with it.
+export PYTHONUNBUFFERED=1
+
 python=$(command -v "${PYTHON:-python3}") || die "${PYTHON:-python3} was not found: name an interpreter in PYTHON"
 [[ $python = /* ]] || python=$PWD/$python
 has_module() { "$python" -c "import $1" 2>/dev/null; }
@@ -29,26 +40,29 @@ command -v cmake >/dev/null || die "cmake is not on PATH"
 
 if $rehearse; then
   echo "A rehearsal on the CPU emulator: nothing below runs on a GPU."
-  archs=none emulator=ON backends=(cuda_emulated:sm_120) benchmark_options=(--rehearse)
+  archs=none emulator=ON backends=(cuda_emulated:sm_120) options=(--rehearse)
+  export CUDA_VISIBLE_DEVICES=
 else
-  "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
-    die "PyTorch sees no GPU. --rehearse runs these steps on the CPU emulator"
-  archs=${MEGAFP4_CUDA_ARCHS:-native} emulator=OFF backends=(cuda cuda:safe) benchmark_options=()
+  gpus=$("$python" -P "$root/megafp4/gpus.py")
+  [ "$gpus" != 0 ] || die "PyTorch sees no GPU. --rehearse runs these steps on the CPU emulator"
+  archs=${MEGAFP4_CUDA_ARCHS:-native} emulator=OFF backends=(cuda cuda:safe) options=()
   [ "$archs" != native ] || command -v nvidia-smi >/dev/null ||
     die "nvidia-smi is not on PATH: name the card's architecture, as in MEGAFP4_CUDA_ARCHS=90"
+  nvidia-smi || true
 fi
 
 summary=() failed=0
-note() { summary+=("$(printf '%-28s %s' "$1" "$2")"); }
+note() { summary+=("$(printf '%-30s %s' "$1" "$2")"); }
 
 tests=("$root"/tests/kernels/test_{quantize,groups,gemm,scale_rules,tensor_stats,vectors,cuda_paths,gpu}.py)
 selection=cuda
 if has_module yaml; then
   tests+=("$root/tests/layers/test_linear.py")
 else
-  echo "PyYAML is missing, so the tests that load a shipped recipe are left out. All the rest runs."
+  echo "PyYAML is missing, so the tests and the timings that load a shipped recipe are left out."
   selection="cuda and not test_moe_training"
   note "tests of shipped recipes" "NOT RUN: PyYAML is missing"
+  note "the default recipe's timings" "NOT RUN: PyYAML is missing"
 fi
 # Between them these launch every kernel, at sizes that leave partial tiles.
 few_tests="test_the_self_checks_pass or test_operands_at_any_address or test_bad_splits_on_the_device"
@@ -75,8 +89,6 @@ finish() {
   exit $failed
 }
 
-mkdir -p "${MEGAFP4_CHECK_DIR:=$root/build/gpu_check}"
-work=$(cd "$MEGAFP4_CHECK_DIR" && pwd)
 site=$work/site
 headers=$("$python" -c '
 import importlib.util, pathlib
@@ -103,8 +115,16 @@ found=$("$python" -c 'import importlib.util; print(importlib.util.find_spec("meg
 
 pytest=("$python" -m pytest -q -p no:cacheprovider -m "not emulator")
 step doctor 60 "$python" -m megafp4.doctor --backend "${backends[0]}"
+step benchmark 90 "$python" "$root/scripts/benchmarks/gpu.py" "${options[@]}"
+missing=()
+has_module megatron || missing+=(megatron-core)
+has_module hydra || missing+=(hydra-core)
+if ((${#missing[@]})); then
+  note trainer "NOT RUN: it needs ${missing[*]}"
+else
+  step trainer 180 "$python" "$root/scripts/gpu_check/trainer.py" "$work/trainer" "${options[@]}"
+fi
 step tests 240 "${pytest[@]}" "${backends[@]/#/--backend=}" -k "$selection" "${tests[@]}"
-step benchmark 90 "$python" "$root/scripts/benchmarks/gpu.py" "${benchmark_options[@]}"
 
 subset=("${pytest[@]}" "${backends[@]/#/--backend=}" -k "$few_tests" "$root/tests/kernels/test_cuda_paths.py")
 toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}

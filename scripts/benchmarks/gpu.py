@@ -1,51 +1,70 @@
-"""The GPU targets: quantize beside a device copy, and a linear's step and `nvfp4_gemm` beside bfloat16 cuBLAS."""
+"""The GPU targets: the default recipe's layers and `nvfp4_gemm` beside bfloat16, and quantize beside a device copy."""
 
 import argparse
 import functools
+import itertools
+import math
 import statistics
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timing import uneven_splits
 
 import megafp4 as mf
-from megafp4.format import RowGroups
-from megafp4.ops import passes
+from megafp4.gpus import usable_gpus
+from megafp4.moe import SwiGLUExperts
+from megafp4.paths import config_dir
 
 Calls = Sequence[Callable[[], object]]
+Forward = Callable[[torch.Tensor], torch.Tensor]
 
-COPY_SHARE, STEP_RATIO, FEW_ROWS_SPEEDUP = 0.85, 1.25, 3.0
-# The shipped 4over6 recipe, spelled out because loading it would need PyYAML.
-RECIPE = mf.Recipe(
-    "4over6",
-    input=mf.QuantSpec("4over6"),
-    weight=mf.QuantSpec("4over6"),
-    gradient=mf.QuantSpec("4over6", rounding="unbiased"),
-    weight_t=mf.QuantSpec("4over6"),
-    gradient_t=mf.QuantSpec("4over6", rounding="unbiased", hadamard=True),
-    input_t=mf.QuantSpec("4over6", hadamard=True),
-)
+COPY_SHARE, FEW_ROWS_SPEEDUP = 0.85, 3.0
+# A step's time over bfloat16's. Without FP4 tensor cores the products are bfloat16's, and quantizing comes on top.
+STEP_RATIO_WITH_FP4, STEP_RATIO_WITHOUT = 1.0, 1.3
+# Elsewhere `F.grouped_mm` reads its offsets back and loops over the groups, so no graph can capture it.
+MAJORS_WITH_GROUPED_KERNEL = (9, 10)
+NO_PYYAML = "NOT RUN: the default recipe's layers and quantizers, since PyYAML is missing"
 
 
 class Result(NamedTuple):
+    """`met` is None where there is no target."""
+
     work: str
     ours: str
     baseline: str
     ratio: str
-    target: str
-    met: bool
-    for_hopper: bool = True
+    target: str = ""
+    met: bool | None = None
+    for_hopper: bool = False
+
+
+class Sizes(NamedTuple):
+    """`side` is the dense matrices' size. The experts are one of Qwen3-30B-A3B's layers, shared among four ranks."""
+
+    side: int = 8192
+    experts: int = 32
+    hidden: int = 2048
+    ffn: int = 768
+    routed_rows: int = 32768
+
+
+TINY = Sizes(side=64, experts=3, hidden=64, ffn=32, routed_rows=96)
 
 
 class Bench(NamedTuple):
-    """`side` is the matrices' size. `seconds` times a list of calls, and gives the mean for one."""
+    """`in_graph` and `eager` time a list of calls, and give the mean seconds for one."""
 
     device: torch.device
-    side: int
+    major: int
+    sizes: Sizes
     cache_bytes: int
-    seconds: Callable[[Calls], float]
+    recipe: mf.Recipe | None
+    in_graph: Callable[[Calls], float]
+    eager: Callable[[Calls], float]
 
     def random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -53,6 +72,30 @@ class Bench(NamedTuple):
     def copies(self, size_bytes: float) -> range:
         """Enough buffers that each has left the L2 cache before its next turn."""
         return range(int(4 * self.cache_bytes / size_bytes) + 2)
+
+
+def default_recipe() -> mf.Recipe | None:
+    """The trainer's, or None without PyYAML."""
+    try:
+        import yaml
+    except ModuleNotFoundError:
+        return None
+    defaults = yaml.safe_load((config_dir() / "train.yaml").read_text())["defaults"]
+    return mf.load_recipe(next(entry["recipe"] for entry in defaults if isinstance(entry, dict) and "recipe" in entry))
+
+
+def median_seconds(run: Callable[[], object]) -> float:
+    """On the GPU's clock, which also counts the time that it waits for the host. The first runs warm up."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(21)]
+    for event in events:
+        run()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events[5:])) / 1e3
+
+
+def eager_seconds(calls: Calls) -> float:
+    return median_seconds(lambda: [call() for call in calls]) / len(calls)
 
 
 def graph_seconds(calls: Calls) -> float:
@@ -65,14 +108,9 @@ def graph_seconds(calls: Calls) -> float:
     with torch.cuda.graph(graph, stream=stream):
         # Kept, so that no call writes to memory that the one before left in the cache.
         outputs = [call() for call in calls]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(21)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
+    seconds = median_seconds(graph.replay)
     del outputs
-    milliseconds = statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(5, len(events) - 1))
-    return milliseconds / 1e3 / len(calls)
+    return seconds / len(calls)
 
 
 def run_untimed(calls: Calls) -> float:
@@ -81,70 +119,113 @@ def run_untimed(calls: Calls) -> float:
     return float("nan")
 
 
-def quantize(bench: Bench) -> Iterator[Result]:
-    """Bandwidth counts the bytes that a pass must move: 2 read and 9/16 written for each element and layout."""
-    rows, cols = 2 * bench.side, bench.side
-    inputs = [bench.random(rows, cols) for _ in bench.copies(2 * rows * cols)]
-    groups = RowGroups.dense(rows)
-    copy = 4 * rows * cols / bench.seconds([x.clone for x in inputs])
+def compare_steps(
+    bench: Bench,
+    work: str,
+    layer: torch.nn.Module,
+    shape: tuple[int, int],
+    forwards: tuple[Forward, Forward],
+    baseline_in_graph: bool = True,
+) -> Iterator[Result]:
+    """Forward and all gradients, of ours and then the baseline. Outside `mf.step`, each call quantizes the weights."""
+    batches = [
+        (bench.random(*shape).requires_grad_(), bench.random(*shape)) for _ in bench.copies(4 * math.prod(shape))
+    ]
+    weights = list(layer.parameters())
 
-    def result(work: str, bytes_each: float, calls: Calls) -> Result:
-        ours = bytes_each * rows * cols / bench.seconds(calls)
-        rates, share = (f"{rate / 1e9:.0f} GB/s" for rate in (ours, copy)), ours / copy
-        target = f"{COPY_SHARE:.0%} of a copy"
-        return Result(f"{work}, {rows}×{cols}", *rates, f"{share:.1%}", target, share >= COPY_SHARE, False)
+    def step(forward: Forward, x: torch.Tensor, dy: torch.Tensor) -> object:
+        return torch.autograd.grad(forward(x), (x, *weights), dy)
 
-    plain = (mf.QuantSpec(), None)
-    yield result("amax", 2, [functools.partial(passes.measure, x, groups, plain) for x in inputs])
-    for name, specs in {
-        "max": plain,
-        "4over6, fast math": (mf.QuantSpec("4over6", fast_math=True), None),
-        "4over6": (mf.QuantSpec("4over6"), None),
-        "max, both layouts": (mf.QuantSpec(), mf.QuantSpec(hadamard=True)),
-    }.items():
-        calls = [functools.partial(passes.encode, x, groups, specs, passes.measure(x, groups, specs)) for x in inputs]
-        yield result(f"quantize, amax known, {name}", 2 + 9 / 16 * sum(spec is not None for spec in specs), calls)
-    yield result("quantize with its amax, max", 4 + 9 / 16, [functools.partial(mf.quantize, x) for x in inputs])
+    ours, theirs = ([functools.partial(step, forward, *batch) for batch in batches] for forward in forwards)
+    limit = STEP_RATIO_WITH_FP4 if bench.major >= 10 else STEP_RATIO_WITHOUT
+    # The graph goes first: autograd nodes left from the default stream would break its capture.
+    for mode, seconds in (("in a graph", bench.in_graph), ("eager", bench.eager)):
+        our_time = seconds(ours)
+        if mode != "eager" and not baseline_in_graph:
+            yield Result(f"{work}, {mode}", f"{our_time * 1e3:.2f} ms", "cannot be captured on this GPU", "")
+            continue
+        their_time = seconds(theirs)
+        times, ratio = (f"{time * 1e3:.2f} ms" for time in (our_time, their_time)), our_time / their_time
+        yield Result(f"{work}, {mode}", *times, f"{ratio:.2f}×", f"at most {limit}× bfloat16's time", ratio <= limit)
 
 
-def linear_step(bench: Bench) -> Iterator[Result]:
-    """Forward and both gradients, with the weight quantized anew each time."""
-    side = bench.side
-    layer = mf.nn.Linear(side, side, bias=False, recipe=RECIPE, device=bench.device, dtype=torch.bfloat16)
-    batches = [(bench.random(side, side).requires_grad_(), bench.random(side, side)) for _ in bench.copies(4 * side**2)]
+def dense_step(bench: Bench) -> Iterator[Result]:
+    side = bench.sizes.side
+    layer = mf.nn.Linear(side, side, bias=False, recipe=bench.recipe, device=bench.device, dtype=torch.bfloat16)
+    work = f"linear step, {bench.recipe.name}, {side}³"
+    yield from compare_steps(bench, work, layer, (side, side), (layer, lambda x: F.linear(x, layer.weight)))
 
-    def step(forward: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, dy: torch.Tensor) -> object:
-        return torch.autograd.grad(forward(x), (x, layer.weight), dy)
 
-    ours, theirs = (
-        bench.seconds([functools.partial(step, forward, *batch) for batch in batches])
-        for forward in (layer, lambda x: F.linear(x, layer.weight))
+def grouped_step(bench: Bench) -> Iterator[Result]:
+    _, count, hidden, ffn, rows = bench.sizes
+    experts = SwiGLUExperts(
+        count, hidden, ffn, recipe=bench.recipe, name="experts", device=bench.device, dtype=torch.bfloat16
     )
-    times = (f"{time * 1e3:.2f} ms" for time in (ours, theirs))
-    ratio, target = ours / theirs, f"at most {STEP_RATIO}× bfloat16's time"
-    yield Result(f"linear step, {RECIPE.name}, {side}³", *times, f"{ratio:.2f}×", target, ratio <= STEP_RATIO)
+    # `F.grouped_mm` wants its groups aligned and not empty, so these spare the baseline any padding.
+    splits = torch.tensor([16 * (1 + size) for size in uneven_splits(count, rows // 16 - count)], device=bench.device)
+
+    def in_bfloat16(x: torch.Tensor) -> torch.Tensor:
+        ends = splits.cumsum(0, dtype=torch.int32)
+        gate, up = F.grouped_mm(x, experts.linear_fc1.weight.mT, offs=ends).chunk(2, dim=-1)
+        return F.grouped_mm(F.silu(gate) * up, experts.linear_fc2.weight.mT, offs=ends)
+
+    work = f"SwiGLU experts' step, {bench.recipe.name}, {rows} rows over {count} of {hidden}×{ffn}"
+    forwards = functools.partial(experts, m_splits=splits), in_bfloat16
+    yield from compare_steps(bench, work, experts, (rows, hidden), forwards, bench.major in MAJORS_WITH_GROUPED_KERNEL)
+
+
+def quantize(bench: Bench) -> Iterator[Result]:
+    """Bandwidth counts the bytes that any quantizer must move: 2 read and 9/16 written for each element."""
+    rows, cols = 2 * bench.sizes.side, bench.sizes.side
+    inputs = [bench.random(rows, cols) for _ in bench.copies(2 * rows * cols)]
+    copy = 4 * rows * cols / bench.in_graph([x.clone for x in inputs])
+
+    def result(work: str, calls: Calls, has_target: bool) -> Result:
+        ours = (2 + 9 / 16) * rows * cols / bench.in_graph(calls)
+        rates, share = (f"{rate / 1e9:.0f} GB/s" for rate in (ours, copy)), ours / copy
+        target = (f"{COPY_SHARE:.0%} of a copy", share >= COPY_SHARE) if has_target else ()
+        return Result(f"quantize, {work}, {rows}×{cols}", *rates, f"{share:.1%}", *target)
+
+    for rule in ("max", "4over6"):
+        calls = [functools.partial(mf.quantize, x, mf.QuantSpec(rule), amax=x.abs().max().float()) for x in inputs]
+        yield result(f"amax known, {rule}", calls, has_target=True)
+    for operand in ("input", "gradient", "input_t", "gradient_t") if bench.recipe else ():
+        if spec := getattr(bench.recipe, operand):
+            calls = [functools.partial(mf.quantize, x, spec, transpose=operand.endswith("_t")) for x in inputs]
+            yield result(f"with its amax, {operand} of {bench.recipe.name}", calls, has_target=False)
 
 
 def few_rows(bench: Bench) -> Iterator[Result]:
-    side = bench.side
+    side = bench.sizes.side
     weights = [bench.random(side, side) for _ in bench.copies(side**2 * 9 / 16)]
     packed = [mf.quantize(weight) for weight in weights]
     for rows in (1, 2, 4, 8, 16):
         a = bench.random(rows, side)
-        ours = bench.seconds([functools.partial(mf.nvfp4_gemm, a, w.codes, w.scales, w.tensor_scale) for w in packed])
-        theirs = bench.seconds([functools.partial(F.linear, a, weight) for weight in weights])
+        ours = bench.in_graph([functools.partial(mf.nvfp4_gemm, a, w.codes, w.scales, w.tensor_scale) for w in packed])
+        theirs = bench.in_graph([functools.partial(F.linear, a, weight) for weight in weights])
         rates = (f"{time * 1e6:.1f} µs, {2 * rows * side**2 / time / 1e12:.1f} TFLOP/s" for time in (ours, theirs))
-        ratio, target = theirs / ours, f"{FEW_ROWS_SPEEDUP:.0f}× bfloat16's speed"
-        yield Result(f"nvfp4_gemm, {rows}×{side}×{side}", *rates, f"{ratio:.2f}×", target, ratio >= FEW_ROWS_SPEEDUP)
+        work, ratio = f"nvfp4_gemm, {rows}×{side}×{side}", theirs / ours
+        target = f"{FEW_ROWS_SPEEDUP:.0f}× bfloat16's speed"
+        yield Result(work, *rates, f"{ratio:.2f}×", target, ratio >= FEW_ROWS_SPEEDUP, for_hopper=True)
 
 
-def results(bench: Bench) -> Iterator[Result]:
-    for part in (quantize, linear_step, few_rows):
-        yield from part(bench)
+def run_parts(bench: Bench, describe: Callable[[Result], str]) -> int:
+    """Prints the results as they come. A part that fails is named, and the others still run."""
+    status = 0
+    for part in (*((dense_step, grouped_step) if bench.recipe else ()), quantize, few_rows):
+        try:
+            for result in part(bench):
+                print(describe(result), flush=True)
+        except (RuntimeError, ValueError):
+            print(f"FAILED: {part.__name__}\n{traceback.format_exc()}", flush=True)
+            status = 1
+    if bench.recipe is None:
+        print(NO_PYYAML)
+    return status
 
 
 def table_row(result: Result, on_hopper: bool) -> str:
-    verdict = "met" if result.met else "missed"
+    verdict = {True: "met", False: "missed", None: ""}[result.met]
     if result.for_hopper and not on_hopper:
         verdict += " (the target is for Hopper)"
     return f"| {' | '.join([*result[:5], verdict])} |"
@@ -156,19 +237,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if parser.parse_args(arguments).rehearse:
         print("A rehearsal on the CPU emulator: nothing is measured.")
         with mf.use_backend("cuda_emulated"):
-            for result in results(Bench(torch.device("cpu"), 64, 0, run_untimed)):
-                print(f"ran {result.work}")
-        return 0
-    if not torch.cuda.is_available():
-        print("error: PyTorch sees no GPU. --rehearse runs this on the CPU emulator", file=sys.stderr)
+            bench = Bench(torch.device("cpu"), 9, TINY, 0, default_recipe(), run_untimed, run_untimed)
+            return run_parts(bench, lambda result: f"ran {result.work}")
+    try:
+        if not usable_gpus():
+            raise ValueError("PyTorch sees no GPU. --rehearse runs this on the CPU emulator")
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
         return 1
     device = torch.device("cuda", torch.cuda.current_device())
     card = torch.cuda.get_device_properties(device)
     print(f"{mf.backends.describe(device)}, PyTorch {torch.__version__}\n")
-    print("| Work | megafp4 | Copy or bfloat16 | Ratio | Target | Verdict |\n|---|---|---|---|---|---|")
-    for result in results(Bench(device, 8192, card.L2_cache_size, graph_seconds)):
-        print(table_row(result, on_hopper=card.major == 9), flush=True)
-    return 0
+    print("| Work | megafp4 | bfloat16 or a copy | Ratio | Target | Verdict |\n|---|---|---|---|---|---|")
+    bench = Bench(device, card.major, Sizes(), card.L2_cache_size, default_recipe(), graph_seconds, eager_seconds)
+    return run_parts(bench, functools.partial(table_row, on_hopper=card.major == 9))
 
 
 if __name__ == "__main__":
