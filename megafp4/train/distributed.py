@@ -9,16 +9,15 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from megafp4.gpus import usable_gpus
 from megafp4.megatron import run_megatron_on_cpu
 from megafp4.train.layout import Layout
 
 
 def choose_device() -> torch.device:
-    # Megatron's overlap of communication and compute relies on kernels starting in the order of their launch.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if not torch.cuda.is_available():
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), usable_gpus()
+    if not gpus:
         return torch.device("cpu")
-    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if local_ranks > gpus:
         raise ValueError(
             f"this node has {local_ranks} ranks but {gpus} GPUs: use fewer, or CUDA_VISIBLE_DEVICES= for the CPU"
@@ -26,6 +25,11 @@ def choose_device() -> torch.device:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
     return device
+
+
+def barrier() -> None:
+    """Wait for all ranks. Unless told, NCCL guesses a rank's GPU from its number, and hangs if it guesses wrong."""
+    dist.barrier(device_ids=[torch.cuda.current_device()] if dist.get_backend() == "nccl" else None)
 
 
 def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
@@ -45,14 +49,15 @@ def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeou
 
 @contextlib.contextmanager
 def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
-    backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    # No `device_id`: with one, NCCL connects every group as it is made, which is slow and can hang.
+    backend = "nccl" if device.type == "cuda" else "gloo"
     if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout, device_id=device_id)
+        dist.init_process_group(backend, timeout=timeout)
     else:  # started without torchrun
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device_id)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     start_model_parallel(layout, device, seed, timeout)
     yield
     # Not after an error: the other ranks may be waiting in a collective, and tearing down would wait for them.
-    dist.barrier()
+    barrier()
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
