@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
-from megafp4.train.config import load_config
+from megafp4.train.config import load_config, load_config_and_notice
 from megafp4.train.fused import hide_unusable_apex
 from megafp4.train.layout import plan_layout
 
@@ -39,11 +39,13 @@ def parse_overrides(arguments: Sequence[str] | None, program: str) -> list[str]:
 def main(arguments: Sequence[str] | None = None) -> int:
     _end_with_torchrun()
     try:
-        config = load_config(parse_overrides(arguments, "torchrun -m megafp4.train"))
+        config, notice = load_config_and_notice(parse_overrides(arguments, "torchrun -m megafp4.train"))
         recipe = recipe_from_dict(config.recipe)
         layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
         if os.environ.get("RANK", "0") == "0":
             choose_wandb_mode(config.wandb.mode)
+            if notice:
+                print(without_wandb_key(notice), flush=True)
 
         # Megatron is slow to import, so bad settings are refused first.
         prepare_megatron()

@@ -1,5 +1,6 @@
 """Reads the settings: configs/train.yaml and its Hydra groups, with the user's overrides."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -7,18 +8,20 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import without_wandb_key
+from megafp4.train import run_folder
 from megafp4.train.hf_model import model_settings
 from megafp4.train.schema import Config
 
@@ -63,15 +66,68 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
-    """The settings under Hydra's `overrides`. An unknown key or a bad value raises `ValueError`."""
+    """The settings under Hydra's `overrides`. An unknown key or a bad value raises `ValueError`.
+
+    If they name no recipe and lead to a run that exists, the recipe is that run's, whatever the default is now.
+    """
+    return load_config_and_notice(overrides)[0]
+
+
+def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None]:
+    """As `load_config`, with a line for the user if the recipe is taken from the run folder."""
+    with _reading_configs():
+        if any(re.match(r"[+~]*recipe(@|=(?!\s*\{)|$)", override) for override in overrides):
+            return _checked(_compose(overrides), overrides), None
+        edits = [override for override in overrides if re.match(r"[+~]*recipe[.=]", override)]
+        others = [override for override in overrides if override not in edits]
+        current = run_folder.default_recipe()
+        # The recipe is part of a default folder's name, so the run may lie where an earlier default put it.
+        for default in [*(name for name in run_folder.RELEASED_DEFAULT_RECIPES if name != current), current]:
+            composed = _compose(others if default == current else [f"recipe={default}", *others])
+            config = _checked(_edit_recipe(composed, edits), others)
+            folder = run_directory(config)
+            if run_folder.holds_run(folder) and default in (current, run_folder.default_recipe_at_start(folder)):
+                # A config file of the user's can name a recipe too.
+                if _compose(others, return_hydra_config=True).hydra.runtime.choices.recipe != current:
+                    continue
+                composed.recipe = run_folder.stored_recipe(folder) or composed.recipe
+                config = _checked(_edit_recipe(composed, edits), others)
+                if run_directory(config) != folder:  # it has been given another recipe since it was named
+                    config.run.dir = str(folder)
+                return config, f"No recipe is named, so the run in {folder} keeps its own, {config.recipe['name']}."
+        # A new run's edits are held to Hydra's rules.
+        return _checked(_compose(overrides), overrides) if edits else config, None
+
+
+def _compose(overrides: Sequence[str], return_hydra_config: bool = False) -> DictConfig:
+    return compose("train", [_quote_path(override) for override in overrides], return_hydra_config=return_hydra_config)
+
+
+def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
+    """Hydra refuses to add a key twice or to delete one twice, and a run's recipe already has its command's edits."""
+    with open_dict(composed):
+        for edit in OverridesParser.create().parse_overrides(list(edits)):
+            parent, _, key = edit.key_or_group.rpartition(".")
+            if not edit.is_delete():
+                OmegaConf.update(composed, edit.key_or_group, edit.value())
+            elif isinstance(options := OmegaConf.select(composed, parent), DictConfig):
+                options.pop(key, None)
+    return composed
+
+
+@contextlib.contextmanager
+def _reading_configs() -> Iterator[None]:
     try:
         with initialize_config_dir(str(config_dir()), version_base="1.3"):
-            composed = compose("train", overrides=[_quote_path(override) for override in overrides])
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
+            yield
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(without_wandb_key(_summarize(error))) from None
     except yaml.YAMLError as error:
         raise ValueError(f"a config file is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _checked(composed: DictConfig, overrides: Sequence[str]) -> Config:
+    config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
     if not isinstance(config.recipe, dict):
         raise ValueError(f"recipe must name a file of the recipe group, not {config.recipe!r}")
     chosen = [override.partition("=")[2] for override in overrides if override.startswith("recipe=")]
@@ -102,6 +158,7 @@ def run_directory(config: Config) -> Path:
     """`run.dir`, or a folder named for the settings, so that a command resumes its own run and no other."""
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
+    # Released commands must keep finding their folders: leave out any newer setting while it has its default value.
     settings = dataclasses.asdict(config)
     # A run that moves to another backend, as a failed self-check advises, is still the same run.
     del settings["train"]["backend"]

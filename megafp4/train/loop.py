@@ -12,6 +12,7 @@ import torch.distributed as dist
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, compat
 from megafp4.nn.calibration import cores_in
+from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
 from megafp4.train import console, run_folder
@@ -47,6 +48,8 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
                 raise ValueError(f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
+        if any(other != config.recipe for other in gather_objects(config.recipe)):
+            raise ValueError(f"the ranks have different recipes: name one with recipe=, or let every node see {folder}")
         # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
         leads, existed = dist.get_rank() == 0, folder.exists()
         if leads and existed:

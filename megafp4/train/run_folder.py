@@ -1,10 +1,11 @@
-"""A run's folder: who may use it, and what is written there besides checkpoints. Rank 0 alone does this."""
+"""A run's folder: who may use it, and what is written there besides checkpoints. Rank 0 alone writes."""
 
 import contextlib
 import dataclasses
 import fcntl
 import itertools
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,10 +16,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megafp4.paths import config_dir
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
+from megafp4.train.manifest import list_checkpoints, read_manifest
 from megafp4.train.schema import Config
 
 _LOGS_CLOSED = ".logs_closed"
+_DEFAULT_RECIPE = ".default_recipe"
+# Every recipe that a release has had as its default, oldest first. Folders without the file above are of the first.
+RELEASED_DEFAULT_RECIPES = ("search",)
 
 
 @contextlib.contextmanager
@@ -42,16 +48,52 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
 
 def changed_settings(folder: Path, config: Config) -> list[str]:
     """How `config` differs from the one that the folder was last run with."""
+    before, now = _flatten(_stored_settings(folder)), _flatten(dataclasses.asdict(config))
+    return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
+
+
+def _stored_settings(folder: Path) -> dict[str, Any]:
     path = folder / "config.yaml"
-    if not path.exists():
-        return []
+    if not os.path.exists(path):
+        return {}
     try:
-        before, now = _flatten(OmegaConf.to_container(OmegaConf.load(path))), _flatten(dataclasses.asdict(config))
+        settings: Any = OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError):
         raise ValueError(f"{path} is damaged: remove it, and the run will write it again") from None
-    if "model.name" not in before or "train.steps" not in before:
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror or error})") from None
+    if not {"model.name", "train.steps"} <= _flatten(settings).keys():
         raise ValueError(f"{path} is not the trainer's, and would be overwritten: choose another run.dir")
-    return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
+    return settings
+
+
+def holds_run(folder: Path) -> bool:
+    # Unlike Path's, these tests do not raise for a folder that cannot be entered, which `claim` explains.
+    checkpoints = folder / "checkpoints"
+    return os.path.exists(folder / "config.yaml") or (os.path.isdir(checkpoints) and any(list_checkpoints(checkpoints)))
+
+
+def stored_recipe(folder: Path) -> dict[str, Any] | None:
+    """The recipe that the folder was last run with, or else that of its newest checkpoint that can tell."""
+    if isinstance(recipe := _stored_settings(folder).get("recipe"), dict):
+        return recipe
+    for checkpoint in reversed(list_checkpoints(folder / "checkpoints")):
+        with contextlib.suppress(ValueError, OSError):  # resuming reports it
+            return read_manifest(checkpoint).settings["recipe"]
+    return None
+
+
+def default_recipe() -> str:
+    defaults = yaml.safe_load((config_dir() / "train.yaml").read_bytes())["defaults"]
+    return next(entry["recipe"] for entry in defaults if isinstance(entry, dict) and "recipe" in entry)
+
+
+def default_recipe_at_start(folder: Path) -> str:
+    """What a command without a recipe meant when this run began. It tells such a run from one that asked by name."""
+    try:
+        return (folder / _DEFAULT_RECIPE).read_text(errors="replace").strip()
+    except OSError:
+        return RELEASED_DEFAULT_RECIPES[0]
 
 
 @contextlib.contextmanager
@@ -60,6 +102,8 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
     settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
     diverges = any(change.startswith(("recipe.", "optimizer.", "data.")) for change in changed_settings(folder, config))
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
+    if not holds_run(folder):
+        _write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
     _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))
     run_id_path = folder / "wandb_run_id"
     if resumed_step == 0 and (folder / "metrics.jsonl").exists():
