@@ -146,7 +146,14 @@ def read_cubin(cubin: Path) -> list[Kernel]:
     _, *parts = re.split(r"^\s*\.section\s+\.text\.([^,\s]+)", listing, flags=re.MULTILINE)
     sections = dict(zip(parts[::2], parts[1::2], strict=True))
     return [
-        Kernel(architecture, short_name(symbol), int(registers), int(stack) + int(local), int(shared), read_code(sections[symbol]))
+        Kernel(
+            architecture,
+            short_name(symbol),
+            int(registers),
+            int(stack) + int(local),
+            int(shared),
+            read_code(sections[symbol]),
+        )
         for symbol, registers, stack, shared, local in entries
     ]
 

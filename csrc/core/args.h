@@ -6,6 +6,10 @@
 #ifdef __CUDACC__
 #define MEGAFP4_INLINE __device__ __forceinline__
 #define MEGAFP4_HOST_DEVICE __host__ __device__ __forceinline__
+#elif defined(MEGAFP4_EMULATED)
+// Inlining everything would only make the emulator slow to compile.
+#define MEGAFP4_INLINE inline
+#define MEGAFP4_HOST_DEVICE inline
 #else
 #define MEGAFP4_INLINE inline __attribute__((always_inline))
 #define MEGAFP4_HOST_DEVICE MEGAFP4_INLINE
@@ -198,7 +202,7 @@ struct OffsetsArgs {
 };
 
 // The result of one of PyTorch's grouped products, which leaves out an empty group. Over the contraction, that group's
-// matrix becomes zero. Over rows, only bad splits leave any out, and they become NaN.
+// matrix becomes zero. After bad splits, which leave every group out, all of it becomes NaN.
 struct UnwrittenArgs {
   uint8_t* out;
   int64_t bytes;  // Of one group's matrix, or over rows of them all.

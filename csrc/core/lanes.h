@@ -133,6 +133,11 @@ MEGAFP4_INLINE void multiply_wide(U32 a, uint32_t b, U32& high, U32& low) {
 #elif defined(MEGAFP4_LANES)
   for (int lane = 0; lane < kLanes; ++lane) high[lane] = static_cast<uint64_t>(a[lane]) * b >> 32;
   low = a * b;
+#elif defined(__CUDA_ARCH__)
+  // Written as a 64-bit product, it costs nvcc a further addition.
+  asm("{ .reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product; }"
+      : "=r"(low), "=r"(high)
+      : "r"(a), "r"(b));
 #else
   const uint64_t product = static_cast<uint64_t>(a) * b;
   high = static_cast<uint32_t>(product >> 32);

@@ -28,18 +28,21 @@ MEGAFP4_HOST_DEVICE int64_t blocks_in_line(const QuantizeArgs& args, bool transp
 template <class Entry>
 struct Lines {
   Entry* first = nullptr;
-  int64_t pitch = 0;
+  uint32_t pitch = 0;
   int count = 0;
 
   Lines() = default;
 
   MEGAFP4_INLINE Lines(void* buffer, int64_t line, int64_t block, int64_t blocks, int64_t lines_left)
-      : first(static_cast<Entry*>(buffer) + (buffer ? line * blocks + block : 0)),
-        pitch(blocks),
+      : first(static_cast<Entry*>(buffer) + ptx::kept(buffer ? line * blocks + block : 0)),
+        pitch(static_cast<uint32_t>(blocks)),
         count(buffer && block < blocks ? static_cast<int>(smaller(lines_left, kAtomRows)) : 0) {}
 
   MEGAFP4_INLINE bool has(int later) const { return later < count; }
-  MEGAFP4_INLINE Entry& operator[](int later) const { return first[later * pitch]; }
+  MEGAFP4_INLINE Entry& operator[](int later) const {
+    return word_at<Entry>(reinterpret_cast<uint8_t*>(first) +
+                          uint64_t{pitch} * static_cast<uint32_t>(later * sizeof(Entry)));
+  }
 };
 
 struct BlockValues {
@@ -100,7 +103,7 @@ struct BlockPlace {
       end = static_cast<uint64_t>(starts[band.span.group + 1]) / kBlock;
     }
     if (line >= lines || block >= end) return {};
-    return {operand.swizzled + first * lines + swizzled_index(line, block - first, end - first)};
+    return {operand.swizzled + ptx::kept(first * lines + swizzled_index(line, block - first, end - first))};
   }
 };
 

@@ -11,6 +11,8 @@ namespace megafp4::cuda {
 template <Rule kRule, Rounding kRounding = Rounding::kNearest, Scaling kScaling = Scaling::kTensor,
           Error kError = Error::kSquared, bool kFastMath = false, bool kTiled = false>
 struct Fixed {
+  // Judging candidates in float32 takes more registers than six thread blocks would leave.
+  static constexpr int kBlocksAtOnce = kSquareBlocksAtOnce - (kRule == Rule::kFourOverSix || kRule == Rule::kSearch);
   static constexpr bool kWide = kScaling == Scaling::kPowerOfTwo;
 
   static MEGAFP4_HOST_DEVICE Spec spec(float ceiling) {
@@ -134,7 +136,7 @@ struct LayoutEncoder {
 };
 
 template <class Rowwise, class Transposed>
-__global__ void __launch_bounds__(kSquareThreads, kSquareBlocksAtOnce)
+__global__ void __launch_bounds__(kSquareThreads, Rowwise::kBlocksAtOnce)
     encode_squares(const __grid_constant__ SquareArgs args) {
   constexpr bool kBoth = !std::is_same_v<Transposed, Absent>;
   EncodeSquaresStorage& storage = shared_memory<EncodeSquaresStorage>();

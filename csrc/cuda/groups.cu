@@ -72,8 +72,9 @@ constexpr int kFillBlocks = 8;
 __global__ void __launch_bounds__(kCopyThreads) fill_groups(const __grid_constant__ UnwrittenArgs args) {
   const int group = blockIdx.x / kFillBlocks;
   const int64_t* starts = args.groups.offsets + group;
-  if (args.over_contraction ? starts[1] > starts[0] : splits_valid(args.groups)) return;
-  const uint32_t filler = args.over_contraction ? 0 : UINT32_MAX;
+  const bool valid = splits_valid(args.groups);
+  if (valid && (!args.over_contraction || starts[1] > starts[0])) return;
+  const uint32_t filler = valid ? 0 : UINT32_MAX;
   uint4* out = reinterpret_cast<uint4*>(args.out + group * args.bytes);
   for (int64_t i = blockIdx.x % kFillBlocks * kCopyThreads + threadIdx.x; i < args.bytes / 16;
        i += kFillBlocks * kCopyThreads) {

@@ -29,6 +29,14 @@ MEGAFP4_INLINE int sm() {
 MEGAFP4_INLINE bool has_e4m3() { return sm() >= 89; }
 MEGAFP4_INLINE bool has_e2m1() { return sm() >= 100; }
 
+// The same number, but nvcc cannot see where it came from, and so does not work it out again inside a loop.
+MEGAFP4_INLINE int64_t kept(int64_t value) {
+#ifndef MEGAFP4_EMULATED
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
 // Eight values to E2M1, the first in the lowest nibble.
 MEGAFP4_INLINE uint32_t to_e2m1x8([[maybe_unused]] const float (&v)[8]) {
   uint32_t word = 0;

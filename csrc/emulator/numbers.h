@@ -22,7 +22,8 @@ inline uint32_t round_magnitude(float magnitude, int mantissa_bits, int bias) {
 inline float magnitude_of(uint32_t bits, int mantissa_bits, int bias) {
   const int exponent = static_cast<int>(bits >> mantissa_bits);
   const uint32_t significand = (bits & ((1u << mantissa_bits) - 1)) | (exponent ? 1u << mantissa_bits : 0);
-  return std::ldexp(static_cast<float>(significand), (exponent ? exponent : 1) - bias - mantissa_bits);
+  return static_cast<float>(significand) * static_cast<float>(1ull << (exponent ? exponent : 1)) /
+         static_cast<float>(1ull << (bias + mantissa_bits));
 }
 
 inline uint32_t encode(float value, int mantissa_bits, int bias, uint32_t largest, uint32_t sign, uint32_t nan) {

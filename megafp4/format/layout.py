@@ -136,7 +136,7 @@ def _stack(matrix: torch.Tensor, shape: tuple[int, int, int], step: int) -> torc
 
 
 class Draft(NamedTuple):
-    """`Packed` before its power-of-two tensor scale is known: the final codes, and an int16 wide scale for each block."""
+    """`Packed` before its power-of-two tensor scale is known: the final codes, and each block's int16 wide scale."""
 
     codes: torch.Tensor
     scales: torch.Tensor

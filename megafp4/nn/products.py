@@ -55,9 +55,10 @@ class Products(NamedTuple):
             if not self._takes_values(operand):
                 return Form.PACKED
             return Form.DECODED_AND_PACKED if keeps_packed else Form.DECODED
-        # The contraction over tokens needs their padding. Decoding reads padded codes, as do a lone weight_t's statistics.
         if operand == "weight_t":
+            # Statistics read it only where there is no row-wise weight, and they read padded codes.
             return Form.PACKED if self.recipe.weight is None else Form.COMPACT
+        # The contraction over tokens needs their padding, and so does decoding.
         padded = operand in GEMMS["weight gradient"] or (operand != "gradient" and self.recipe.follows_forward(operand))
         return Form.PACKED if padded else Form.COMPACT
 

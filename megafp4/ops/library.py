@@ -126,7 +126,7 @@ def _empty_scales(
 def split_outputs(
     outputs: Sequence[torch.Tensor], specs: Sequence[int], forms: Sequence[int], others: int
 ) -> list[tuple[torch.Tensor, torch.Tensor | None, Sequence[torch.Tensor]]]:
-    """For each wanted layout of an encoding op: its codes, its values if it has any, and its `others` further tensors."""
+    """For each wanted layout of an encoding op: its codes, its values if any, and its `others` further tensors."""
     layouts, start = [], 0
     for _, transposed in _wanted(specs):
         rest = start + 1 + (forms[transposed] >= Form.DECODED)

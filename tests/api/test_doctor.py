@@ -29,7 +29,7 @@ def test_it_prints_the_paths_and_their_checks(capsys):
     assert doctor.main(["--backend", "cuda_emulated:sm_120"]) == 0
     output = capsys.readouterr().out
     assert "grouped GEMM (our block-scaled FP4 mma.sync kernel)" in output
-    assert (output.count("passed"), output.count("FAILED")) == (8, 0)
+    assert (output.count("passed"), output.count("FAILED")) == (11, 0)
 
 
 @pytest.mark.emulator
@@ -38,7 +38,7 @@ def test_a_wrong_path_fails_it(capsys, monkeypatch):
     monkeypatch.setattr(type(backend), "mm_float32", lambda self, a, b: torch.zeros(len(a), b.shape[1]))
     assert doctor.main(["--backend", "cuda_emulated:sm_90"]) == 1
     failures = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert len(failures) == 2 and all("cuBLAS" in line and "cuda:safe" in line for line in failures)
+    assert len(failures) == 2 and all("cuBLAS" in line and "slower path" in line for line in failures)
 
 
 @pytest.mark.parametrize(("name", "message"), [("tpu", "unknown backend 'tpu'"), ("cuda", "needs a GPU")])

@@ -20,10 +20,10 @@ def plant(path, old, new):
     path.write_text(text.replace(old, new))
 
 
-def build_with_fault(folder, stem, old, new):
+def build_with_fault(folder, stem, old, new, header=None):
     """Repeats the sanitized build's own commands for one source, and links it with the other objects."""
     source = shutil.copytree(ROOT / "csrc", folder / "csrc") / f"cuda/{stem}.cu"
-    plant(source, old, new)
+    plant(source.with_name(header or source.name), old, new)
     subprocess.run([SANITIZE, "--build"], check=True)
     shutil.copy(next(BUILD.glob("_cpu.*.so")), folder)
     module = next(BUILD.glob("_cuda_emulated.*.so")).name
@@ -32,7 +32,10 @@ def build_with_fault(folder, stem, old, new):
     faulty = shlex.quote(str(folder / "faulty.o"))
     (compiler,) = (command.partition(f"-o {sound}")[0] for command in commands if f"-o {sound}" in command)
     linker = commands[-1].replace(sound, faulty).replace(f"-o {module}", f"-o {shlex.quote(str(folder / module))}")
-    for command in (f"{compiler} -o {faulty} -x c++ -c {shlex.quote(str(source))}", linker):
+    for command in (
+        f"{compiler} -iquote {shlex.quote(str(folder / 'csrc'))} -o {faulty} -x c++ -c {shlex.quote(str(source))}",
+        linker,
+    ):
         subprocess.run(command, shell=True, cwd=BUILD, check=True)
 
 
@@ -59,7 +62,7 @@ def test_an_overrun_is_caught(tmp_path):
 
 @pytest.mark.slow
 def test_a_missing_barrier_is_caught(tmp_path):
-    build_with_fault(tmp_path, "encode_rows", "__syncthreads();", "")
+    build_with_fault(tmp_path, "encode_recipes", "__syncthreads();", "", header="encode_squares.cuh")
     test = "tests/kernels/test_quantize.py::test_extreme_magnitudes_give_the_reference_bytes"
     backend = "cuda_emulated:sm_100"
     result = run_suite(tmp_path, backend, test)

@@ -7,11 +7,10 @@ from cases import assert_near
 import megafp4 as mf
 from megafp4.backends import get_backend
 from megafp4.backends.cuda.paths import Gemm, choose_paths
-from megafp4.backends.cuda.self_check import require_self_checks, run_self_checks
 from megafp4.moe import MoELayer
 from megafp4.nn import core
 from megafp4.ops import passes
-from megafp4.ops.gemm import multiply_contracted, multiply_rows
+from megafp4.ops.gemm import add_contracted, multiply_floats, multiply_rows
 from megafp4.ops.groups import gemm_alignment, row_groups, unpad_rows
 
 BUILT = (80, 90, 100, 103, 120, 121)
@@ -27,7 +26,7 @@ def test_each_gpu_has_a_path(sm, dense, grouped):
     paths = choose_paths(sm, BUILT, safe=False)
     assert (paths.choose(True, False, 4096, 4096), paths.choose(True, True, 4096, 4096)) == (dense, grouped)
     assert (paths.choose(False, False, 16, 4096), paths.choose(False, False, 17, 4096)) == (Gemm.FEW_ROWS, Gemm.CUBLAS)
-    assert set(choose_paths(sm, BUILT, safe=True)) == {Gemm.DECODING, Gemm.FEW_ROWS}
+    assert set(choose_paths(sm, BUILT, safe=True)) == {Gemm.DECODING, Gemm.FEW_ROWS, Gemm.FLOATS, False}
 
 
 def test_other_gpus_are_refused():
@@ -36,21 +35,6 @@ def test_other_gpus_are_refused():
             choose_paths(sm, BUILT, safe=False)
     with pytest.raises(RuntimeError, match="MEGAFP4_CUDA_ARCHS=121"):
         choose_paths(121, [120], safe=False)
-
-
-def test_the_self_checks_pass(cuda_device):
-    assert [outcome.problem for outcome in run_self_checks(get_backend(cuda_device), cuda_device)] == [None] * 8
-
-
-@pytest.mark.emulator
-def test_a_wrong_path_is_caught_and_the_safe_one_works(monkeypatch):
-    cpu = torch.device("cpu")
-    backend, safe = get_backend(cpu, "cuda_emulated:sm_100"), get_backend(cpu, "cuda_emulated:sm_100,safe")
-    working = type(backend).scaled_mm
-    monkeypatch.setattr(type(backend), "scaled_mm", lambda *args, **kwargs: working(*args, **kwargs) * 0)
-    with pytest.raises(RuntimeError, match=r"through scaled_mm.*differs.*use_backend\('cuda:safe'\)"):
-        require_self_checks(backend, cpu)
-    require_self_checks(safe, cpu)
 
 
 def test_bad_splits_on_the_device_give_nan(cuda_device, dirty_memory):
@@ -71,7 +55,10 @@ def test_bad_splits_on_the_device_give_a_nan_weight_gradient(cuda_device: torch.
     groups = row_groups(torch.tensor([150, 51], device=cuda_device), 200, gemm_alignment(cuda_device), cuda_device)
     specs = (None, mf.QuantSpec())
     columns = passes.encode(x, groups, specs, passes.measure(x, groups, specs))[1]
-    assert multiply_contracted(columns, columns, groups, x.new_zeros(2, 32, 32), True).isnan().all()
+    assert add_contracted(columns, columns, groups, x.new_zeros(2, 32, 32)).isnan().all()
+    half = x.bfloat16()
+    for left, right in ((half, half[:64].view(2, 32, 32)), (half.t(), half)):
+        assert multiply_floats(left, right, groups, None, half.dtype, None).isnan().all()
 
 
 def test_moe_training_agrees_with_the_cpu_backend(cuda_device, grouped_tolerance, monkeypatch):

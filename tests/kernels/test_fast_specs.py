@@ -15,7 +15,7 @@ import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import UNSHARDED, Axis, Placement, RowGroups
 from megafp4.ops import passes
-from megafp4.ops.groups import row_groups
+from megafp4.ops.groups import gemm_alignment, row_groups
 
 SEARCH = QuantSpec("search4", "integer_mse", tensor_scale="pow2")
 NEAREST = QuantSpec(tensor_scale="pow2")
@@ -29,7 +29,7 @@ SCALES = [60, *range(64, 128, 8), *range(128, 208, 16)]
 
 def assert_same_drafts(device, x, specs, splits=None, placement=UNSHARDED):
     def run(x):
-        groups = row_groups(splits, len(x), 16, x.device) if splits else RowGroups.dense(len(x))
+        groups = row_groups(splits, len(x), align, x.device) if splits else RowGroups.dense(len(x))
         drafts = passes.draft(x, groups, specs, (3, -4), None, placement)
         tensors = {f"amax {index}": amax for index, amax in enumerate(drafts.amaxes) if amax is not None}
         narrowed = filter(None, passes.narrow(drafts))
@@ -38,6 +38,9 @@ def assert_same_drafts(device, x, specs, splits=None, placement=UNSHARDED):
             tensors[f"tensor scale {index}"] = packed.tensor_scale
         return tensors
 
+    align = gemm_alignment(device)
+    if x.dtype == torch.float32 and mf.backends.backend_name(device).startswith("cuda"):
+        x = x.bfloat16()  # which alone takes the tuned arithmetic there
     with mf.use_backend("reference"):
         expected = run(x)
     torch.testing.assert_close(run(x.to(device)), expected, rtol=0, atol=0, equal_nan=True, check_device=False)

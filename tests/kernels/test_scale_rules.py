@@ -1,5 +1,8 @@
 """The error of each scale rule, and the bias of each rounding."""
 
+import dataclasses
+import math
+
 import pytest
 import torch
 from cases import assert_same_bytes, awkward, block, decode
@@ -15,6 +18,17 @@ def test_search_reaches_its_error_on_gaussian_data():
     assert (mf.quantize(x, QuantSpec("search")).dequantize() - x).square().mean() <= 6.65e-3
 
 
+def test_four_candidates_come_near_it():
+    x = torch.randn(2048, 2048)
+    assert (mf.quantize(x, mf.load_recipe("fast").input).dequantize() - x).square().mean() <= 6.85e-3
+
+
+@pytest.mark.parametrize("amax", [1e-25, 0.7, 1536.0, 1537.0, 3e38])
+def test_a_power_of_two_is_the_smallest_that_leaves_room(device, amax):
+    scale = mf.quantize(block(amax).to(device), mf.load_recipe("fast").input).tensor_scale.item()
+    assert math.frexp(scale)[0] == 0.5 and 768 < amax / scale <= 1536
+
+
 @pytest.mark.parametrize("options", [{}, {"error": "mae"}, {"fast_math": True}, {"scale_ceiling": 448}])
 def test_no_block_is_worse_under_search_than_under_4over6(device, options):
     x = torch.cat([awkward(48, 256), torch.randn(16, 256)])
@@ -28,9 +42,10 @@ def test_no_block_is_worse_under_search_than_under_4over6(device, options):
     assert search.pow(power).sum() < four_over_six.pow(power).sum()
 
 
-def largest_bias(round_rows):
+def largest_bias(round_rows, dtype=torch.float32):
     """Over the elements of some hard blocks, the largest distance of the mean from the input, in standard errors."""
     row = torch.cat([block(6, 4.6), block(3.1, -0.2), block(1e-5, 3e-6), torch.randn(1, 48).clamp(-5, 5)], dim=1)
+    row = row.to(dtype).float()
     decoded = round_rows(row.repeat(DRAWS, 1)).double()
     # An element that rarely rounds up may never do so here, and so show no spread: allow for a few such draws.
     largest = row.view(-1, 16).abs().amax(1).clamp(min=1e-4).repeat_interleave(16)
@@ -43,6 +58,30 @@ def largest_bias(round_rows):
 def test_unbiased_rounding_has_no_bias(device, rule, tile):
     spec = QuantSpec(rule, rounding="unbiased", block=tile)
     assert largest_bias(lambda x: mf.quantize(x.to(device), spec).dequantize().cpu()) < 4.5
+
+
+@pytest.mark.parametrize("options", [{}, {"block": (16, 16)}, {"tensor_scale": "tensor"}, {"rounding": "unbiased"}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fast_recipes_rounding_has_no_bias(device, options, dtype):
+    spec = dataclasses.replace(mf.load_recipe("fast").gradient, **options)
+    assert largest_bias(lambda x: mf.quantize(x.to(device, dtype), spec).dequantize().cpu(), dtype) < 4.5
+
+
+@pytest.mark.parametrize("size", [2.0**-15, 2.0**-17, 2.0**-19])
+def test_a_scale_that_is_rounded_again_keeps_its_mean(size):
+    """These blocks decode exactly under their wide scale of 13/8 × size, so all error comes from narrowing it."""
+    small = block(6, -3, 1.5) * 13 / 8 * size
+    x = torch.cat([block(6), small], dim=1).repeat(8 * DRAWS, 1)
+
+    def bias(rounding):
+        decoded = (
+            mf.quantize(x, QuantSpec(rounding=rounding, tensor_scale="pow2", scale_ceiling=256))
+            .dequantize()[:, 16]
+            .double()
+        )
+        return (decoded.mean() - small[0, 0]).abs() / (decoded.std() / len(x) ** 0.5 + small[0, 0] * 1e-4)
+
+    assert bias("unbiased_fast") < 4.5 < bias("nearest")
 
 
 def test_that_check_fails_biased_roundings():

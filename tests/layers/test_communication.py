@@ -34,8 +34,8 @@ def check_traffic():
     assert gathered == [[128 * 256 * 9 // 16] * 2, [128 * 256 * 2] * 2]
     assert ours.saved_bytes <= 0.3 * plain.saved_bytes
     # The reduction of the data gradient starts between the two GEMMs.
-    assert names(ours.backward)[-3:] == ["gemm_into", "reduce_scatter", "gemm_into"]
-    assert names(parallel_layer(column, False).backward)[-3:] == ["gemm_into", "allreduce", "gemm_into"]
+    assert names(ours.backward)[-3:] == ["gemm", "reduce_scatter", "gemm"]
+    assert names(parallel_layer(column, False).backward)[-3:] == ["gemm", "allreduce", "gemm"]
     assert [event.bytes for event in parallel_layer(row, True).collectives("allgather")] == [64 * 256 * 9 // 16] * 2
 
     for kind, sequence_parallel, invariant, quick in (

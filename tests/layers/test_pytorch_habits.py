@@ -183,6 +183,9 @@ def op_arguments():
     x, spec, groups = torch.randn(20, 32), QuantSpec("4over6"), RowGroups.of_sizes([17, 3], 16, torch.device("cpu"))
     codes = [spec.code, QuantSpec(rounding="stochastic", hadamard=True).code]
     packed = passes.encode(x, RowGroups.dense(20), (spec, None))[0].tensors()
+    powers = [QuantSpec(tensor_scale="pow2").code, -1]
+    _, wide_scales, amaxes = torch.ops.megafp4.draft(x, None, 20, powers, [0, 0], [0, 0], None, [0] * 7, "")
+    narrowing = [wide_scales], [amaxes[0]], False, None, [20, 20, 32], powers, ""
     layer = mf.nn.Linear(32, 16, recipe=mf.load_recipe("qat"))
     wanted = x.clone().requires_grad_()
     return layer, {
@@ -190,6 +193,11 @@ def op_arguments():
         "encode": (x, groups.offsets, 48, codes, False, None, None, [1, 2], None, [0] * 7, ""),
         "statistics": (x, None, 20, spec.code, packed, False, ""),
         "dequantize": (*packed, 30, torch.bfloat16, ""),
+        "draft": (x, groups.offsets, 48, powers, [0, 0], [1, 2], None, [0] * 7, ""),
+        "narrow_scales": narrowing,
+        "narrow_scales_and_values": (*narrowing[:-1], "cuda_emulated", [torch.ones(20, 32).bfloat16(), None]),
+        "decode_operand": (packed, None, [20, 20, 32], False, torch.bfloat16, "cuda_emulated"),
+        "gemm": (packed, packed, None, 20, 20, False, torch.float32, ""),
         "gemm_into": (torch.ones(20, 20), packed, packed, None, 20, 20, False, True, ""),
         "pad_rows": (wanted, *groups, True, ""),
         "group_offsets": (torch.tensor([17, 3]), 20, 48, 16, ""),
@@ -197,6 +205,7 @@ def op_arguments():
     }
 
 
+@pytest.mark.emulator
 def test_every_op_passes_opcheck():
     _layer, arguments = op_arguments()
     names = {name.removeprefix("megafp4::") for name in torch._C._dispatch_get_all_op_names() if "megafp4::" in name}

@@ -27,8 +27,6 @@ slow = pytest.mark.slow
 # The host decides from the loss whether to update the weights.
 EACH_STEP = {"megafp4.train.step.run_batch: read": 1}
 STATISTICS = {"megafp4.stats.ledger.Ledger.to_host: read": 1}
-# For each layer: two linears, with three GEMMs each.
-HIGH_PRECISION_EXPERTS = {"megafp4.format.layout.RowGroups.extents: read": 6}
 
 
 def simulate(*arguments, ranks=1, status=0):
@@ -119,13 +117,13 @@ def test_the_syncs_of_a_last_layer_in_high_precision(sm, tmp_path):
     run = Job("recipe.exclude_last=1 train.steps=3 validation.every=0 checkpoint.every=0", sm).run(tmp_path)
     quantized, _, others = run.output.partition("high precision")
     assert "layers.{0}.mlp.experts" in quantized and "layers.{1}.mlp.experts" in others
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | HIGH_PRECISION_EXPERTS]
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP]
 
 
 @slow
 def test_high_precision_trains_as_on_the_cpu_and_resumes(tmp_path, monkeypatch):
     run = Job("recipe=none").run(tmp_path / "straight")
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | {place: 2 * n for place, n in HIGH_PRECISION_EXPERTS.items()}]
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP]
     assert_resumes(run, tmp_path / "resumed")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

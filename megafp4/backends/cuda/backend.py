@@ -12,7 +12,14 @@ from megafp4.backends.base import Operand, fits_grouped_mm, product_shape
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
-from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, groups_record, operand_args, strided_bytes
+from megafp4.backends.native import (
+    NativeBackend,
+    float_gemm_args,
+    gemm_args,
+    groups_record,
+    operand_args,
+    strided_bytes,
+)
 from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 

@@ -1,0 +1,150 @@
+"""bfloat16 layers at sizes where a GPU hands their products to PyTorch, and what runs around those products."""
+
+import contextlib
+
+import pytest
+import torch
+from cases import assert_near
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megafp4 as mf
+from megafp4.backends import get_backend
+
+SPLITS = [301, 0, 470]
+PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "scaled_grouped_mm"}
+MIXED = mf.load_recipe("fast", ["input=null", "weight_t=null", "input_t=null", "gradient_t.hadamard=false"])
+REQUANTIZING = mf.load_recipe("fast", ["backward_from=forward"])
+
+
+class Step:
+    """Two microbatches of a dense or a grouped layer."""
+
+    def __init__(self, recipe, grouped, device, fused=False):
+        generator = torch.Generator().manual_seed(0)
+        rows, *shape = (sum(SPLITS), 3, 32, 64) if grouped else (144, 128, 160)
+        self.x, self.weight, self.dy = (
+            torch.randn(size, generator=generator).bfloat16().to(device).requires_grad_()
+            for size in ((rows, shape[-1]), shape, (rows, shape[-2]))
+        )
+        self.splits = torch.tensor(SPLITS, device=device) if grouped else None
+        self.core = mf.nn.LinearCore("layer", recipe, fuse_main_grad=fused)
+        if fused:
+            self.weight.main_grad = torch.ones(shape, device=device)
+
+    def microbatch(self, index, stepped=True):
+        with mf.step(0, index) if stepped else contextlib.nullcontext():
+            y = self.core(self.x, self.weight, m_splits=self.splits)
+        dx, dw = torch.autograd.grad(y, (self.x, self.weight), self.dy.detach(), allow_unused=True)
+        return y, dx, self.weight.main_grad if dw is None else dw
+
+    def results(self, stepped):
+        mf.manual_seed(0)
+        return [*self.microbatch(0, stepped), *self.microbatch(1, stepped)] if stepped else self.microbatch(0, False)
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+@pytest.mark.parametrize(
+    ("recipe", "stepped", "fused"),
+    [
+        ("fast", True, True),
+        ("fast", False, False),
+        ("nvidia", True, True),
+        ("none", False, True),
+        ("qat", False, False),
+        pytest.param("nvidia", False, False, marks=pytest.mark.slow),
+        pytest.param(MIXED, True, True, id="mixed", marks=pytest.mark.slow),
+        pytest.param(REQUANTIZING, True, False, id="requantizing", marks=pytest.mark.slow),
+    ],
+)
+def test_they_agree_with_the_cpu(cuda_device, dirty_memory, recipe, stepped, fused, grouped):
+    with mf.use_backend("cpu"):
+        expected = Step(recipe, grouped, "cpu", fused).results(stepped)
+    for ours, theirs in zip(Step(recipe, grouped, cuda_device, fused).results(stepped), expected, strict=True):
+        assert_near(ours, theirs, 2**-6)
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+def test_statistics_see_the_same_bytes(cuda_device, grouped):
+    def statistics(device):
+        with mf.stats.Collector(every=1) as collector:
+            Step("fast", grouped, device).microbatch(0)
+        return collector.reduce()
+
+    with mf.use_backend("cpu"):
+        expected = statistics("cpu")
+    assert len(expected) > 6 and statistics(cuda_device) == pytest.approx(expected, rel=1e-2)
+
+
+class Work(TorchDispatchMode):
+    """Our launches, PyTorch's products, and whatever else touches a tensor of 1,000 elements or reads one back."""
+
+    def __init__(self, backend, monkeypatch):
+        super().__init__()
+        self.names, self._hidden = [], False
+        for name in [*PRODUCTS, "_launch"]:
+            monkeypatch.setattr(backend, name, self._counted(name, getattr(backend, name)))
+
+    def _counted(self, name, function):
+        def run(*args, **kwargs):
+            self.names.append(args[0] if name == "_launch" else name)
+            self._hidden = True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._hidden = False
+
+        return run
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "megafp4":
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
+        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        large = isinstance(result, torch.Tensor) and result.numel() >= 1000
+        if large and not (self._hidden or op.is_view or "empty" in name):
+            self.names.append(name)
+        return result
+
+
+QUANTIZE = ["encode", "narrow_scales"]
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("recipe", "sm", "grouped", "product", "decodes"),
+    [
+        ("fast", 100, False, ["scaled_mm"], 0),
+        ("fast", 100, True, ["scaled_grouped_mm", "fill_unwritten"], 0),
+        ("fast", 90, False, ["addmm_"], 1),
+        ("fast", 90, True, ["grouped_mm", "fill_unwritten"], 1),
+        ("none", 90, True, ["grouped_mm", "fill_unwritten"], 0),
+        ("none", 80, True, ["gemm_floats"], 0),
+    ],
+)
+def test_nothing_runs_around_the_gemms(monkeypatch, recipe, sm, grouped, product, decodes):
+    with mf.use_backend(f"cuda_emulated:sm_{sm}"):
+        step = Step(recipe, grouped, "cpu")
+        if sm == 100 and grouped:
+            # The transposed scales of experts with 64 or fewer rows past a multiple of 128 are swizzled again.
+            step.weight, step.dy = torch.randn(3, 96, 64).bfloat16().requires_grad_(), torch.randn(771, 96).bfloat16()
+        with Work(get_backend(torch.device("cpu")), monkeypatch) as work:
+            step.microbatch(0, stepped=False)
+    quantizing = QUANTIZE * 4 * (recipe == "fast")
+    assert sorted(work.names) == sorted(quantizing + product * 3 + ["decode_operand"] * decodes)
+
+
+@pytest.mark.emulator
+def test_only_four_bits_are_kept_where_the_quantizer_writes_values():
+    with mf.use_backend("cuda_emulated:sm_90"):
+        step, saved = Step("fast", False, "cpu"), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda part: saved.append(part) or part, lambda part: part):
+            step.microbatch(0)
+    assert sum(part.nbytes for part in saved if part is not step.weight) == step.x.numel() * 9 // 16 + 4
+    cached = step.core._step_weight[1]
+    assert sum(part.nbytes for part in cached.rowwise[:2] + cached.transposed[:2]) == step.weight.numel() * 9 // 8
+
+
+def test_experts_in_high_precision_are_one_product_on_the_cpu_too(monkeypatch):
+    with Work(get_backend(torch.device("cpu"), "cuda_emulated"), monkeypatch) as work:
+        Step("none", True, "cpu").microbatch(0)
+    assert work.names == ["_grouped_mm"] * 3
