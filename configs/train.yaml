@@ -1,7 +1,7 @@
 # The trainer's settings. Each is described in docs/training.md.
 defaults:
   - model: tiny_moe
-  - recipe: search
+  - recipe: fast
   - parallel: default
   - data: bytes
   - optimizer: adamw

@@ -19,6 +19,10 @@ from typing import NamedTuple
 # A thread of the square kernels takes 8 steps of one block in each layout. One of narrow_quads takes 32 blocks of one.
 SQUARE_STEPS, SQUARE_ELEMENTS, NARROWED_ELEMENTS = 8, 128, 512
 SQUARE_THREADS = 128
+# For each element of the input: 2 read, and for both layouts their codes and two bytes of scale to a block.
+BYTES_MOVED = {"amax": 2, "encode": 2 + 2 * (8 + 2) / 16, "narrow": 2 * (2 + 2) / 16}
+# The rates that the estimate assumes, for each second.
+B200_INSTRUCTIONS, B200_BYTES, B200_BFLOAT16_FLOPS, B200_FP4_FLOPS = 36e12, 7e12, 1.5e15, 5.5e15
 NAMES = {
     f"{kernel}<(DType){index}>": f"{kernel} {dtype}"
     for kernel in ("gemm_few_rows_tiles", "decode_blocks")
@@ -177,11 +181,27 @@ def recipe_counts(kernels: Collection[Kernel]) -> dict[tuple[str, str], list[flo
 
 def recipe_table(kernels: Collection[Kernel]) -> str:
     counts, architectures = recipe_counts(kernels), list(dict.fromkeys(kernel.architecture for kernel in kernels))
-    lines = [f"| Recipe | {' | '.join(architectures)} |", "|---|" + "--:|" * len(architectures)]
+    estimates = "sm_100a" in architectures
+    titles = [*architectures, *["Estimated step on a B200"] * estimates]
+    lines = [f"| Recipe | {' | '.join(titles)} |", "|---|" + "--:|" * len(titles)]
     for recipe in LAUNCHES:
-        cells = (", ".join(f"{count:.0f}" for count in counts[recipe, architecture]) for architecture in architectures)
+        cells = [", ".join(f"{count:.0f}" for count in counts[recipe, architecture]) for architecture in architectures]
+        cells += [f"{estimated_step(recipe, kernels):.2f}"] if estimates else []
         lines.append(f"| `{recipe}` | {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def estimated_step(recipe: str, kernels: Collection[Kernel]) -> float:
+    """A dense layer's forward and backward pass on a B200, over bfloat16's, if only these rates limited it."""
+    tokens, width = 8192, 4096
+    counts = {kernel.name: kernel.per_element for kernel in kernels if kernel.architecture == "sm_100a"}
+    flops = 6 * tokens * width * width
+    seconds = flops / B200_FP4_FLOPS
+    for tensor, names in LAUNCHES[recipe].items():
+        for name in names:
+            each = max(counts[name] / B200_INSTRUCTIONS, BYTES_MOVED[name.partition("_")[0]] / B200_BYTES)
+            seconds += each * width * (width if tensor == "weight" else tokens)
+    return seconds / (flops / B200_BFLOAT16_FLOPS)
 
 
 def table(kernels: Collection[Kernel]) -> str:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets everything up, then trains: scripts/train.sh [hydra overrides]
 #
-# With no overrides it trains tiny_moe with the search recipe on two tensor-parallel ranks, or on one rank if the
+# With no overrides it trains tiny_moe with the fast recipe on two tensor-parallel ranks, or on one rank if the
 # machine has one GPU. Given parallel.tp, .pp, .ep or .dp, it starts the ranks which that layout needs.
 set -euo pipefail
 

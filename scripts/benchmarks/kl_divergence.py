@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import megafp4 as mf
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-RECIPES = ("nvidia", "4over6", "search")
+RECIPES = ("nvidia", "4over6", "search", "fast")
 # Prose from Python's language reference, which comes with the interpreter.
 TOPICS = ("objects", "execmodel", "naming", "exceptions")
 SEQUENCE = 512

@@ -27,11 +27,13 @@ def _search(backward_from: str, rounding: str, rotate_data_gradient: bool = Fals
 
 MODELS = ("tiny_dense", "tiny_moe")
 BASELINE = "none"
+SEARCH = "search, backward from originals"
 RECIPES = {
     BASELINE: "recipe=none",
     "nvidia": "recipe=nvidia",
     "4over6": "recipe=4over6",
-    "search, backward from originals": _search("original", "nearest"),
+    "fast": "recipe=fast",
+    SEARCH: _search("original", "nearest"),
     "search, backward from forward": _search("forward", "unbiased"),
     "search, data gradient rotated": _search("original", "nearest", rotate_data_gradient=True),
     "search, forward rotated": _search("original", "nearest")
@@ -93,11 +95,13 @@ def gaps_in_percent(runs: list[Run]) -> dict[tuple[str, str], list[float]]:
 
 def table(gaps: dict[tuple[str, str], list[float]]) -> str:
     pooled = {recipe: [gap for model in MODELS for gap in gaps[recipe, model]] for recipe, _ in gaps}
-    lines = [f"| Recipe | {' | '.join(MODELS)} | Both | Minus `nvidia`, paired | Share of `nvidia`'s gap |"]
-    lines.append("|---|" + "--:|" * (len(MODELS) + 3))
+    titles = ["Recipe", *MODELS, "Both", "Minus `nvidia`, paired", "Minus `search`, paired", "Share of `nvidia`'s gap"]
+    lines = [f"| {' | '.join(titles)} |", "|---|" + "--:|" * (len(titles) - 1)]
     for recipe, both in pooled.items():
-        paired = [ours - theirs for ours, theirs in zip(both, pooled["nvidia"], strict=True)]
-        columns = [*(gaps[recipe, model] for model in MODELS), both, paired]
+        paired = (
+            [ours - theirs for ours, theirs in zip(both, pooled[other], strict=True)] for other in ("nvidia", SEARCH)
+        )
+        columns = [*(gaps[recipe, model] for model in MODELS), both, *paired]
         cells = ["{:.2f}% ± {:.2f}".format(*mean_and_error(column)) for column in columns]
         lines.append(f"| {recipe} | {' | '.join(cells)} | {sum(both) / sum(pooled['nvidia']):.2f} |")
     return "\n".join(lines) + "\n"
@@ -106,7 +110,7 @@ def table(gaps: dict[tuple[str, str], list[float]]) -> str:
 def plot(gaps: dict[tuple[str, str], list[float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    recipes = [recipe for recipe in RECIPES if recipe != BASELINE]
+    recipes = list(dict.fromkeys(recipe for recipe, _ in gaps))
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(MODELS), sharex=True, sharey=True), MODELS, strict=True):
         for row, recipe in enumerate(recipes):
@@ -122,9 +126,10 @@ def plot(gaps: dict[tuple[str, str], list[float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
-    parser.add_argument("--seeds", type=int, default=5, help="5 take about an hour on 2 cores")
+    parser.add_argument("--seeds", type=int, default=5, help="5 take about half an hour on 2 cores")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--variants", action="store_true", help="also train the four other forms of search")
     options = parser.parse_args()
     if options.seeds < 2:
         parser.error("a spread needs --seeds 2 or more")
@@ -133,6 +138,7 @@ def main() -> None:
         for seed in range(options.seeds)
         for model in reversed(MODELS)
         for recipe in RECIPES
+        if options.variants or recipe == SEARCH or not recipe.startswith("search")
     ]
     os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("forkserver")

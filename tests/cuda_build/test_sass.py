@@ -55,7 +55,7 @@ def documented_counts():
         (recipe.strip(" `"), architecture): [float(count) for count in cell.split(",")]
         for recipe, *cells in (row.split("|")[1:-1] for row in rows)
         for architectures, cell in zip(columns, cells, strict=True)
-        for architecture in architectures
+        for architecture in architectures or ["estimate"]
     }
 
 
@@ -64,6 +64,8 @@ def test_the_documented_counts_hold(kernels):
     documented = documented_counts()
     for key, counts in report.recipe_counts(kernels).items():
         assert counts == pytest.approx(documented[key], rel=0.05), key
+        if key[1] == "sm_100a":
+            assert [report.estimated_step(key[0], kernels)] == pytest.approx(documented[key[0], "estimate"], rel=0.05)
 
 
 def test_the_counts_are_of_the_kernels_that_training_launches(kernels):

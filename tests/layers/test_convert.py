@@ -262,7 +262,7 @@ def test_copies_are_converted_and_independent(clone):
 
 
 @pytest.mark.slow
-def test_search_has_under_0_7_of_nvidias_kl_divergence_on_smollm2():
+def test_search_and_fast_keep_their_share_of_nvidias_kl_divergence_on_smollm2():
     pytest.importorskip("transformers")
     import kl_divergence as kl
 
@@ -272,3 +272,4 @@ def test_search_has_under_0_7_of_nvidias_kl_divergence_on_smollm2():
     search, same_layers = kl.divergences(model, tokens, expected, kl.every_layer("search"))
     assert layers == same_layers == 30 * 7
     assert 0 < search.mean() < 0.7 * nvidia.mean()
+    assert 0 < kl.divergences(model, tokens, expected, kl.every_layer("fast"))[0].mean() < 0.65 * nvidia.mean()

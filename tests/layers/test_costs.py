@@ -28,6 +28,15 @@ def test_a_step_launches_nine_kernels_however_many_experts(experts):
     assert len(count_launches(lambda: run(1, microbatch=1))[0]) == 7
 
 
+def test_the_fast_recipe_reads_each_tensor_once_even_where_its_amax_is_recorded():
+    layer, x = mf.nn.Linear(32, 32, bias=False, recipe="fast"), torch.randn(80, 32, requires_grad=True)
+    layer.core.input_scale.tracking = True
+    with mf.step(0):
+        ours, _ = count_launches(lambda: layer(x).sum().backward())
+    assert sorted(ours) == ["encode"] * 3 + ["gemm"] * 3 + ["narrow_scales"] * 3
+    assert layer.core.input_scale.largest == x.abs().max()
+
+
 class LargestDecoded(TorchDispatchMode):
     elements = 0
 

@@ -16,6 +16,8 @@ RECIPES = [
     mf.load_recipe("none"),
     mf.load_recipe("nvidia"),
     mf.load_recipe("4over6"),
+    mf.load_recipe("fast"),
+    mf.load_recipe("fast", ["backward_from=forward", "weight_t.rounding=unbiased_fast", "gradient.tensor_scale=row"]),
     mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec("4over6", rounding="unbiased", hadamard=True))),
     mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec(rounding="stochastic", tensor_scale="row"))),
     mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec(rounding="stochastic", block=(16, 16)))),

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from cases import assert_near
@@ -26,7 +27,7 @@ CASES = {
 }
 
 
-def run_module(case, layout_overrides):
+def run_module(case, layout_overrides, recipe):
     """The output, the gradients, and every quantized operand of one module of the first layer."""
     model_overrides, path, width = CASES[case]
     config = load_config(f"{model_overrides} {layout_overrides} model.num_layers=1".split())
@@ -34,7 +35,7 @@ def run_module(case, layout_overrides):
     parallel_state.destroy_model_parallel()
     start_model_parallel(layout, CPU, 0, timedelta(minutes=2))
     gpt = build_gpt(config, transformer_config(config.model, layout, CPU, torch.float32))
-    apply_recipe(gpt, ALL_RANDOM)
+    apply_recipe(gpt, recipe)
     module = gpt.decoder.layers[0].get_submodule(path)
     if case == "experts":
         # With few significant bits, routing is exact however many rows a rank multiplies.
@@ -48,8 +49,8 @@ def run_module(case, layout_overrides):
     dy = own(torch.randn(32, 2, width, generator=generator), -1 if case == "qkv" else 0)
     operands, encode = {}, Quantizer.encode
 
-    def recording(self, source, draw):
-        operands[self.name.rpartition(".")[2], source.role] = layouts = encode(self, source, draw)
+    def recording(self, source):
+        operands[self.name.rpartition(".")[2], source.role] = layouts = encode(self, source)
         return layouts
 
     Quantizer.encode = recording
@@ -61,8 +62,8 @@ def run_module(case, layout_overrides):
     return {"y": y.detach(), "dx": x.grad, "operands": operands, **gradients}
 
 
-def run_modules(jobs):
-    return [run_module(*job) for job in jobs]
+def run_modules(jobs, recipe):
+    return [run_module(*job, recipe) for job in jobs]
 
 
 def join(shards, dim, segments=1):
@@ -70,15 +71,16 @@ def join(shards, dim, segments=1):
     return torch.cat([piece[segment] for segment in range(segments) for piece in pieces], dim)
 
 
-def test_megatron_modules_do_not_depend_on_the_layout():
+@pytest.mark.parametrize("recipe", [ALL_RANDOM, mf.load_recipe("fast")], ids=["all random", "fast"])
+def test_megatron_modules_do_not_depend_on_the_layout(recipe):
     jobs = [
         ("qkv", "parallel.tp=2"),
         ("mlp", "parallel.tp=2"),
         ("experts", "parallel.tp=2"),
         ("experts", "parallel.ep=2"),
     ]
-    (whole,) = run_ranks(1, run_modules, [(case, "") for case, _ in jobs])
-    sharded = list(zip(*run_ranks(2, run_modules, jobs), strict=True))
+    (whole,) = run_ranks(1, run_modules, [(case, "") for case, _ in jobs], recipe)
+    sharded = list(zip(*run_ranks(2, run_modules, jobs, recipe), strict=True))
     for (case, layout), expected, shards in zip(jobs, whole, sharded, strict=True):
         assert_near(join([shard["y"] for shard in shards], -1 if case == "qkv" else 0), expected["y"])
         assert_near(join([shard["dx"] for shard in shards], 0), expected["dx"])

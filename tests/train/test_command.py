@@ -35,7 +35,7 @@ def read_wandb_history(path):
 def test_default_launch_learns_and_logs_statistics_to_offline_wandb(tmp_path):
     folder = tmp_path / "my run (é)"
     output = succeed(*LAUNCHER, *SMALL, "train.steps=20", f"run.dir={folder}")
-    for expected in ("tiny_moe", "search", "tp=2", "tokens/s", "backend        cpu", "wandb (offline)"):
+    for expected in ("tiny_moe", "recipe         fast", "tp=2", "tokens/s", "backend        cpu", "wandb (offline)"):
         assert expected in output
     assert "decoder.layers.{0-1}.mlp.experts.linear_fc1" in output.partition("high precision")[0]
     assert yaml.safe_load((folder / "config.yaml").read_text())["parallel"]["tp"] == 2
@@ -139,8 +139,8 @@ def test_bad_settings_give_one_line_and_no_run_folder(tmp_path):
 @pytest.mark.slow
 def test_default_run_ends_within_five_percent_of_high_precision(tmp_path):
     losses = {}
-    for recipe in ("none", "search"):
+    for recipe in ("none", "fast"):
         succeed(*LAUNCHER, f"recipe={recipe}", f"run.dir={tmp_path / recipe}")
         losses[recipe] = read_rows(tmp_path / recipe)[-1]["val_loss"]
     assert losses["none"] < 2.3
-    assert losses["search"] == pytest.approx(losses["none"], rel=0.05)
+    assert losses["fast"] == pytest.approx(losses["none"], rel=0.05)

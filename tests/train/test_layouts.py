@@ -38,9 +38,9 @@ def one_rank(tmp_path_factory):
         "moe": "recipe=none",
         "dense": "recipe=none model=tiny_dense",
         "shared": f"recipe=none {SHARED}",
-        "shared_nvfp4": f"recipe=search {SHARED}",
-        "nvfp4": "recipe=search",
-        "bfloat16": "recipe=search train.dtype=bfloat16",
+        "shared_nvfp4": f"recipe=fast {SHARED}",
+        "nvfp4": "recipe=fast",
+        "bfloat16": "recipe=fast train.dtype=bfloat16",
     }
     run_ranks(1, train_each, [(root / name, overrides) for name, overrides in runs.items()])
     return root
@@ -75,7 +75,7 @@ def test_two_rank_layouts_train_and_resume_like_one_rank(one_rank, tmp_path):
 def test_nvfp4_layouts_stay_close_to_one_rank(one_rank, tmp_path):
     runs = {"tp": "parallel.tp=2", "pp": "parallel.pp=2", "ep": "parallel.ep=2"}
     runs["bfloat16"] = "parallel.tp=2 train.dtype=bfloat16"
-    run_ranks(2, train_each, [(tmp_path / name, f"recipe=search {overrides}") for name, overrides in runs.items()])
+    run_ranks(2, train_each, [(tmp_path / name, f"recipe=fast {overrides}") for name, overrides in runs.items()])
     expected = read_rows(one_rank / "nvfp4")[1]
     statistics = {key: value for key, value in expected.items() if key.startswith("stats/")}
     layers, experts = 2, load_config().model.num_experts
@@ -251,7 +251,7 @@ def check_recompute(folder, overrides):
     ],
 )
 def test_recompute_changes_no_bit(ranks, overrides, tmp_path):
-    run_ranks(ranks, check_recompute, tmp_path, f"recipe=search {overrides}")
+    run_ranks(ranks, check_recompute, tmp_path, f"recipe=fast {overrides}")
 
 
 def check_checkpoint_counters(folder):
