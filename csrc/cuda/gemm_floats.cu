@@ -225,6 +225,7 @@ __global__ void __launch_bounds__(kThreads) gemm_halves(const __grid_constant__ 
     rounds_until(whole_slabs - kStages, DType::kFloat16, start_whole);
   }
   rounds_until(slabs, args.dtype, start_any);
+  // The last round loads fragments that nobody uses. Even so, compute-sanitizer would report a race with the strips.
   __syncthreads();
   write_sums(args.out, tile, sums, args.accumulate, shared_memory<SharedMemory>().strips);
 }
