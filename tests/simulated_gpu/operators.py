@@ -73,6 +73,8 @@ _OWN_KERNELS: dict[str, Callable[..., Any]] = {
     "_copy_from": lambda source, target, non_blocking=False: _copy(target, source, non_blocking),
     "_to_copy": _to_copy,
     "resize_": _resize,
+    # So that `Module.to` keeps each parameter, as it does for CUDA. Megatron marks them with attributes.
+    "_has_compatible_shallow_copy_type": lambda tensor, other: True,
 }
 
 

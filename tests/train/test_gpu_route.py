@@ -176,6 +176,7 @@ def test_the_device_notices_what_a_gpu_would():
         "torch.cuda.current_stream().synchronize()": "synchronize",
         "dist.all_reduce(x)": "no wait",
         "dist.all_reduce(host)": "refused",
+        "m = torch.nn.RMSNorm(2); weight = m.weight; assert m.to('cuda').weight is weight": "copy to the device",
         "x + host": "refused",
         "host.to('cuda:1')": "refused",
         "strided_bytes(x)": "no wait",
