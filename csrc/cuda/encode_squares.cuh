@@ -12,7 +12,9 @@ template <Rule kRule, Rounding kRounding = Rounding::kNearest, Scaling kScaling 
           Error kError = Error::kSquared, bool kFastMath = false, bool kTiled = false>
 struct Fixed {
   // Judging candidates in float32 takes more registers than six thread blocks would leave.
-  static constexpr int kBlocksAtOnce = kSquareBlocksAtOnce - (kRule == Rule::kFourOverSix || kRule == Rule::kSearch);
+  static constexpr int kBlocksAtOnce = kRule == Rule::kSearch        ? 4
+                                       : kRule == Rule::kFourOverSix ? 5
+                                                                     : kSquareBlocksAtOnce;
   static constexpr bool kWide = kScaling == Scaling::kPowerOfTwo;
 
   static MEGAFP4_HOST_DEVICE Spec spec(float ceiling) {

@@ -79,12 +79,12 @@ def test_the_counts_are_of_the_kernels_that_training_launches(kernels):
             assert len(kernel.step_loops()) == 2, kernel[:2]
 
 
-def test_the_quantizers_leave_room_for_twenty_warps(kernels):
+def test_the_quantizers_leave_room_for_16_to_24_warps(kernels):
     """On the 64K registers and 228 KiB of shared memory of an H100's or a B200's multiprocessor."""
     for kernel in kernels:
         if "_squares<" in kernel.name:
             blocks = min(2**16 // (kernel.registers * report.SQUARE_THREADS), 228 * 1024 // kernel.shared_bytes)
-            assert blocks >= (5 if "FourOverSix" in kernel.name or "<Search" in kernel.name else 6), kernel[:2]
+            assert blocks >= (4 if "<Search" in kernel.name else 5 if "FourOverSix" in kernel.name else 6), kernel[:2]
 
 
 def test_blackwell_converts_to_fp4_in_hardware(kernels):

@@ -21,7 +21,7 @@ class Step:
 
     def __init__(self, recipe, grouped, device, fused=False):
         generator = torch.Generator().manual_seed(0)
-        rows, *shape = (sum(SPLITS), 3, 32, 64) if grouped else (144, 128, 160)
+        rows, *shape = (sum(SPLITS), 3, 32, 64) if grouped else (160, 128, 192)
         self.x, self.weight, self.dy = (
             torch.randn(size, generator=generator).bfloat16().to(device).requires_grad_()
             for size in ((rows, shape[-1]), shape, (rows, shape[-2]))
@@ -66,8 +66,9 @@ def test_they_agree_with_the_cpu(cuda_device, dirty_memory, recipe, stepped, fus
 @pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
 def test_statistics_see_the_same_bytes(cuda_device, grouped):
     def statistics(device):
+        step = Step("fast", grouped, device, fused=True)
         with mf.stats.Collector(every=1) as collector:
-            Step("fast", grouped, device).microbatch(0)
+            step.microbatch(0)
         return collector.reduce()
 
     with mf.use_backend("cpu"):
@@ -76,12 +77,12 @@ def test_statistics_see_the_same_bytes(cuda_device, grouped):
 
 
 class Work(TorchDispatchMode):
-    """Our launches, PyTorch's products, and whatever else touches a tensor of 1,000 elements or reads one back."""
+    """Our launches, PyTorch's products, and whatever else touches a tensor of 1,000 elements or more."""
 
     def __init__(self, backend, monkeypatch):
         super().__init__()
         self.names, self._hidden = [], False
-        for name in [*PRODUCTS, "_launch"]:
+        for name in {*PRODUCTS, "_launch"}.intersection(dir(backend)):
             monkeypatch.setattr(backend, name, self._counted(name, getattr(backend, name)))
 
     def _counted(self, name, function):
@@ -145,6 +146,7 @@ def test_only_four_bits_are_kept_where_the_quantizer_writes_values():
 
 
 def test_experts_in_high_precision_are_one_product_on_the_cpu_too(monkeypatch):
-    with Work(get_backend(torch.device("cpu"), "cuda_emulated"), monkeypatch) as work:
-        Step("none", True, "cpu").microbatch(0)
+    step = Step("none", True, "cpu")
+    with Work(get_backend(torch.device("cpu")), monkeypatch) as work:
+        step.microbatch(0)
     assert work.names == ["_grouped_mm"] * 3

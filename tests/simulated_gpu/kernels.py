@@ -28,12 +28,12 @@ class _Extension(ModuleType):
         if not callable(kernel):
             return kernel
 
-        def launch(args: Any, target: tuple[int, int]) -> None:
+        def launch(args: Any, target: tuple[int, int, bool]) -> None:
             if target[0] != torch.cuda.current_device():
                 raise RuntimeError(f"this process is on cuda:{torch.cuda.current_device()}, and used cuda:{target[0]}")
             launches[name] += 1
             self._emulator.configure(self._sm, False)
-            kernel(args, (0, 0))  # the emulator has one device
+            kernel(args, (0, *target[1:]))  # the emulator has one device
 
         return launch
 
