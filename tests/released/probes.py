@@ -105,7 +105,7 @@ def fill(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def one_pass(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The output and every gradient, each summed with random signs: a flipped code still shows, in far less room."""
+    """The output and every gradient, each as a weighted sum of its rows: small, and a flipped code still shows."""
     device = next(module.parameters()).device
     x = exact("input", 40, 32).to(device).requires_grad_()
     module.zero_grad()
@@ -113,7 +113,9 @@ def one_pass(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     y.backward(exact("gradient", *y.shape).to(device))
     found = {"output": y, "input": x.grad} | {name: each.grad for name, each in module.named_parameters()}
     rows = {name: tensor.detach().cpu().double().view(-1, tensor.shape[-1]) for name, tensor in found.items()}
-    return {name: (exact("signs", len(each)).sign().double() @ each).float() for name, each in rows.items()}
+    # No weight is near 0, and they differ, since a router's gradient adds up to 0 over the experts.
+    weights = {name: exact("weights", len(each)).double() for name, each in rows.items()}
+    return {name: ((weights[name] + torch.ones(1).copysign(weights[name])) @ rows[name]).float() for name in rows}
 
 
 def layer_results(recipe: mf.Recipe | str, device: torch.device | str) -> dict[str, torch.Tensor]:

@@ -10,10 +10,10 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 from commands import LAUNCHER, succeed
 from ranks import run_ranks
 from released import probes
@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from megafp4 import export
 from megafp4.report import read_runs, render
 from megafp4.stats.sinks import JsonLinesSink
-from megafp4.train.config import load_config
+from megafp4.train.config import load_config, run_directory
 
 TIGHT, LOOSE = 2e-5, 1e-2
 RUN = stored("run")
@@ -39,24 +39,43 @@ def restore_run(root):
     return shutil.copytree(FIXTURES / "run", root / RUN["folder"])
 
 
-def resume_each(root, commands):
+def resume(*overrides):
+    """On one rank, in the folder that the launcher's two would take."""
+    config = load_config(["parallel.tp=2", *RUN["overrides"], *overrides])
+    config.run.dir, config.parallel.tp = str(run_directory(config)), 1
+    trainer = probes.new_trainer(config)
+    trainer.resume()
+    with JsonLinesSink(trainer.folder / "metrics.jsonl", keep_through_step=trainer.progress.step) as sink:
+        trainer.run([sink])
+
+
+def curve_errors(recipe):
+    """The largest relative errors of each seed that it takes to find a run without a flip."""
+    errors = []
+    for seed, expected in stored("curves")[recipe].items():
+        config = load_config([*probes.TINY_RUN.split(), f"recipe={recipe}", f"train.seed={seed}"])
+        found = probes.curve(probes.new_trainer(config))
+        ratios = {key: torch.tensor(found[key]) / torch.tensor(expected[key]) for key in expected}
+        errors.append({key: (ratio - 1).abs().max().item() for key, ratio in ratios.items()})
+        if all(error < TIGHT for error in errors[-1].values()):
+            break
+    return errors
+
+
+def train_all(root):
     os.chdir(root)
-    for overrides in commands:
-        trainer = probes.new_trainer(load_config(["parallel.tp=2", *RUN["overrides"], *overrides]))
-        trainer.resume()
-        if dist.get_rank() == 0:
-            with JsonLinesSink(trainer.folder / "metrics.jsonl", keep_through_step=trainer.progress.step) as sink:
-                trainer.run([sink])
-        else:
-            trainer.run([])
+    resume()
+    resume("recipe=none", "run.dir=other")
+    return {recipe: curve_errors(recipe) for recipe in RECIPES}
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
-    root = tmp_path_factory.mktemp("resumed")
-    folders = restore_run(root), shutil.copytree(FIXTURES / "run", root / "other")
-    run_ranks(2, resume_each, root, [[], ["recipe=none", "run.dir=other"]])
-    return [read_rows(folder) for folder in folders]
+def trained(tmp_path_factory):
+    """All in one process, which takes longer to start than to train."""
+    root = tmp_path_factory.mktemp("trained")
+    own, other = restore_run(root), shutil.copytree(FIXTURES / "run", root / "other")
+    (errors,) = run_ranks(1, train_all, root)
+    return SimpleNamespace(rows=read_rows(own), rows_under_none=read_rows(other), curve_errors=errors)
 
 
 def assert_goes_on_as_released(rows):
@@ -67,22 +86,22 @@ def assert_goes_on_as_released(rows):
         assert row["loss"] == pytest.approx(expected["loss"], rel=LOOSE)
 
 
-def test_the_same_command_finds_the_run_and_resumes_it(resumed):
-    assert_goes_on_as_released(resumed[0])
+def test_the_same_command_finds_the_run_and_resumes_it(trained):
+    assert_goes_on_as_released(trained.rows)
 
 
-def test_the_optimizer_the_schedule_and_the_data_go_on_exactly(resumed):
+def test_the_optimizer_the_schedule_and_the_data_go_on_exactly(trained):
     """In high precision, where nothing flips."""
-    for row, expected in zip(resumed[1][3:], RUN["rows under recipe=none"], strict=True):
+    for row, expected in zip(trained.rows_under_none[3:], RUN["rows under recipe=none"], strict=True):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=TIGHT)
 
 
-def test_rows_keep_their_keys_and_statistics(resumed):
+def test_rows_keep_their_keys_and_statistics(trained):
     def keys(rows):
         # Which experts are idle depends on the batch.
         return {re.sub(r"/expert\d+/", "/expert/", key) for row in rows for key in row}
 
-    assert keys(read_rows(FIXTURES / "run")) | {"val_loss"} <= keys(resumed[0][3:])
+    assert keys(read_rows(FIXTURES / "run")) | {"val_loss"} <= keys(trained.rows[3:])
 
 
 @pytest.mark.slow
@@ -101,31 +120,11 @@ def test_the_run_gives_a_report():
     assert "linear_fc2" in render([run])
 
 
-def curve_errors(root):
-    """For each recipe, the largest relative errors of each seed that it took to find a run without a flip."""
-    os.chdir(root)
-    errors = {recipe: [] for recipe in RECIPES}
-    for recipe, curves in stored("curves").items():
-        for seed, expected in curves.items():
-            config = load_config([*probes.TINY_RUN.split(), f"recipe={recipe}", f"train.seed={seed}"])
-            found = probes.curve(probes.new_trainer(config))
-            ratios = {key: torch.tensor(found[key]) / torch.tensor(expected[key]) for key in expected}
-            errors[recipe].append({key: (ratio - 1).abs().max().item() for key, ratio in ratios.items()})
-            if all(error < TIGHT for error in errors[recipe][-1].values()):
-                break
-    return errors
-
-
-@pytest.fixture(scope="module")
-def errors(tmp_path_factory):
-    probes.write_corpus(root := tmp_path_factory.mktemp("curves"))
-    return run_ranks(1, curve_errors, root)[0]
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_recipes_keep_their_loss_curves(errors, recipe):
-    assert all(seed["loss"] < LOOSE for seed in errors[recipe]), errors[recipe]
-    assert all(error < TIGHT for error in errors[recipe][-1].values()), errors[recipe]
+def test_recipes_keep_their_loss_curves(trained, recipe):
+    errors = trained.curve_errors[recipe]
+    assert all(seed["loss"] < LOOSE for seed in errors), errors
+    assert all(error < TIGHT for error in errors[-1].values()), errors
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -135,6 +134,7 @@ def test_an_export_gives_its_logits(name):
     assert (errors > TIGHT).sum() <= 2 and errors.max() < 0.5, errors
 
 
+@pytest.mark.filterwarnings("ignore:transformers 5 drops")
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_checkpoint_exports_to_the_same_bytes(name, tmp_path):
     def digests(folder):
