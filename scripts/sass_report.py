@@ -135,7 +135,11 @@ def read_code(section: str) -> list[Instruction]:
         if int(address, 16) != 16 * len(lines):
             raise RuntimeError(f"could not read the instruction before {address}")
         target = re.search(r"`\((\S+)\)", operands)
-        lines.append((opcode, bool(guard or re.search(r"\bU?P\d", operands)), target and target[1]))
+        conditional = bool(guard or re.search(r"\bU?P\d", operands))
+        if lines and lines[-1][0].startswith("CALL") and lines[-1][2].startswith(".L"):
+            # sm_80 leaves a long loop by a call over the jump back.
+            lines[-1], conditional = ("BRA", *lines[-1][1:]), True
+        lines.append((opcode, conditional, target and target[1]))
     return [Instruction(opcode, conditional, labels.get(target)) for opcode, conditional, target in lines]
 
 

@@ -128,8 +128,8 @@ class CudaBackend(NativeBackend):
         # An empty tensor is a null pointer to the kernel, which reads no amax.
         scale = scales[:0] if tensor_scale is None else tensor_scale
         operand = Operand(spec, scale, Packed(_aligned(codes), scales, scale), values=out)
-        layouts = (None, operand) if transposed else (operand, None)
-        self._launch("decode_operand", operand_args(groups, cols, *layouts, out.dtype), out.device)
+        args = operand_args(groups, cols, None if transposed else operand, operand if transposed else None, out.dtype)
+        self._launch("decode_operand", args, out.device)
 
     def fill_unwritten(self, result: torch.Tensor, groups: RowGroups) -> torch.Tensor:
         """Give one of PyTorch's grouped products zeros for its empty groups, or NaN if the splits were bad."""

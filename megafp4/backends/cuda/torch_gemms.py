@@ -123,6 +123,7 @@ def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
         )
     assert groups.padded_rows % SWIZZLE_ROWS == 0
     if over_contraction:
+        assert b.swizzled is not None
         codes = a.codes
         a_scales, b_scales = (scales.view(-1, groups.padded_rows // BLOCK) for scales in (a.swizzled, b.swizzled))
         factors = [a.tensor_scale[:, :, None]] * _per_row(a) + [b.tensor_scale[:, None]] * _per_row(b)
