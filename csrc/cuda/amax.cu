@@ -74,6 +74,7 @@ void clear_amaxes(const QuantizeArgs& args, const Target& target) {
 void amax(const QuantizeArgs& args, const Target& target) {
   clear_amaxes(args, target);
   if (try_amax_specialised(args, target)) return;
+  require_general(target);
   launch("amax", amax_tiles, tile_count(args), kTileThreads, target, args);
 }
 

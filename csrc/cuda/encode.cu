@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) encode_tiles(const __grid_con
 void encode(const QuantizeArgs& args, const Target& target) {
   const bool drafts = (args.rowwise.wanted ? args.rowwise : args.transposed).spec.power_of_two();
   if (drafts ? try_draft_specialised(args, target) : try_encode_specialised(args, target)) return;
+  require_general(target);
   if (drafts) amax(args, target);
   // An empty tensor still has tensor scales to write.
   launch("encode", encode_tiles, larger(tile_count(args), 1), kTileThreads, target, args);

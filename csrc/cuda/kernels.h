@@ -10,7 +10,9 @@ namespace megafp4::cuda {
 struct Target {
   int device;
   void* stream;
-  bool specialised;  // False keeps every quantization on the general kernels.
+  // The quantizers that may run. One is left out if it failed its self-check.
+  bool specialised;
+  bool general;
 };
 
 // Quantized groups must start on multiples of 64 padded rows.

@@ -1,9 +1,19 @@
 // Each `try_` launches a kernel that is specialised for the specs of a shipped recipe, and returns true, if one serves.
 #pragma once
 
+#include <stdexcept>
+
 #include "cuda/kernels.h"
 
 namespace megafp4::cuda {
+
+inline void require_general(const Target& target) {
+  if (!target.general) {
+    throw std::runtime_error(
+        "the general quantizer failed its self-check on this GPU, so only bfloat16 under a shipped recipe's specs can "
+        "be quantized: python -m megafp4.doctor says more");
+  }
+}
 
 void clear_amaxes(const QuantizeArgs& args, const Target& target);
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -174,15 +175,18 @@ class Backend(ABC):
     ) -> torch.Tensor:
         """a @ b in their dtype, or added to `total`.
 
-        With offsets, [rows, k] · [groups, k, n] gives [rows, n], and [m, rows] · [rows, n] gives [groups, m, n].
+        With offsets, [rows, k] · [groups, k, n] gives [rows, n], and [m, rows] · [rows, n] gives [groups, m, n]. In
+        the second, the rows may be the padded ones.
         """
         if groups.offsets is None:
             return _multiply_into(a.new_empty(len(a), b.shape[1]) if total is None else total, a, b, total is not None)
+        starts = groups.starts_along(len(b) if b.dim() == 2 else len(a))
         # grouped_mm cannot add, and on a CPU a result in between costs more than going through the groups.
         if total is None and fits_grouped_mm(a, b):
-            return F.grouped_mm(a, b, offs=groups.offsets[0, 1:].int())
+            return F.grouped_mm(a, b, offs=starts[1:].int())
         out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
-        for group, (rows, _) in enumerate(groups.extents()):
+        for group, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
+            rows = slice(start, end)
             parts = (out[group], a[:, rows], b[rows]) if b.dim() == 2 else (out[rows], a[rows], b[group])
             _multiply_into(*parts, total is not None)
         return out

@@ -49,10 +49,10 @@ class RowGroups(NamedTuple):
         padded = [0, *itertools.accumulate(round_up(size, align) for size in sizes)]
         return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), plain[-1], padded[-1])
 
-    def with_padding(self) -> RowGroups:
-        """The same groups, if their padding were rows like any other."""
-        offsets = None if self.offsets is None else self.offsets[1].expand(2, -1)
-        return RowGroups(offsets, self.padded_rows, self.padded_rows)
+    def starts_along(self, length: int) -> torch.Tensor:
+        """The groups' starts, and then their end, in a dimension that has their plain rows or their padded ones."""
+        assert self.offsets is not None
+        return self.offsets[int(length != self.rows)]
 
     def group_of_rows(self, padded: bool) -> torch.Tensor:
         """The group of each plain or padded row."""

@@ -93,34 +93,38 @@ class Products(NamedTuple):
         assert isinstance(operand, Packed)
         return passes.decode_operand(operand, groups, cols, transposed, self.dtype, True, self.backend), transposed
 
-    def _weight_matrices(self, values: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """View a weight's values as [out, in], or for experts [groups, out, in]."""
+    def _weight_matrices(self, values: torch.Tensor, transposed: bool, width: int) -> torch.Tensor:
+        """View a weight's values as the right side of its GEMM, [width, n] or for experts [groups, width, n]."""
         count = self.weights.size
         if transposed:
-            stack = values.unflatten(1, (count, values.shape[1] // count))[..., : self.out_features].permute(1, 2, 0)
+            stack = values.unflatten(1, (count, values.shape[1] // count)).transpose(0, 1)
         else:
-            stack = values.unflatten(0, (count, self.out_features))[..., : self.in_features]
+            stack = values.unflatten(0, (count, self.out_features))
+        stack = stack[..., :width].mT
         return stack[0] if self.weights.offsets is None else stack
 
     def times_weight(self, activation: Operand, weight: Operand, backward: bool, dtype: torch.dtype) -> torch.Tensor:
         """input · weightᵀ; or going `backward`, gradient · weight."""
         names = GEMMS["data gradient" if backward else "forward"]
-        width, scale = self.out_features if backward else self.in_features, None
+        width = self.out_features if backward else self.in_features
         if self._takes_values(names[0]):
             a = self._exact(activation, names[0], self.tokens, width)
             b = self._exact(weight, names[1], self.weights, self.in_features)
-            left, right, scale = a.values, self._weight_matrices(b.values, backward), _missing_scale(a, b)
-        elif isinstance(activation, Packed) and isinstance(weight, Packed):
+            # A rotation spreads the last block's values into its padding, so that is multiplied too.
+            right = self._weight_matrices(b.values, backward, a.values.shape[1])
+            scale = _missing_scale(a, b)
+            return multiply_floats(a.values, right, self.tokens, scale, dtype, None, self.backend, rounds_once=True)
+        if isinstance(activation, Packed) and isinstance(weight, Packed):
             if self.weights.offsets is not None:
                 weight = weight.stacked(self.weights.size, self.out_features, backward)
             return multiply_rows(activation, weight, self.tokens, dtype, self.backend)
-        elif self._in_slabs(activation, weight):
+        if self._in_slabs(activation, weight):
             return self._times_weight_in_slabs(activation, weight, backward).to(dtype)
-        else:
-            left = self._floats(activation, self.tokens, width, False)[0]
-            right = self._weight_matrices(*self._floats(weight, self.weights, self.in_features, backward))
-        right = right if backward else right.mT
-        return multiply_floats(left[:, :width], right, self.tokens, scale, dtype, None, self.backend)
+        left = self._floats(activation, self.tokens, width, False)[0][:, :width]
+        values, transposed = self._floats(weight, self.weights, self.in_features, backward)
+        right = self._weight_matrices(values, transposed, self.out_features if transposed else self.in_features)
+        right = right if transposed == backward else right.mT
+        return multiply_floats(left, right, self.tokens, None, dtype, None, self.backend)
 
     def weight_gradient(
         self, gradient: Operand, x: Operand, dtype: torch.dtype, total: torch.Tensor | None = None
@@ -128,10 +132,10 @@ class Products(NamedTuple):
         """gradientᵀ · input as [groups, out, in], in `dtype`, or added to `total`."""
         shape, scale = (self.weights.size, self.out_features, self.in_features), None
         total, tokens = None if total is None else total.view(shape), self.tokens
-        if self._takes_values("gradient_t"):
+        if as_values := self._takes_values("gradient_t"):
             a = self._exact(gradient, "gradient_t", tokens, self.out_features)
             b = self._exact(x, "input_t", tokens, self.in_features)
-            left, right, scale, tokens = a.values, b.values.t(), _missing_scale(a, b), tokens.with_padding()
+            left, right, scale = a.values, b.values.t(), _missing_scale(a, b)
         elif isinstance(gradient, Packed) and isinstance(x, Packed):
             if total is None:
                 return multiply_contracted(gradient, x, tokens, dtype, self.backend)
@@ -142,7 +146,7 @@ class Products(NamedTuple):
             return out
         else:
             left, right = self._token_rows(gradient, self.out_features).t(), self._token_rows(x, self.in_features)
-        return multiply_floats(left, right, tokens, scale, dtype, total, self.backend).view(shape)
+        return multiply_floats(left, right, tokens, scale, dtype, total, self.backend, as_values).view(shape)
 
     def _token_rows(self, operand: Operand, cols: int) -> torch.Tensor:
         """An operand of the weight gradient as [tokens, cols]."""

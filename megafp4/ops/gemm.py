@@ -40,17 +40,23 @@ def multiply_floats(
     dtype: torch.dtype,
     total: torch.Tensor | None,
     backend: str = "",
+    rounds_once: bool = False,
 ) -> torch.Tensor:
-    """a @ b for each group as `Backend.float_product` takes them, times its `scale`, in `dtype` or added to `total`."""
+    """a @ b for each group as `Backend.float_product` takes them, times its `scale`, in `dtype` or added to `total`.
+
+    With `rounds_once` or a `scale`, a dense product does not pass through the operands' dtype on its way.
+    """
     if a.is_meta:
         stack = (groups.size,) * (groups.offsets is not None and b.dim() == 2)
         return a.new_empty((*stack, len(a), b.shape[-1]), dtype=dtype) if total is None else total
     kernels, dense = get_backend(a.device, backend), groups.offsets is None
     if total is not None and dense:
         total = total[0]
+    if scale is None and rounds_once and dense and total is None and dtype != a.dtype:
+        return kernels.wide_product(a, b).to(dtype)
     if scale is None:
         return kernels.float_product(a, b, groups, total).to(dtype if total is None else total.dtype)
-    # A dense product is rounded once, after its scale. PyTorch's grouped one comes in bfloat16.
+    # PyTorch's grouped product comes in bfloat16.
     result = kernels.wide_product(a, b) if dense else kernels.float_product(a, b, groups, None)
     if not dense:
         scale = scale[groups.group_of_rows(padded=False)] if b.dim() == 3 else scale[:, :, None]

@@ -60,11 +60,17 @@ def test_unbiased_rounding_has_no_bias(device, rule, tile):
     assert largest_bias(lambda x: mf.quantize(x.to(device), spec).dequantize().cpu()) < 4.5
 
 
-@pytest.mark.parametrize("options", [{}, {"block": (16, 16)}, {"tensor_scale": "tensor"}, {"rounding": "unbiased"}])
+@pytest.mark.parametrize("options", [{}, {"tensor_scale": "tensor"}, {"rounding": "unbiased"}])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fast_recipes_rounding_has_no_bias(device, options, dtype):
     spec = dataclasses.replace(mf.load_recipe("fast").gradient, **options)
     assert largest_bias(lambda x: mf.quantize(x.to(device, dtype), spec).dequantize().cpu(), dtype) < 4.5
+
+
+def test_nor_has_it_in_tiles():
+    # A tile's rows share the noise of its scale, so each draw is a tile of its own.
+    spec = dataclasses.replace(mf.load_recipe("fast").gradient, block=(16, 16))
+    assert largest_bias(lambda x: mf.quantize(x.repeat_interleave(16, dim=0), spec).dequantize()[::16]) < 4.5
 
 
 @pytest.mark.parametrize("size", [2.0**-15, 2.0**-17, 2.0**-19])

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+import megafp4 as mf
 from megafp4.backends import get_backend
 from megafp4.backends.cuda.paths import Gemm
 
@@ -67,3 +68,36 @@ def test_a_failing_kernel_is_replaced_if_it_can_be_and_refused_if_not(monkeypatc
     paths, _, unusable = backend.findings(CPU)
     assert paths == backend.paths(CPU)._replace(specialised=False)
     assert list(unusable) == ["statistics"] and "use_backend('reference')" in str(unusable["statistics"])
+
+
+@pytest.mark.emulator
+def test_a_failing_general_quantizer_leaves_the_shipped_recipes_and_the_gemms_alone(monkeypatch):
+    backend = get_backend(CPU, "cuda_emulated:sm_100")
+    launch = type(backend)._launch
+
+    def faulty(self, kernel, args, device):
+        launch(self, kernel, args, device)
+        if kernel == "encode" and self._extension.last_launch() == "encode":
+            raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(type(backend), "_launch", faulty)
+    paths, _, unusable = backend.findings(CPU)
+    assert paths == backend.paths(CPU)._replace(general=False) and not unusable
+
+    monkeypatch.setattr(type(backend), "_launch", launch)
+    monkeypatch.setattr(backend, "_paths", paths)
+    with mf.use_backend("cuda_emulated:sm_100"):
+        assert mf.quantize(torch.ones(16, 16).bfloat16()).dequantize().all()
+        with pytest.raises(RuntimeError, match="general quantizer failed its self-check"):
+            mf.quantize(torch.ones(16, 16))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("sm", "unused"), [(90, set()), (100, {"gemm_decoding"})])
+def test_they_launch_every_kernel_that_the_gpu_uses(monkeypatch, sm, unused):
+    backend, launched = get_backend(CPU, f"cuda_emulated:sm_{sm}"), set()
+    launch = type(backend)._launch
+    monkeypatch.setattr(type(backend), "_launch", lambda *args: (launched.add(args[1]), launch(*args)))
+    backend.findings(CPU)
+    kernels = {name for name in dir(backend._extension) if name[0] != "_"} - {"configure", "last_launch"}
+    assert kernels - launched == {"gemm_block_scaled", *unused} | ({"swizzle_scales"} if sm < 100 else set())

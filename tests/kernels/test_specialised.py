@@ -134,7 +134,7 @@ def test_values_are_exactly_the_decoded_bytes(cuda_device, dirty_memory, splits,
 
 def test_compact_codes_are_the_padded_ones_without_the_padding(cuda_device, dirty_memory):
     x, splits, align = awkward(3 * 72, 40, torch.bfloat16), [72] * 3, gemm_alignment(cuda_device)
-    for specs in [SPECIALISED[1], SPECIALISED[5], *GENERAL]:
+    for specs in [SPECIALISED[1], SPECIALISED[4], *GENERAL]:
         compact = encode(x.to(cuda_device), specs, splits, align, Form.COMPACT)
         for layout, padded in enumerate(on_reference(x, specs, splits, align)):
             found, expected = (each.stacked(3, 72, layout == 1) for each in (compact[layout], padded))

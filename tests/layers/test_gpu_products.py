@@ -5,10 +5,14 @@ import contextlib
 import pytest
 import torch
 from cases import assert_near
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megafp4 as mf
 from megafp4.backends import get_backend
+from megafp4.format import RowGroups
+from megafp4.nn import core
+from megafp4.ops.gemm import multiply_floats
 
 SPLITS = [301, 0, 470]
 PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "scaled_grouped_mm"}
@@ -150,3 +154,59 @@ def test_experts_in_high_precision_are_one_product_on_the_cpu_too(monkeypatch):
     with Work(get_backend(torch.device("cpu")), monkeypatch) as work:
         step.microbatch(0)
     assert work.names == ["_grouped_mm"] * 3
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_result_can_be_changed_in_place(cuda_device, grouped, dtype):
+    step = Step("fast", grouped, cuda_device)
+    step.core(step.x.to(dtype), step.weight, m_splits=step.splits).relu_().sum().backward()
+    assert step.x.grad.any()
+
+
+@pytest.mark.parametrize("splits", [None, [256, 257]], ids=["dense", "grouped"])
+def test_a_rotation_reaches_into_the_padding_of_the_contraction(cuda_device, splits):
+    recipe = mf.load_recipe("fast", [f"{name}.hadamard=true" for name in ("input", "weight", "gradient", "weight_t")])
+    rows, shape = (513, (2, 24, 40)) if splits else (128, (136, 152))
+    x, weight, dy = (torch.randn(size).bfloat16() for size in ((rows, shape[-1]), shape, (rows, shape[-2])))
+
+    def results(device):
+        inputs = x.to(device).requires_grad_()
+        y = mf.nn.LinearCore("layer", recipe)(inputs, weight.to(device), m_splits=splits)
+        return y, *torch.autograd.grad(y, inputs, dy.to(device))
+
+    with mf.use_backend("cpu"):
+        expected = results("cpu")
+    for ours, theirs in zip(results(cuda_device), expected, strict=True):
+        assert_near(ours, theirs, 2**-6)
+
+
+def test_a_float32_weight_under_autocast_gets_an_unrounded_gradient(cuda_device):
+    layer = mf.nn.Linear(128, 128, bias=False, recipe="fast", device=cuda_device)
+    with torch.autocast(cuda_device.type, torch.bfloat16):
+        y = layer(torch.randn(128, 128, device=cuda_device))
+    y.backward(torch.randn_like(y))
+    assert (layer.weight.grad != layer.weight.grad.bfloat16()).float().mean() > 0.5
+
+
+def test_high_precision_experts_add_into_a_gradient_with_any_strides(cuda_device):
+    step, twin = (Step("none", True, cuda_device, fused=True) for _ in range(2))
+    step.weight.main_grad = step.weight.main_grad.mT.contiguous().mT
+    assert_near(step.microbatch(0)[2], twin.microbatch(0)[2], 2**-7)
+
+
+@pytest.mark.emulator
+def test_no_kernel_is_given_fake_tensors():
+    with mf.use_backend("cuda_emulated:sm_80"), FakeTensorMode():
+        x, weights = torch.empty(40, 32, dtype=torch.bfloat16), torch.empty(2, 32, 16, dtype=torch.bfloat16)
+        groups = RowGroups(torch.empty(2, 3, dtype=torch.int64), 40, 128)
+        assert multiply_floats(x, weights, groups, None, x.dtype, None).shape == (40, 16)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "none"])
+def test_bad_splits_on_the_device_show_in_every_result(cuda_device, monkeypatch, recipe):
+    # The emulator's tensors are on the host, so the splits would be read there.
+    monkeypatch.setattr(core, "read_splits", lambda splits, count: splits)
+    step = Step(recipe, True, cuda_device)
+    step.splits = step.splits + 1
+    assert all(result.isnan().all() for result in step.microbatch(0))

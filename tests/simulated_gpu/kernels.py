@@ -28,7 +28,7 @@ class _Extension(ModuleType):
         if not callable(kernel):
             return kernel
 
-        def launch(args: Any, target: tuple[int, int, bool]) -> None:
+        def launch(args: Any, target: tuple[int, int, bool, bool]) -> None:
             if target[0] != torch.cuda.current_device():
                 raise RuntimeError(f"this process is on cuda:{torch.cuda.current_device()}, and used cuda:{target[0]}")
             launches[name] += 1

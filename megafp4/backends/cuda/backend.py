@@ -177,25 +177,32 @@ class CudaBackend(NativeBackend):
         if path in KERNELS:
             return super().product(a, b, groups, over_contraction, dtype)
         product = torch_gemms.Product(_aligned_operand(a), _aligned_codes(b), groups, over_contraction, dtype)
-        return _TORCH_GEMMS[path](self, product).view(shape)
+        # Autograd forbids changing a layer's output in place while it counts as a view.
+        return _TORCH_GEMMS[path](self, product).view(shape).detach()
 
     def float_product(
         self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None
     ) -> torch.Tensor:
         paths = self.paths(a.device)
         if groups.offsets is None:
-            if total is None or total.dtype != torch.float32 or a.dtype == torch.float32 or not a.numel():
-                return super().float_product(a, b, groups, total)
-            return self.add_mm_float32(a, b, total) if paths.adds_in_cublas else total.add_(self.wide_product(a, b))
+            if total is not None and total.dtype == torch.float32 != a.dtype and paths.adds_in_cublas and a.numel():
+                return self.add_mm_float32(a, b, total)
+            return super().float_product(a, b, groups, total)
+        if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in (a, b)):
+            # A fake tensor or a subclass may have no memory for a kernel to read.
+            return super().float_product(a, b, groups, total)
+        if total is not None and not total.is_contiguous():
+            return total.add_(self.float_product(a, b, groups, None))
+        starts = groups.starts_along(len(b) if b.dim() == 2 else len(a))
         fits = a.dtype == torch.bfloat16 and groups.size < MOST_GROUPS and fits_grouped_mm(a, b)
         adds_little = total is not None and groups.rows < LARGE_GROUP * groups.size
         if paths.grouped_floats is Gemm.GROUPED_MM and fits and not adds_little:
-            result = self.grouped_mm(a, b, groups.offsets[0, 1:].int())
+            result = self.grouped_mm(a, b, starts[1:].int())
             self.fill_unwritten(result, groups)
             return result if total is None else total.add_(result)
         out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
         if out.numel():
-            self.float_gemm_kernel(a, b, groups.offsets[0], out, total is not None)
+            self.float_gemm_kernel(a, b, starts, out, total is not None)
         return out
 
     def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -76,7 +76,7 @@ class EmulatedBackend(CudaBackend):
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         self._extension.configure(binary_for(self._sm), self._reversed)
-        getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised))
+        getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised, self._paths.general))
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a.float() @ b.float()

@@ -92,7 +92,7 @@ class GpuBackend(CudaBackend):
         index, (paths, _, unusable) = self._index(device), self.findings(device)
         if kernel in unusable:
             raise RuntimeError(f"megafp4 on {device}: {unusable[kernel]}")
-        target = (index, torch.cuda.current_stream(index).cuda_stream, paths.specialised)
+        target = (index, torch.cuda.current_stream(index).cuda_stream, paths.specialised, paths.general)
         if index == torch.cuda.current_device():
             getattr(self._extension, kernel)(args, target)
             return

@@ -41,8 +41,8 @@ class Paths(NamedTuple):
 
     `many_float_rows` is for floating point × packed with more than `FEW_ROWS` rows, and `grouped_floats` for experts in
     bfloat16. With `writes_values`, a layer's quantized operands may go to PyTorch's bfloat16 products. With
-    `specialised`, the shipped recipes' specs have kernels of their own. With `adds_in_cublas`, cuBLAS adds a dense
-    product of 16-bit floats to a float32 gradient.
+    `specialised`, the shipped recipes' specs have kernels of their own, and with `general`, all others have one. With
+    `adds_in_cublas`, cuBLAS adds a dense product of 16-bit floats to a float32 gradient.
     """
 
     small_dense: Gemm
@@ -52,6 +52,7 @@ class Paths(NamedTuple):
     grouped_floats: Gemm = Gemm.FLOATS
     writes_values: bool = False
     specialised: bool = True
+    general: bool = True
     adds_in_cublas: bool = True
 
     def choose(self, packed: bool, grouped: bool, m: int, n: int) -> Gemm:

@@ -60,9 +60,7 @@ def _grouped(trials: Trials, paths: Paths) -> Results:
 
 # Later checks rely on the quantizers, so those come first.
 _CHECKS = (
-    _Check(
-        "the general quantizer", lambda t, _: t.general_quantizer(), None, ("amax", "encode", "narrow_scales"), True
-    ),
+    _Check("the general quantizer", lambda t, _: t.general_quantizer(), "general", exact=True),
     _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), "specialised", exact=True),
     _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), "writes_values", exact=True),
     _Check(
@@ -89,14 +87,15 @@ _CHECKS = (
         lambda t, paths: t.grouped_float_products(paths.grouped_floats is Gemm.GROUPED_MM),
         "grouped_floats",
     ),
+    _Check("experts in float16 and float32", lambda t, _: t.own_float_products(), None, ("gemm_floats",)),
 )
 
 
 def _difference(found: Results, expected: Results, exact: bool, rounded: bool) -> str | None:
     for ours, theirs in zip(found, expected, strict=True):
         difference = ((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max()).item()
-        # Sums and products differ by their order of summation, and in bfloat16 then by a step.
-        if not difference <= (0 if exact else 2**-6 if rounded or ours.dtype == torch.bfloat16 else 1e-4):
+        # Sums and products differ by their order of summation, and in 16 bits then by a step.
+        if not difference <= (0 if exact else 2**-6 if rounded or ours.element_size() == 2 else 1e-4):
             return f"it differs from the reference by {difference:.2g} of the largest value"
     return None
 
@@ -129,12 +128,15 @@ def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Fin
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
             problem = _problem(backend, device, paths, check)
         name, way_out = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_WAY_OUT
-        if problem and check.field and paths.without(check.field) != paths:
+        replaced = problem is not None and check.field is not None and paths.without(check.field) != paths
+        if replaced and check.field is not None:
             paths = paths.without(check.field)
             other = getattr(paths, check.field)
-            way_out = f"That work now takes a slower path{f', {other.value}' if other else ''}"
+            # Without the general quantizer, the extension itself refuses what no specialised kernel serves.
+            if check.field != "general":
+                way_out = f"That work now takes a slower path{f', {other.value}' if other else ''}"
             pending.insert(0, check)
         outcomes.append(Outcome(name, problem, way_out))
-        if problem and way_out == _NO_WAY_OUT:
+        if problem and not replaced:
             unusable |= dict.fromkeys([KERNELS[path]] if path else check.kernels, outcomes[-1])
     return Findings(paths, outcomes, unusable)

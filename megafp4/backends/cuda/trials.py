@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -17,26 +18,26 @@ Specs = tuple[QuantSpec | None, QuantSpec | None]
 Results = list[torch.Tensor]
 
 
-def _pairs(*rules: dict[str, str]) -> list[Specs]:
-    """Those of a recipe's input, weight and gradient, from the options of the forward operands and of the gradient."""
-    forward, gradient = rules
-    plain, rotated = ([QuantSpec(**rule, hadamard=turned) for rule in (forward, gradient)] for turned in (False, True))  # type: ignore[arg-type]
-    return [(plain[0], rotated[0]), (plain[0], plain[0]), (plain[1], rotated[1])]
+def _with_rotation(spec: QuantSpec) -> Specs:
+    return spec, dataclasses.replace(spec, hadamard=True)
 
 
 _SEARCH4 = QuantSpec("search4", "integer_mse", tensor_scale="pow2")
 _FAST_INPUT = _SEARCH4, QuantSpec(hadamard=True, tensor_scale="pow2")
-#: The row-wise and transposed specs that have a kernel of their own.
+#: The row-wise and transposed specs that have a kernel of their own: each recipe's input, weight and gradient.
 SPECIALISED: list[Specs] = [
     _FAST_INPUT,
-    *_pairs(
-        {"scale_rule": "search4", "error": "integer_mse", "tensor_scale": "pow2"},
-        {"rounding": "unbiased_fast", "tensor_scale": "pow2"},
-    )[1:],
-    *_pairs({}, {"rounding": "stochastic"})[::2],
+    (_SEARCH4, _SEARCH4),
+    _with_rotation(QuantSpec(rounding="unbiased_fast", tensor_scale="pow2")),
+    _with_rotation(QuantSpec()),
     (QuantSpec(block=(16, 16)),) * 2,
-    *_pairs({"scale_rule": "4over6"}, {"scale_rule": "4over6", "rounding": "unbiased"}),
-    *_pairs({"scale_rule": "search"}, {"scale_rule": "search", "rounding": "unbiased"}),
+    _with_rotation(QuantSpec(rounding="stochastic")),
+    _with_rotation(QuantSpec("4over6")),
+    (QuantSpec("4over6"),) * 2,
+    _with_rotation(QuantSpec("4over6", rounding="unbiased")),
+    _with_rotation(QuantSpec("search")),
+    (QuantSpec("search"),) * 2,
+    _with_rotation(QuantSpec("search", rounding="unbiased")),
     (QuantSpec("4over6", fast_math=True), None),
 ]
 _GENERAL: list[Specs] = [
@@ -44,7 +45,6 @@ _GENERAL: list[Specs] = [
     (QuantSpec("4over6", rounding="unbiased", tensor_scale="row"),) * 2,
     (_SEARCH4, QuantSpec(rounding="unbiased_fast", hadamard=True, tensor_scale="pow2")),
 ]
-_PLAIN = QuantSpec(), QuantSpec()
 _SPLITS = (20, 0, 70)
 
 
@@ -71,9 +71,7 @@ class Trials:
         self._backend.group_offsets(torch.tensor(splits, device=self._device), offsets, rows, capacity, self._align)
         return RowGroups(offsets, rows, capacity)
 
-    def _quantize(
-        self, x: torch.Tensor, groups: RowGroups, specs: Specs = _PLAIN, form: Form = Form.PACKED
-    ) -> list[Quantized]:
+    def _quantize(self, x: torch.Tensor, groups: RowGroups, specs: Specs, form: Form = Form.PACKED) -> list[Quantized]:
         """The layouts that `specs` has. The reference's values are decoded from its bytes."""
         backend, written = self._backend, Form.PACKED if self._is_reference else form
         operands: list[Operand | None] = [None, None]
@@ -116,6 +114,13 @@ class Trials:
             parts.append(part if scale is None else part * scale[group])
         return torch.cat(parts, dim=int(turn)).bfloat16()
 
+    def _by_reference(self, x: torch.Tensor, groups: RowGroups, specs: Specs) -> list[Packed]:
+        """For specs of the general quantizer, whose failure must not count against what reads their operands."""
+        host = Trials(ReferenceBackend(), torch.device("cpu"), self._align)
+        on_host = groups._replace(offsets=None if groups.offsets is None else groups.offsets.cpu())
+        layouts = host._quantize(x.cpu(), on_host, specs)
+        return [Packed(*(part.to(self._device) for part in layout.packed.tensors())) for layout in layouts]
+
     def _wide_range(self) -> torch.Tensor:
         """With rows so small that their scales are subnormal."""
         x = self._data(sum(_SPLITS), 80)
@@ -144,7 +149,7 @@ class Trials:
     def decoding_and_padding(self) -> Results:
         groups, x = self._groups(), self._wide_range()
         decoded, restored, padded = self._data(*x.shape), self._data(*x.shape), self._data(groups.padded_rows, 80)
-        self._backend.dequantize(self._quantize(x, RowGroups.dense(len(x)))[0].packed, decoded)
+        self._backend.dequantize(self._quantize(x, RowGroups.dense(len(x)), (QuantSpec(), None))[0].packed, decoded)
         self._backend.pad_rows(decoded, padded, groups, True)
         self._backend.pad_rows(padded, restored, groups, False)
         layouts = enumerate(self._quantize(x, groups, _FAST_INPUT))
@@ -158,9 +163,9 @@ class Trials:
         x, groups = self._data(sum(_SPLITS), 64), self._groups()
         sums = torch.empty(len(_GENERAL), 2, groups.size, len(SUMS), dtype=torch.float64, device=self._device)
         for specs, outs in zip(_GENERAL, sums, strict=True):
-            for turn, (spec, layout) in enumerate(zip(specs, self._quantize(x, groups, specs), strict=True)):
+            for turn, (spec, layout) in enumerate(zip(specs, self._by_reference(x, groups, specs), strict=True)):
                 assert spec is not None
-                self._backend.statistics(x, groups, spec, layout.packed, bool(turn), outs[turn])
+                self._backend.statistics(x, groups, spec, layout, bool(turn), outs[turn])
         # Each kind of sum is judged against its own largest value, which must not be zero.
         return list((sums + 1).unbind(dim=-1))
 
@@ -169,8 +174,8 @@ class Trials:
         x, w, rows, dense = self._data(m, 160), self._data(n, 160), RowGroups.dense(m), RowGroups.dense(n)
         a = self._quantize(x, rows, (_SEARCH4, None))[0].packed if packed else x
         # With a scale for each row, `scaled_mm` is called in its other form.
-        specs = QuantSpec(), QuantSpec(tensor_scale="row")
-        plain, by_row = (self._quantize(w, dense, (spec, None))[0].packed for spec in specs)
+        by_row = self._by_reference(w, dense, (QuantSpec(tensor_scale="row"), None))[0]
+        plain = self._quantize(w, dense, (QuantSpec(), None))[0].packed
         total = self._data(m, n, dtype=torch.float32)
         self._backend.gemm(a, plain, rows, False, total, True)
         products = (plain, torch.bfloat16), (by_row, torch.float32)
@@ -183,7 +188,7 @@ class Trials:
         x, dy, weight = self._data(tokens.rows, 96), self._data(tokens.rows, n), self._data(count * n, 96)
         rows = [self._quantize(each, tokens, (_SEARCH4, None), form)[0].packed for each in (x, dy)]
         columns = [self._quantize(each, tokens, (None, _FAST_INPUT[1]))[0].packed for each in (dy, x)]
-        weights = self._quantize(weight, stack, _PLAIN, form)
+        weights = self._quantize(weight, stack, (_SEARCH4, _SEARCH4), form)
         total = self._data(count, n, 96, dtype=torch.float32)
         backend.gemm(columns[0], columns[1], tokens, True, total, True)
         return [total] + [
@@ -204,16 +209,29 @@ class Trials:
         total = self._data(24, 40, dtype=torch.float32)
         return [self._float_product(self._data(48, 24).t(), self._data(48, 40), RowGroups.dense(48), total)]
 
-    def grouped_float_products(self, as_values: bool) -> Results:
-        """An expert layer's three in bfloat16, and the weight gradient again, added to a float32 one."""
+    def _padded_columns(self, x: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+        padded = x.new_empty(groups.padded_rows, x.shape[1])
+        self._backend.pad_rows(x, padded, groups, True)
+        return padded.t().contiguous()
+
+    def own_float_products(self) -> Results:
+        """In the types that never go to PyTorch's grouped product."""
+        return [*self.grouped_float_products(False, torch.float16), *self.grouped_float_products(False, torch.float32)]
+
+    def grouped_float_products(self, as_values: bool, dtype: torch.dtype = torch.bfloat16) -> Results:
+        """An expert layer's three, and the weight gradient again, added to a float32 one."""
         tokens = self._groups((LARGE_GROUP + 3, 0, 2 * LARGE_GROUP) if as_values else _SPLITS)
-        x, dy, weight = self._data(tokens.rows, 48), self._data(tokens.rows, 16), self._data(tokens.size, 16, 48)
+        shapes = (tokens.rows, 48), (tokens.rows, 16), (tokens.size, 16, 48)
+        x, dy, weight = (self._data(*shape, dtype=dtype) for shape in shapes)
         results = [self._float_product(x, weight.mT, tokens), self._float_product(dy, weight, tokens)]
         for total in (None, self._data(*weight.shape, dtype=torch.float32)):
             results.append(self._float_product(dy.t(), x, tokens, total))
         if as_values:
             # The layouts of `Decoded`.
-            turned, padded = self._data(48, tokens.size, 64)[..., :16].permute(1, 2, 0), tokens.with_padding()
-            columns = self._data(16, padded.rows), self._data(48, padded.rows).t()
-            results += [self._float_product(dy, turned, tokens), self._float_product(*columns, padded)]
+            turned = self._data(48, tokens.size, 64)[..., :16].permute(1, 2, 0)
+            columns = [self._padded_columns(each, tokens) for each in (dy, x)]
+            results += [
+                self._float_product(dy, turned, tokens),
+                self._float_product(columns[0], columns[1].t(), tokens),
+            ]
         return results
