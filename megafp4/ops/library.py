@@ -265,16 +265,23 @@ def _fill_narrowed(
     shape: list[int],
     specs: list[int],
     backend: str,
-    values: Sequence[torch.Tensor | None] = (None, None),
+    *values: torch.Tensor | None,
 ) -> None:
     (rows, padded_rows, cols), parts = shape, 2 + swizzle
     operands = []
     for index, (spec, layout) in enumerate(_wanted(specs)):
         # The codes are not touched, so the wide scales fill their place.
         out = Packed(wide_scales[index], *outputs[index * parts : (index + 1) * parts])
-        operands.append(Operand(spec, amaxes[index], out, values=values[layout], wide_scales=wide_scales[index]))
+        own_values = values[layout] if values else None
+        operands.append(Operand(spec, amaxes[index], out, values=own_values, wide_scales=wide_scales[index]))
     kernels = get_backend(outputs[0].device, backend)
     kernels.narrow_scales(RowGroups(offsets, rows, padded_rows), cols, *_by_layout(specs, operands))
+
+
+def _allocate_four(*args: Any) -> tuple[torch.Tensor, ...]:
+    """An op that changes an argument cannot return a list. Values come without swizzled scales, so four are enough."""
+    outputs = _allocate_narrowed(*args)
+    return *outputs, *(outputs[0].new_empty(0) for _ in range(4 - len(outputs)))
 
 
 _NARROWING = (
@@ -285,8 +292,9 @@ narrow_scales = _define(
     f"narrow_scales({_NARROWING}) -> Tensor[]", _allocate_narrowed, _fill_narrowed, lambda wide_scales, *_: wide_scales
 )
 narrow_scales_and_values = _define(
-    f"narrow_scales_and_values({_NARROWING}, Tensor(a!)?[] values) -> Tensor[]",
-    _allocate_narrowed,
+    f"narrow_scales_and_values({_NARROWING}, Tensor(a!)? rowwise_values, Tensor(b!)? transposed_values) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_four,
     _fill_narrowed,
     lambda wide_scales, *_: wide_scales,
 )

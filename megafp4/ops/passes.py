@@ -111,7 +111,7 @@ def narrow(drafts: Drafts, amaxes: Layouts[torch.Tensor] = (None, None), backend
     if values[0] is None and values[1] is None:
         scales = library.narrow_scales(*arguments)
     else:
-        scales = library.narrow_scales_and_values(*arguments, values)
+        scales = library.narrow_scales_and_values(*arguments, *values)
     parts = 2 + swizzle
     finished = [
         _in_form(Packed(codes, *scales[index * parts : (index + 1) * parts]), decoded, scaled=True)

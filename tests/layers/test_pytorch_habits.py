@@ -195,7 +195,7 @@ def op_arguments():
         "dequantize": (*packed, 30, torch.bfloat16, ""),
         "draft": (x, groups.offsets, 48, powers, [0, 0], [1, 2], None, [0] * 7, ""),
         "narrow_scales": narrowing,
-        "narrow_scales_and_values": (*narrowing[:-1], "cuda_emulated", [torch.ones(20, 32).bfloat16(), None]),
+        "narrow_scales_and_values": (*narrowing[:-1], "cuda_emulated", torch.ones(20, 32).bfloat16(), None),
         "decode_operand": (packed, None, [20, 20, 32], False, torch.bfloat16, "cuda_emulated"),
         "gemm": (packed, packed, None, 20, 20, False, torch.float32, ""),
         "gemm_into": (torch.ones(20, 20), packed, packed, None, 20, 20, False, True, ""),
