@@ -126,7 +126,7 @@ def plot(gaps: dict[tuple[str, str], list[float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
-    parser.add_argument("--seeds", type=int, default=5, help="5 take about half an hour on 2 cores")
+    parser.add_argument("--seeds", type=int, default=5, help="5 take about an hour on 2 cores")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--variants", action="store_true", help="also train the four other forms of search")
