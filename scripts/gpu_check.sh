@@ -54,10 +54,11 @@ fi
 summary=() failed=0
 note() { summary+=("$(printf '%-30s %s' "$1" "$2")"); }
 
-tests=("$root"/tests/kernels/test_{quantize,groups,gemm,scale_rules,tensor_stats,vectors,cuda_paths,gpu}.py)
+tests=("$root"/tests/kernels/test_{self_check,gpu,specialised,quantize,fast_specs,groups,gemm,gemm_results}.py)
+tests+=("$root"/tests/kernels/test_{float_gemm,scale_rules,tensor_stats,vectors,cuda_paths}.py)
 selection=cuda
 if has_module yaml; then
-  tests+=("$root/tests/layers/test_linear.py")
+  tests+=("$root"/tests/layers/test_{gpu_products,linear}.py)
 else
   echo "PyYAML is missing, so the tests and the timings that load a shipped recipe are left out."
   selection="cuda and not test_moe_training"
@@ -65,8 +66,8 @@ else
   note "the default recipe's timings" "NOT RUN: PyYAML is missing"
 fi
 # Between them these launch every kernel, at sizes that leave partial tiles.
-few_tests="test_the_self_checks_pass or test_operands_at_any_address or test_bad_splits_on_the_device"
-if $rehearse; then selection="($selection) and (test_packing or test_fused_weight or test_moe_training or test_gpu)"; fi
+few_tests="test_they_pass or test_operands_at_any_address or test_bad_splits_on_the_device"
+if $rehearse; then selection="($selection) and (test_packing or test_fused_weight or test_moe_training or test_gpu.py)"; fi
 
 # step NAME SECONDS COMMAND...: a failure is recorded, and the later steps still run.
 step() {
@@ -126,7 +127,7 @@ else
 fi
 step tests 240 "${pytest[@]}" "${backends[@]/#/--backend=}" -k "$selection" "${tests[@]}"
 
-subset=("${pytest[@]}" "${backends[@]/#/--backend=}" -k "$few_tests" "$root/tests/kernels/test_cuda_paths.py")
+subset=("${pytest[@]}" "${backends[@]/#/--backend=}" -k "$few_tests" "$root"/tests/kernels/test_{self_check,cuda_paths}.py)
 toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}
 if $rehearse; then
   step "compute-sanitizer's tests" 120 "${subset[@]}"

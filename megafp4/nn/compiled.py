@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megafp4.nn.function import backward_pass, forward_pass
-from megafp4.ops.library import register
+from megafp4.ops.defining import register
 
 # A replayed CUDA graph would skip the Python inside.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)

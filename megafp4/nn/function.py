@@ -18,7 +18,7 @@ from megafp4.nn.operands import InputScale, Quantizer, Source, in_four_bits
 from megafp4.nn.plan import Plan, Role
 from megafp4.nn.products import ForwardOperand, Operand, Products
 from megafp4.ops.checks import as_matrix
-from megafp4.ops.library import share_amax
+from megafp4.ops.encoding import share_amax
 from megafp4.ops.passes import Layouts
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder

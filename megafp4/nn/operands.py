@@ -13,7 +13,7 @@ from megafp4.nn.noise import NO_DRAW, Draw, operand_key
 from megafp4.nn.plan import Plan, Role
 from megafp4.nn.products import ForwardOperand, Operand
 from megafp4.ops import passes
-from megafp4.ops.library import share_amax
+from megafp4.ops.encoding import share_amax
 from megafp4.ops.passes import PACKED, Drafts, Forms, Layouts
 from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe

@@ -14,7 +14,7 @@ import torch
 from megafp4.backends import get_backend
 from megafp4.format import BLOCK, UNSHARDED, Decoded, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import block_count
-from megafp4.ops import library
+from megafp4.ops import encoding, library
 from megafp4.ops.groups import pad_rows, unpad_rows
 
 T = TypeVar("T")
@@ -44,9 +44,9 @@ def measure(x: torch.Tensor, groups: RowGroups, specs: Layouts[QuantSpec], backe
     rowwise, transposed = (spec if spec and spec.tensor_scale != "none" else None for spec in specs)
     if rowwise is None and transposed is None:
         return None, None
-    shared = library.share_amax(rowwise, transposed)
+    shared = encoding.share_amax(rowwise, transposed)
     codes = _codes((rowwise, None if shared else transposed))
-    amaxes = library.amax(x, groups.offsets, groups.padded_rows, codes, backend)
+    amaxes = encoding.amax(x, groups.offsets, groups.padded_rows, codes, backend)
     return amaxes[0] if rowwise else None, amaxes[-1] if transposed else None
 
 
@@ -95,10 +95,12 @@ def draft(
 ) -> Drafts:
     """The codes, wide scales and amaxes of layouts with power-of-two tensor scales."""
     codes = _codes(specs)
-    outputs = library.draft(x, groups.offsets, groups.padded_rows, codes, forms, keys, draw, _place(placement), backend)
+    outputs = encoding.draft(
+        x, groups.offsets, groups.padded_rows, codes, forms, keys, draw, _place(placement), backend
+    )
     amaxes = outputs[-1].unbind()
-    amaxes = _by_layout(specs, amaxes[:1] if library.share_amax(*specs) else amaxes)
-    return Drafts(groups, x.shape[1], specs, library.split_outputs(outputs, codes, forms, 1), amaxes)
+    amaxes = _by_layout(specs, amaxes[:1] if encoding.share_amax(*specs) else amaxes)
+    return Drafts(groups, x.shape[1], specs, encoding.split_outputs(outputs, codes, forms, 1), amaxes)
 
 
 def narrow(drafts: Drafts, amaxes: Layouts[torch.Tensor] = (None, None), backend: str = "") -> Layouts[Any]:
@@ -109,9 +111,9 @@ def narrow(drafts: Drafts, amaxes: Layouts[torch.Tensor] = (None, None), backend
     swizzle, shape = _swizzles(wide_scales[0], backend), [groups.rows, groups.padded_rows, cols]
     arguments = wide_scales, chosen, swizzle, groups.offsets, shape, _codes(specs), backend
     if values[0] is None and values[1] is None:
-        scales = library.narrow_scales(*arguments)
+        scales = encoding.narrow_scales(*arguments)
     else:
-        scales = library.narrow_scales_and_values(*arguments, *values)
+        scales = encoding.narrow_scales_and_values(*arguments, *values)
     parts = 2 + swizzle
     finished = [
         _in_form(Packed(codes, *scales[index * parts : (index + 1) * parts]), decoded, scaled=True)
@@ -141,10 +143,10 @@ def encode(
         rest = amaxes, keys, draw, placement, backend, forms
         return encode(x, groups, (rowwise, None), *rest)[0], encode(x, groups, (None, transposed), *rest)[1]
     codes, swizzle = _codes(specs), _swizzles(x, backend)
-    outputs = library.encode(
+    outputs = encoding.encode(
         x, groups.offsets, groups.padded_rows, codes, swizzle, *amaxes, keys, draw, _place(placement), backend, forms
     )
-    layouts = library.split_outputs(outputs, codes, forms, 2 + swizzle)
+    layouts = encoding.split_outputs(outputs, codes, forms, 2 + swizzle)
     return _by_layout(specs, [_in_form(Packed(codes, *scales), values, False) for codes, values, scales in layouts])
 
 

@@ -7,6 +7,7 @@ import torch
 from cases import assert_near
 
 import megafp4 as mf
+from megafp4.backends.cuda.trials import SPECIALISED
 from megafp4.moe import MoELayer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,6 +21,8 @@ RECIPE = mf.Recipe(
     gradient_t=mf.QuantSpec(rounding="stochastic", hadamard=True),
     input_t=mf.QuantSpec(hadamard=True),
 )
+_INPUT, _WEIGHT, _GRADIENT = SPECIALISED[:3]
+FAST = mf.Recipe("fast", _INPUT[0], _WEIGHT[0], _GRADIENT[0], _WEIGHT[1], _GRADIENT[1], _INPUT[1])
 SPLITS = ([100, 0, 56, 144], [0, 299, 1, 0], [75, 75, 75, 75])
 KINDS = ("grouped", "moe")
 
@@ -134,6 +137,21 @@ def test_nothing_waits_for_the_device(kind):
             work()
         with pytest.raises(RuntimeError, match="synchronizing"):
             work.dy.sum().item()
+
+
+@pytest.mark.parametrize("kind", ["dense", "grouped"])
+@pytest.mark.parametrize("recipe", [FAST, mf.Recipe()], ids=["fast", "none"])
+def test_bfloat16_through_pytorchs_products_neither_waits_nor_resists_capture(kind, recipe):
+    work = Work(kind)
+    work.layer.bfloat16().recipe = recipe
+    work.x, work.dy = work.x.detach().repeat(4, 1).bfloat16().requires_grad_(), work.dy.repeat(4, 1).bfloat16()
+    work.splits = [4 * splits for splits in work.splits]
+    with mf.step(0):
+        replay = capture(work)
+        with syncs_raise():
+            expected = work()
+        for ours, theirs in zip(replay(), expected, strict=True):
+            assert_near(ours, theirs, 2**-6)
 
 
 def test_splits_from_the_host_do_not_wait_either():

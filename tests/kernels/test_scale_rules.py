@@ -11,6 +11,9 @@ import megafp4 as mf
 from megafp4 import QuantSpec
 
 DRAWS = 2048
+# Spelled out so that these tests need no PyYAML.
+FAST_INPUT = QuantSpec("search4", "integer_mse", tensor_scale="pow2")
+FAST_GRADIENT = QuantSpec(rounding="unbiased_fast", tensor_scale="pow2")
 
 
 def test_search_reaches_its_error_on_gaussian_data():
@@ -20,12 +23,12 @@ def test_search_reaches_its_error_on_gaussian_data():
 
 def test_four_candidates_come_near_it():
     x = torch.randn(2048, 2048)
-    assert (mf.quantize(x, mf.load_recipe("fast").input).dequantize() - x).square().mean() <= 6.85e-3
+    assert (mf.quantize(x, FAST_INPUT).dequantize() - x).square().mean() <= 6.85e-3
 
 
 @pytest.mark.parametrize("amax", [1e-25, 0.7, 1536.0, 1537.0, 3e38])
 def test_a_power_of_two_is_the_smallest_that_leaves_room(device, amax):
-    scale = mf.quantize(block(amax).to(device), mf.load_recipe("fast").input).tensor_scale.item()
+    scale = mf.quantize(block(amax).to(device), FAST_INPUT).tensor_scale.item()
     assert math.frexp(scale)[0] == 0.5 and 768 < amax / scale <= 1536
 
 
@@ -63,13 +66,13 @@ def test_unbiased_rounding_has_no_bias(device, rule, tile):
 @pytest.mark.parametrize("options", [{}, {"tensor_scale": "tensor"}, {"rounding": "unbiased"}])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fast_recipes_rounding_has_no_bias(device, options, dtype):
-    spec = dataclasses.replace(mf.load_recipe("fast").gradient, **options)
+    spec = dataclasses.replace(FAST_GRADIENT, **options)
     assert largest_bias(lambda x: mf.quantize(x.to(device, dtype), spec).dequantize().cpu(), dtype) < 4.5
 
 
 def test_nor_has_it_in_tiles():
     # A tile's rows share the noise of its scale, so each draw is a tile of its own.
-    spec = dataclasses.replace(mf.load_recipe("fast").gradient, block=(16, 16))
+    spec = dataclasses.replace(FAST_GRADIENT, block=(16, 16))
     assert largest_bias(lambda x: mf.quantize(x.repeat_interleave(16, dim=0), spec).dequantize()[::16]) < 4.5
 
 
