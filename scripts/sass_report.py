@@ -80,7 +80,8 @@ class Kernel(NamedTuple):
 
     def step_loops(self) -> list[range]:
         """The loops in which a square kernel reads its blocks from shared memory."""
-        return [loop for loop in self.loops() if any(self.code[index].opcode.startswith("LDS") for index in loop)]
+        reads = {index for index, opcode in enumerate(self.sequence) if opcode.startswith(("LDS.128", "LDSM"))}
+        return [loop for loop in self.loops() if not reads.isdisjoint(loop)]
 
     @property
     def per_element(self) -> float | None:

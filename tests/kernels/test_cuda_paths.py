@@ -26,7 +26,8 @@ def test_each_gpu_has_a_path(sm, dense, grouped):
     paths = choose_paths(sm, BUILT, safe=False)
     assert (paths.choose(True, False, 4096, 4096), paths.choose(True, True, 4096, 4096)) == (dense, grouped)
     assert (paths.choose(False, False, 16, 4096), paths.choose(False, False, 17, 4096)) == (Gemm.FEW_ROWS, Gemm.CUBLAS)
-    assert set(choose_paths(sm, BUILT, safe=True)) == {Gemm.DECODING, Gemm.FEW_ROWS, Gemm.FLOATS, False}
+    safe = choose_paths(sm, BUILT, safe=True)
+    assert set(safe[:5]) == {Gemm.DECODING, Gemm.FEW_ROWS, Gemm.FLOATS} and not (safe.specialised or safe.writes_values)
 
 
 def test_other_gpus_are_refused():
