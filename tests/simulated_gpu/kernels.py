@@ -66,7 +66,7 @@ def install(sm: int) -> None:
 
     emulator = importlib.import_module("megafp4.backends._cuda_emulated")
     sys.modules["megafp4.backends._cuda"] = _Extension(emulator, binary_for(sm))
-    emulated = EmulatedBackend(emulator, [f"sm_{sm}"])
+    emulated = EmulatedBackend(emulator, [])  # its stand-ins are the same for every architecture
     # PyTorch's GPU-only products are the methods that have "mm" as a word of their names.
     for name in vars(EmulatedBackend):
         if "mm" in name.split("_"):
