@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from megafp4.backends.base import SUMS, Backend, Operand
+from megafp4.setting import Setting
 
 __all__ = [
     "SUMS",
@@ -24,8 +25,7 @@ __all__ = [
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
 
-# Process-wide, since autograd recomputes forward passes on threads of its own.
-_chosen: str | None = None
+_chosen: Setting[str] = Setting()
 
 
 @functools.cache
@@ -38,24 +38,24 @@ def _load(name: str) -> Backend:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run on this backend instead of the device's own. A suffix picks a code path, as in "cpu:portable"."""
-    global _chosen
+    """Run the block on the backend `name`, not the device's own. A suffix picks a code path, as in "cpu:portable"."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     _load(name)
-    outer, _chosen = _chosen, name
+    handle = _chosen.enter(name)
     try:
         yield
     finally:
-        _chosen = outer
+        _chosen.leave(handle)
 
 
 def backend_name(device: torch.device | str) -> str:
-    """The backend that tensors on `device` run on now."""
-    return _chosen or torch.device(device).type
+    """Return the name of the backend that tensors on `device` run on now."""
+    return _chosen.get() or (device if isinstance(device, torch.device) else torch.device(device)).type
 
 
 def get_backend(device: torch.device, name: str = "") -> Backend:
+    """Return the backend called `name`, or without one the current backend, if it can run tensors on `device`."""
     return _checked_backend(device, name or backend_name(device))
 
 
@@ -70,11 +70,11 @@ def _checked_backend(device: torch.device, name: str) -> Backend:
 
 
 def describe(device: torch.device | str) -> str:
-    """The backend for `device` and the code path that it takes, for a log."""
+    """Return the backend for `device` and the code path that it takes, for a log."""
     device = torch.device(device)
     return get_backend(device).describe(device)
 
 
 def cpu_instruction_sets() -> list[str]:
-    """The suffixes that "cpu:" takes on this processor, fastest first."""
+    """Return the suffixes that "cpu:" takes on this processor, fastest first."""
     return importlib.import_module(f"{__name__}._cpu").instruction_sets()

@@ -1,4 +1,4 @@
-"""What a backend does. Its arguments are checked and its outputs allocated by `megafp4.ops`."""
+"""What a backend does. Its callers check the arguments, and allocate the outputs that it fills."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from megafp4.format import BLOCK, Draft, Form, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import BLOCK, Form, Packed, Placement, QuantSpec, RowGroups
 
 #: The columns that `Backend.statistics` fills, in the order of `Sum` in csrc/core/args.h. The last is a maximum.
 SUMS = (
@@ -26,14 +26,15 @@ SUMS = (
 
 
 class Operand(NamedTuple):
-    """One layout to measure, to encode or to narrow. `amax` has the shape of its tensor scale.
+    """What a quantizing kernel gets for one layout. `amax` has the shape of its tensor scale, and `key` keys its noise.
 
     `values` and `compact` ask for the forms of `megafp4.format.Form`. Codes without elements are not written.
+    `wide_scales` is int16, in the shape of the block scales, and only for a power-of-two tensor scale.
     """
 
     spec: QuantSpec
     amax: torch.Tensor
-    out: Packed | Draft | None = None
+    out: Packed | None = None
     key: int = 0
     values: torch.Tensor | None = None
     compact: bool = False
@@ -41,12 +42,17 @@ class Operand(NamedTuple):
 
 
 def product_shape(a: torch.Tensor, b: torch.Tensor, groups: RowGroups, over_contraction: bool) -> tuple[int, ...]:
-    """Of the result of `Backend.gemm`, from its operands' codes."""
+    """Return the shape of the result of `Backend.gemm`, given the codes of its operands."""
     return (groups.size, a.shape[0], b.shape[0]) if over_contraction else (groups.rows, b.shape[-2])
 
 
+def float_product_shape(a: torch.Tensor, b: torch.Tensor, groups: RowGroups) -> tuple[int, ...]:
+    """Return the shape of the result of `Backend.float_product`."""
+    return (groups.size, len(a), b.shape[1]) if b.dim() == 2 and groups.offsets is not None else (len(a), b.shape[-1])
+
+
 def fits_grouped_mm(*operands: torch.Tensor) -> bool:
-    """Whether `F.grouped_mm` takes these, and gives a contiguous result: rows or columns of whole 16-byte words."""
+    """Return whether `F.grouped_mm` takes these and gives a contiguous result: it needs whole 16-byte words."""
     step = 16 // operands[0].element_size()
     return operands[-1].shape[-1] % step == 0 and all(
         matrix.numel() > 0
@@ -66,6 +72,8 @@ def _multiply_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumula
 
 
 class Backend(ABC):
+    """The kernels for one kind of device. In their arguments, `x` is a contiguous matrix and `groups` its rows."""
+
     #: The device type that it runs on; None for any.
     device_type: str | None = None
     #: Whether it has `decode_operand`.
@@ -73,18 +81,18 @@ class Backend(ABC):
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:
-        """Its name and the code path that it takes, for a log."""
+        """Return its name and the code path that it takes, for a log."""
 
     def swizzles(self, device: torch.device) -> bool:
-        """Whether its GEMM wants `Packed.swizzled`."""
+        """Return whether its GEMM wants `Packed.swizzled`."""
         return False
 
     def group_alignment(self, device: torch.device) -> int:
-        """The rows that its grouped GEMM needs each group padded to."""
+        """Return the multiple of rows that its grouped GEMM needs each group padded to."""
         return BLOCK
 
     def best_form(self, tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype) -> Form:
-        """The form in which it multiplies the quantized operands of a layer fastest, whose result is in `dtype`."""
+        """Return the form in which it multiplies these `tokens` by `weight` fastest, for a result in `dtype`."""
         return Form.PACKED
 
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
@@ -115,7 +123,8 @@ class Backend(ABC):
     ) -> None:
         """Fill each operand's `out`. Its noise is keyed by `key + draw`.
 
-        With power-of-two tensor scales, which both layouts have or neither, `out` is a draft and `amax` is filled too.
+        With power-of-two tensor scales, which both layouts have or neither, it fills only the codes, the
+        values, `wide_scales` and `amax`.
         """
 
     @abstractmethod
@@ -142,7 +151,7 @@ class Backend(ABC):
         transposed: bool,
         out: torch.Tensor,
     ) -> None:
-        """Decode all groups of an operand into `out`, laid out as the values of `Decoded`."""
+        """Decode all groups of an operand into `out`, laid out as in `Form.DECODED`."""
         raise ValueError(f"{self.describe(out.device)} decodes one group at a time, with dequantize")
 
     @abstractmethod
@@ -164,7 +173,7 @@ class Backend(ABC):
     def product(
         self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
     ) -> torch.Tensor:
-        """What `gemm` would write, as a new tensor."""
+        """Return what `gemm` would write, as a new tensor."""
         shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
         out = b.codes.new_empty(shape, dtype=dtype)
         self.gemm(a, b, groups, over_contraction, out, False)
@@ -173,7 +182,7 @@ class Backend(ABC):
     def float_product(
         self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None
     ) -> torch.Tensor:
-        """a @ b in their dtype, or added to `total`.
+        """Return a @ b in their dtype, or add it to `total` and return that.
 
         With offsets, [rows, k] · [groups, k, n] gives [rows, n], and [m, rows] · [rows, n] gives [groups, m, n]. In
         the second, the rows may be the padded ones.
@@ -184,7 +193,7 @@ class Backend(ABC):
         # grouped_mm cannot add, and on a CPU a result in between costs more than going through the groups.
         if total is None and fits_grouped_mm(a, b):
             return F.grouped_mm(a, b, offs=starts[1:].int())
-        out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
+        out = a.new_empty(float_product_shape(a, b, groups)) if total is None else total
         for group, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
             rows = slice(start, end)
             parts = (out[group], a[:, rows], b[rows]) if b.dim() == 2 else (out[rows], a[rows], b[group])
@@ -192,7 +201,7 @@ class Backend(ABC):
         return out
 
     def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """a @ b of two matrices, in float32."""
+        """Return a @ b of two matrices, in float32."""
         return _multiply_into(a.new_empty((len(a), b.shape[1]), dtype=torch.float32), a.float(), b.float(), False)
 
     @abstractmethod

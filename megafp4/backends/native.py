@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megafp4.backends.base import Backend, Operand
-from megafp4.format import FLOAT_DTYPES, UNSHARDED, Draft, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import FLOAT_DTYPES, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.spec import CHOICES
 
 Record = tuple[Any, ...]
@@ -29,6 +29,7 @@ def _spec(code: int) -> Record:
 
 
 _NO_OPERAND = (False, _spec(0), 0, 0, 0, 0, 0, 0, 0, 0, False)
+_NO_OUTPUT = (None, None, None, None)
 _NO_MATRIX = (0, 0, 0, 0)
 _NO_PACKED = ((0, 0, 0),) * 3
 
@@ -36,31 +37,40 @@ _NO_PACKED = ((0, 0, 0),) * 3
 def _matrix(tensor: torch.Tensor) -> Record:
     assert tensor.is_contiguous()
     shape = tensor.shape
-    return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
+    # Unlike `data_ptr`, this does not count as a write to a frozen weight that the layer's cache watches.
+    address = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+    return address, _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
 
 
 def groups_record(groups: RowGroups) -> Record:
+    """Return `groups` as the struct `Groups`."""
     offsets, rows, padded_rows = groups
     return (0, 1, rows, padded_rows) if offsets is None else (offsets.data_ptr(), groups.size, rows, padded_rows)
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or tensor.numel() == 0 else tensor.data_ptr()
 
 
 def _operand(operand: Operand | None) -> Record:
     if operand is None:
         return _NO_OPERAND
     spec, amax, out, key, values, compact, wide_scales = operand
-    if isinstance(out, Draft):
-        outputs, wide_scales = (_address(out.codes), 0, 0, 0), out.scales
-    else:
-        outputs = (0, 0, 0, 0) if out is None else tuple(map(_address, out))  # type: ignore[assignment]
-    extras = _address(wide_scales), _address(values), compact
-    return True, _spec(spec.code), amax.data_ptr(), *outputs, key & _UINT64, *extras
+    codes, scales, tensor_scale, swizzled = out or _NO_OUTPUT
+    # A tensor without elements gives a null pointer too.
+    return (
+        True,
+        _spec(spec.code),
+        amax.data_ptr(),
+        0 if codes is None else codes.data_ptr(),
+        0 if scales is None else scales.data_ptr(),
+        0 if tensor_scale is None else tensor_scale.data_ptr(),
+        0 if swizzled is None else swizzled.data_ptr(),
+        key & _UINT64,
+        0 if wide_scales is None else wide_scales.data_ptr(),
+        0 if values is None else values.data_ptr(),
+        compact,
+    )
 
 
 def strided_bytes(tensor: torch.Tensor) -> Record:
+    """Return a uint8 matrix, or a stack of them, as its address and its strides between matrices and between rows."""
     strides = tensor.stride()
     return tensor.data_ptr(), strides[0] if len(strides) == 3 else 0, strides[-2]
 
@@ -91,7 +101,7 @@ def operand_args(
     transposed: Operand | None,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Record:
-    """For a kernel that works on quantized operands, and needs only the shape of the matrix that they came from.
+    """Return `QuantizeArgs` for a kernel that needs only the shape of the matrix that its operands came from.
 
     `dtype` is that of their values.
     """
@@ -108,6 +118,7 @@ def operand_args(
 def gemm_args(
     a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, out: torch.Tensor, accumulate: bool
 ) -> Record:
+    """Return the arguments of `Backend.gemm` as the struct `GemmArgs`."""
     left = (_packed(a), _NO_MATRIX) if isinstance(a, Packed) else (_NO_PACKED, _matrix(a))
     shape = out.shape
     sizes = shape[-2], shape[-1], b.scales.shape[-1]
@@ -117,6 +128,7 @@ def gemm_args(
 def float_gemm_args(
     a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, accumulate: bool
 ) -> Record:
+    """Return the arguments of `CudaBackend.float_gemm_kernel` as the struct that its kernel takes."""
     over_contraction, (m, depth), n = b.dim() == 2, a.shape, b.shape[-1]
     left = a.data_ptr(), 0, *a.stride()
     right = b.data_ptr(), 0 if over_contraction else b.stride(0), b.stride(-1), b.stride(-2)
@@ -126,6 +138,8 @@ def float_gemm_args(
 
 
 class NativeBackend(Backend):
+    """A backend whose kernels are in a compiled `extension`. `Backend` describes the methods."""
+
     def __init__(self, extension: ModuleType) -> None:
         self._extension = extension
 

@@ -12,8 +12,8 @@ import torch
 
 from megafp4.conversion.converted import Converted, ConvertedLinear, convert_weight, core_of, is_wrapped, restore
 from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, obstacle
+from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore
-from megafp4.ops.checks import check_type
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.recipe.recipe import matches
 

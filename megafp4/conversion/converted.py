@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 
 from megafp4.moe.dispatch import Dispatch
-from megafp4.nn.core import HasCore, LinearCore
+from megafp4.nn.core import CoreOwner, HasCore, LinearCore
 
 
-class Converted(torch.nn.Module):
+class Converted(CoreOwner, torch.nn.Module):
     #: The attribute that holds each weight's core.
     CORES: ClassVar[dict[str, str]]
     original_class: ClassVar[type]
@@ -33,9 +33,9 @@ class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
         return self.core(input, self.weight, self.bias, fused_with=[self._beside(other) for other in self.fused_with])
 
     def _beside(self, other: ConvertedLinear) -> torch.Tensor:
-        weight = other.weight.detach()
+        weight = other.weight
         if hasattr(weight, "full_tensor"):  # FSDP2 shards it apart from this layer, and only its amax matters
-            return weight.abs().amax().full_tensor().reshape(1, 1).to(self.weight)  # type: ignore[attr-defined]
+            return weight.detach().abs().amax().full_tensor().reshape(1, 1).to(self.weight)  # type: ignore[attr-defined]
         return weight
 
     def extra_repr(self) -> str:

@@ -1,33 +1,27 @@
 """The NVFP4 format: its number types, the quantization options and the tensor containers."""
 
-from megafp4.format.layout import (
-    BLOCK,
-    UNSHARDED,
-    Axis,
-    Decoded,
-    Draft,
-    Form,
-    Packed,
-    Placement,
-    RowGroups,
-    block_count,
-)
+from megafp4.format.checks import FLOAT_DTYPES
+from megafp4.format.layout import BLOCK, NO_DRAW, UNSHARDED, Axis, Draw, Form, Packed, Placement, RowGroups, block_count
+from megafp4.format.operand import Layout, Layouts, QuantizedOperand
 from megafp4.format.spec import QuantSpec
-from megafp4.format.tensor import FLOAT_DTYPES, GroupedNVFP4Tensor, NVFP4Tensor
+from megafp4.format.tensor import GroupedNVFP4Tensor, NVFP4Tensor
 
 __all__ = [
     "BLOCK",
     "FLOAT_DTYPES",
+    "NO_DRAW",
     "UNSHARDED",
     "Axis",
-    "Decoded",
-    "Draft",
+    "Draw",
     "Form",
     "GroupedNVFP4Tensor",
+    "Layout",
+    "Layouts",
     "NVFP4Tensor",
     "Packed",
     "Placement",
     "QuantSpec",
+    "QuantizedOperand",
     "RowGroups",
     "block_count",
 ]

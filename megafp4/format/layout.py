@@ -17,15 +17,23 @@ SWIZZLE_ROWS, SWIZZLE_BLOCKS = 128, 4
 
 
 def round_up(size: int, align: int) -> int:
+    """Return the smallest multiple of `align` that is at least `size`."""
     return (size + align - 1) // align * align
 
 
 def swizzled_size(rows: int, blocks: int) -> int:
+    """Return the bytes that block scales of shape [rows, blocks] take in the tensor cores' order."""
     return round_up(rows, SWIZZLE_ROWS) * round_up(blocks, SWIZZLE_BLOCKS)
 
 
 def block_count(size: int) -> int:
+    """Return the number of blocks of 16 that `size` elements need."""
     return (size + BLOCK - 1) // BLOCK
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` [..., cols] as [rows, cols]."""
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 class RowGroups(NamedTuple):
@@ -41,31 +49,33 @@ class RowGroups(NamedTuple):
 
     @staticmethod
     def dense(rows: int) -> RowGroups:
+        """Return one group of `rows` rows."""
         return RowGroups(None, rows, rows)
 
     @staticmethod
     def of_sizes(sizes: Sequence[int], align: int, device: torch.device) -> RowGroups:
+        """Return groups of these sizes, each padded to a multiple of `align` rows, with their offsets on `device`."""
         plain = [0, *itertools.accumulate(sizes)]
         padded = [0, *itertools.accumulate(round_up(size, align) for size in sizes)]
         return RowGroups(torch.tensor([plain, padded], dtype=torch.int64, device=device), plain[-1], padded[-1])
 
     def starts_along(self, length: int) -> torch.Tensor:
-        """The groups' starts, and then their end, in a dimension that has their plain rows or their padded ones."""
+        """Return the groups' starts and their end, in a dimension whose `length` is the plain or the padded rows."""
         assert self.offsets is not None
         return self.offsets[int(length != self.rows)]
 
     def group_of_rows(self, padded: bool) -> torch.Tensor:
-        """The group of each plain or padded row."""
+        """Return the index of the group of each plain row, or of each `padded` one."""
         assert self.offsets is not None
         rows = torch.arange(self.padded_rows if padded else self.rows, device=self.offsets.device)
         return torch.searchsorted(self.offsets[int(padded), 1:-1], rows, right=True)
 
     def block_shape(self, cols: int, transposed: bool) -> tuple[int, int]:
-        """The shape of an operand's block scales: its lines, and the blocks of each."""
+        """Return the shape of the block scales in one layout of a matrix with these rows and `cols` columns."""
         return (cols, block_count(self.padded_rows)) if transposed else (self.padded_rows, block_count(cols))
 
     def scale_shape(self, spec: QuantSpec, cols: int, transposed: bool) -> tuple[int, int]:
-        """The shape of an operand's amax and of its tensor scale."""
+        """Return the shape of that layout's amax, and of its tensor scale."""
         if spec.tensor_scale != "row":
             return self.size, 1
         return (self.size, cols) if transposed else (1, self.padded_rows)
@@ -76,7 +86,7 @@ class RowGroups(NamedTuple):
         return 1 if self.offsets is None else self.offsets.shape[1] - 1
 
     def extents(self) -> list[tuple[slice, slice]]:
-        """Each group's plain rows, and its padded rows with the padding. This waits for the device."""
+        """Return each group's plain rows, and its padded rows with the padding. This waits for the device."""
         plain, padded = ([0, self.rows], [0, self.padded_rows]) if self.offsets is None else self.offsets.tolist()
         return [(slice(plain[i], plain[i + 1]), slice(padded[i], padded[i + 1])) for i in range(self.size)]
 
@@ -95,20 +105,8 @@ class Packed(NamedTuple):
     tensor_scale: torch.Tensor
     swizzled: torch.Tensor | None = None
 
-    @staticmethod
-    def empty(x: torch.Tensor, groups: RowGroups, spec: QuantSpec, transposed: bool, swizzle: bool) -> Packed:
-        """Room for one layout of the matrix `x`."""
-        cols = x.shape[1]
-        rows, blocks = groups.block_shape(cols, transposed)
-        return Packed(
-            x.new_empty((rows, blocks * BLOCK // 2), dtype=torch.uint8),
-            x.new_empty((rows, blocks), dtype=torch.uint8),
-            x.new_empty(groups.scale_shape(spec, cols, transposed), dtype=torch.float32),
-            x.new_empty(swizzled_size(rows, blocks), dtype=torch.uint8) if swizzle else None,
-        )
-
     def tensors(self) -> list[torch.Tensor]:
-        """`Packed(*packed.tensors())` is `packed` again."""
+        """Return the fields that are set, so that `Packed(*packed.tensors())` is `packed` again."""
         return list(self[:3] if self.swizzled is None else self)  # type: ignore[arg-type]
 
     def stacked(self, count: int, rows: int, transposed: bool) -> Packed:
@@ -135,25 +133,6 @@ def _stack(matrix: torch.Tensor, shape: tuple[int, int, int], step: int) -> torc
     return matrix.as_strided(shape, (step, matrix.stride(0), 1))
 
 
-class Draft(NamedTuple):
-    """`Packed` before its power-of-two tensor scale is known: the final codes, and each block's int16 wide scale."""
-
-    codes: torch.Tensor
-    scales: torch.Tensor
-
-
-class Decoded(NamedTuple):
-    """One layout of a quantized matrix as floats, for a GPU that has no FP4 tensor cores.
-
-    `values` is [rows, blocks * 16] without the groups' padding, or transposed [columns, blocks of padded rows * 16].
-    They still lack `tensor_scale`, [groups, 1], unless that is None. `packed` is the same in 4 bits, if it was kept.
-    """
-
-    values: torch.Tensor
-    tensor_scale: torch.Tensor | None
-    packed: Packed | None = None
-
-
 class Form(enum.IntEnum):
     """What the quantizer writes for one layout. Only `PACKED` is for every backend."""
 
@@ -161,23 +140,44 @@ class Form(enum.IntEnum):
     #: `Packed` whose codes leave out the groups' padding, as PyTorch's grouped FP4 product takes them: row-wise
     #: [rows, blocks * 8], and transposed, for groups of one size, [groups, columns, blocks of a group * 8].
     COMPACT = 1
-    #: `Decoded` in bfloat16, which holds code × block scale exactly, and a power-of-two tensor scale as well.
+    #: bfloat16 values in place of the codes, for a GPU without FP4 tensor cores: row-wise [rows, blocks * 16] without
+    #: the groups' padding, and transposed [columns, blocks of padded rows * 16]. They hold code × block scale exactly,
+    #: and the tensor scale as well if that is a power of two.
     DECODED = 2
     DECODED_AND_PACKED = 3
 
-    @property
-    def decoded(self) -> bool:
-        return self >= Form.DECODED
+    def empty(
+        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, transposed: int, swizzle: bool
+    ) -> tuple[Packed, torch.Tensor | None]:
+        """Return room for one layout of the matrix `x`, and for its values if this form has them."""
+        cols = x.shape[1]
+        lines, blocks = groups.block_shape(cols, bool(transposed))
+        shape: tuple[int, ...] = (lines, blocks * BLOCK // 2)
+        values = None
+        if self is Form.COMPACT and transposed:
+            shape = (groups.size, lines, block_count(groups.rows // groups.size) * BLOCK // 2)
+        elif self is Form.COMPACT:
+            shape = (groups.rows, shape[1])
+        elif self is not Form.PACKED:
+            shape = (0, shape[1]) if self is Form.DECODED else shape
+            values = x.new_empty((lines if transposed else groups.rows, blocks * BLOCK), dtype=torch.bfloat16)
+        packed = Packed(
+            x.new_empty(shape, dtype=torch.uint8),
+            x.new_empty((lines, blocks), dtype=torch.uint8),
+            x.new_empty(groups.scale_shape(spec, cols, bool(transposed)), dtype=torch.float32),
+            x.new_empty(swizzled_size(lines, blocks), dtype=torch.uint8) if swizzle else None,
+        )
+        return packed, values
 
-    def empty(self, x: torch.Tensor, groups: RowGroups, transposed: bool) -> list[torch.Tensor]:
-        """Room for the codes of one layout of the matrix `x`, and for its values if this form has them."""
-        lines, blocks = groups.block_shape(x.shape[1], transposed)
-        unpadded = (lines if transposed else groups.rows, blocks)
-        shape: tuple[int, ...] = (0 if self is Form.DECODED else lines, blocks)
-        if self is Form.COMPACT:
-            shape = (groups.size, lines, block_count(groups.rows // groups.size)) if transposed else unpadded
-        codes = x.new_empty((*shape[:-1], shape[-1] * BLOCK // 2), dtype=torch.uint8)
-        return [codes, x.new_empty((unpadded[0], blocks * BLOCK), dtype=torch.bfloat16)] if self.decoded else [codes]
+
+class Draw(NamedTuple):
+    """One draw of rounding noise: a number on the host and an int64 scalar on the device, both added to a key."""
+
+    host: int = 0
+    device: torch.Tensor | None = None
+
+
+NO_DRAW = Draw()
 
 
 class Axis(NamedTuple):
@@ -188,6 +188,7 @@ class Axis(NamedTuple):
     stride: int = 0
 
     def indices(self, count: int, device: torch.device) -> torch.Tensor:
+        """Return where the shard's first `count` indices lie in the whole tensor."""
         local = torch.arange(count, device=device)
         return self.offset + (local // self.segment * self.stride + local % self.segment if self.segment else local)
 

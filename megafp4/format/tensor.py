@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from megafp4.format.checks import FLOAT_DTYPES, as_device, as_flag, check_memory
 from megafp4.format.layout import BLOCK, Packed, RowGroups, block_count, swizzled_size
-
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _check_dtype(name: str, value: object, *dtypes: torch.dtype) -> None:
@@ -22,38 +21,38 @@ def _check_dtype(name: str, value: object, *dtypes: torch.dtype) -> None:
     check_memory(name, value)
 
 
-def as_flag(name: str, value: object) -> bool:
-    if not isinstance(value, int) or value not in (False, True):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-    return bool(value)
+def check_packed(
+    packed: Packed, groups: RowGroups, cols: int, transposed: bool, per_row: bool, device: torch.device, align: int
+) -> None:
+    """Raise unless `packed` is one layout of a matrix with these `groups` of rows, padded to `align`, and `cols`.
 
-
-def as_device(device: torch.device | str | int) -> torch.device:
-    try:
-        return torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"device must be one that PyTorch knows, such as 'cpu' or 'cuda:0', got {device!r}") from None
-
-
-def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """Kernels get a bare address, so the tensor must be an ordinary one whose memory is there."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
-    if torch.compiler.is_compiling():
-        return
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it decides for itself what ops see
-        if hasattr(tensor, "to_local"):
-            raise TypeError(f"{name} must be a local tensor, got a DTensor: pass its to_local() or its full_tensor()")
-        return
-    if tensor.is_meta or tensor.numel() == 0 or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return
-    size, last = tensor.element_size(), tensor.numel() - 1
-    if not tensor.is_contiguous():
-        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if (tensor.storage_offset() + last + 1) * size > tensor.untyped_storage().nbytes() or not tensor.data_ptr():
-        raise ValueError(f"{name} must have memory for all its elements, but its storage has been freed or shrunk")
-    if tensor.data_ptr() % size:
-        raise ValueError(f"{name} must start at an address that is a multiple of {size}: pass a clone of it")
+    A kernel trusts the sizes. `per_row` says that each row has a tensor scale. Offsets on a GPU are not read.
+    """
+    (offsets, rows, padded_rows), (codes, scales, tensor_scale, swizzled) = groups, packed
+    parts: list[tuple[str, torch.Tensor, torch.dtype, tuple[int, ...]]] = []
+    if offsets is not None:
+        _check_dtype("offsets", offsets, torch.int64)
+        if offsets.dim() != 2 or len(offsets) != 2 or offsets.shape[1] < 2:
+            raise ValueError(f"offsets must have shape [2, groups + 1], got {list(offsets.shape)}")
+        parts.append(("offsets", offsets, torch.int64, offsets.shape))
+    lines, blocks = groups.block_shape(cols, transposed)
+    per_line = (groups.size, cols) if transposed else (1, padded_rows)
+    parts += [
+        ("codes", codes, torch.uint8, (lines, blocks * BLOCK // 2)),
+        ("scales", scales, torch.uint8, (lines, blocks)),
+        ("tensor_scale", tensor_scale, torch.float32, per_line if per_row else (groups.size, 1)),
+    ]
+    if swizzled is not None:
+        parts.append(("swizzled", swizzled, torch.uint8, (swizzled_size(lines, blocks),)))
+    for name, part, dtype, shape in parts:
+        _check_dtype(name, part, dtype)
+        if part.shape != shape or not part.is_contiguous() or part.device != device:
+            raise ValueError(f"{name} must be contiguous on {device} with shape {list(shape)}")
+    if offsets is not None and device.type == "cpu":
+        sizes, rooms = offsets.diff()
+        ordered = bool(((sizes >= 0) & (sizes <= rooms) & (rooms % align == 0)).all()) and (offsets >= 0).all()
+        if not ordered or offsets[:, 0].any() or offsets[:, -1].tolist() != [rows, padded_rows]:
+            raise ValueError("offsets must be those that split_quantize gave, or a layer on this backend")
 
 
 class NVFP4Tensor:
@@ -133,7 +132,7 @@ class NVFP4Tensor:
         if dtype not in (*FLOAT_DTYPES, torch.float64):
             raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype!r}")
         direct = dtype if dtype in FLOAT_DTYPES else torch.float32
-        return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct, "").view(self.shape).to(dtype)
+        return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct).view(self.shape).to(dtype)
 
     def to(self, device: torch.device | str) -> NVFP4Tensor:
         device = as_device(device)
@@ -158,30 +157,10 @@ class GroupedNVFP4Tensor:
 
     def check(self) -> None:
         """Whether the parts still fit each other, since a kernel trusts the sizes. Offsets on a GPU are not read."""
-        (offsets, rows, padded_rows), (codes, scales, tensor_scale, swizzled) = self.groups, self.packed
+        offsets = self.groups.offsets
         _check_dtype("offsets", offsets, torch.int64)
         assert offsets is not None
-        if offsets.dim() != 2 or len(offsets) != 2 or offsets.shape[1] < 2:
-            raise ValueError(f"offsets must have shape [2, groups + 1], got {list(offsets.shape)}")
-        lines, length = (self.width, padded_rows) if self.transposed else (padded_rows, self.width)
-        blocks, per_group = block_count(length), (len(self), self.width) if self.transposed else (1, padded_rows)
-        parts = [
-            ("offsets", offsets, torch.int64, offsets.shape),
-            ("codes", codes, torch.uint8, (lines, blocks * BLOCK // 2)),
-            ("scales", scales, torch.uint8, (lines, blocks)),
-            ("tensor_scale", tensor_scale, torch.float32, per_group if self.per_row else (len(self), 1)),
-        ]
-        if swizzled is not None:
-            parts.append(("swizzled", swizzled, torch.uint8, (swizzled_size(lines, blocks),)))
-        for name, part, dtype, shape in parts:
-            _check_dtype(name, part, dtype)
-            if part.shape != shape or not part.is_contiguous() or part.device != offsets.device:
-                raise ValueError(f"{name} must be contiguous on {offsets.device} with shape {list(shape)}")
-        if offsets.device.type == "cpu":
-            sizes, rooms = offsets.diff()
-            ordered = bool(((sizes >= 0) & (sizes <= rooms) & (rooms % BLOCK == 0)).all()) and (offsets >= 0).all()
-            if not ordered or offsets[:, 0].any() or offsets[:, -1].tolist() != [rows, padded_rows]:
-                raise ValueError("offsets must be those that split_quantize gave")
+        check_packed(self.packed, self.groups, self.width, self.transposed, self.per_row, offsets.device, BLOCK)
 
     @functools.cached_property
     def extents(self) -> list[tuple[slice, slice]]:

@@ -18,13 +18,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from megafp4.conversion.converted import ConvertedExperts, core_of
 from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native
 from megafp4.format import QuantSpec
+from megafp4.format.checks import as_integer, check_type
 from megafp4.hf.formats import INPUT_RANGE, check_servable, find_format
 from megafp4.hf.names import expert_layers, stored_name, unwrapped
 from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
 from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Parts, Writer, check_unused, new_folder
 from megafp4.nn import LinearCore
 from megafp4.nn.calibration import gather_input_amaxes
-from megafp4.ops.checks import as_integer, check_type
 
 
 class _Linear(NamedTuple):

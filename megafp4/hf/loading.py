@@ -13,10 +13,10 @@ from transformers.initialization import no_init_weights
 from megafp4.conversion.converted import ConvertedExperts
 from megafp4.conversion.survey import is_fused_experts
 from megafp4.format import NVFP4Tensor
+from megafp4.format.checks import check_float_dtype, check_type
 from megafp4.hf.names import expert_layers, stored_name
 from megafp4.hf.reader import Checkpoint
 from megafp4.ops import gemm, quantize
-from megafp4.ops.checks import check_float_dtype, check_type
 
 
 class PackedLinear(torch.nn.Module):

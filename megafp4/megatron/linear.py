@@ -6,9 +6,10 @@ import torch
 from megatron.core import tensor_parallel
 
 from megafp4.nn import LinearCore, Plan
+from megafp4.nn.core import CoreOwner
 
 
-class RecipeLinear:
+class RecipeLinear(CoreOwner):
     """A linear that computes through a `LinearCore`.
 
     Megatron does not tell a linear its name or its layer, so `apply_recipe` makes the core after the build.

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megafp4.format.checks import as_integer, check_factory, check_float_tensor, check_same_device
+from megafp4.format.layout import as_matrix
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import SwiGLUExperts
 from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
 from megafp4.nn.linear import Device
-from megafp4.ops.checks import as_integer, as_matrix, check_factory, check_float_tensor, check_same_device
 from megafp4.parallel import Group, rank_in, size_of
 from megafp4.recipe import Recipe, as_recipe
 

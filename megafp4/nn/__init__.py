@@ -1,7 +1,9 @@
 """NVFP4 layers: one autograd function, and thin modules over it."""
 
+from megafp4.format import QuantizedOperand
+from megafp4.nn import released as released
 from megafp4.nn.calibration import freeze_input_scales, record_input_amaxes
-from megafp4.nn.core import LinearCore
+from megafp4.nn.core import LinearCore, drop_cached_weights
 from megafp4.nn.linear import ColumnParallelLinear, GroupedLinear, Linear, RowParallelLinear
 from megafp4.nn.padding import RowPadding, RowUnpadding
 from megafp4.nn.plan import Plan
@@ -12,9 +14,11 @@ __all__ = [
     "Linear",
     "LinearCore",
     "Plan",
+    "QuantizedOperand",
     "RowPadding",
     "RowParallelLinear",
     "RowUnpadding",
+    "drop_cached_weights",
     "freeze_input_scales",
     "record_input_amaxes",
 ]

@@ -8,16 +8,12 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from megafp4.nn.core import LinearCore
+from megafp4.nn.core import cores_in
 from megafp4.parallel import Group, gather_objects
 
 
-def cores_in(model: torch.nn.Module) -> list[LinearCore]:
-    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, LinearCore)]
-
-
 def gather_input_amaxes(model: torch.nn.Module, group: Group = None) -> dict[str, float]:
-    """What each layer has recorded so far, as the largest over the ranks of `group`, which must all call this."""
+    """Return each layer's recorded amax by its name: the largest over the ranks of `group`, which all call this."""
     recorded = ((core.name, core.input_scale.largest) for core in cores_in(model))
     by_rank = gather_objects([(name, largest.item()) for name, largest in recorded if largest is not None], group)
     amaxes: dict[str, float] = {}
@@ -38,7 +34,7 @@ def restore_input_amaxes(model: torch.nn.Module, amaxes: Mapping[str, float]) ->
 
 @contextlib.contextmanager
 def record_input_amaxes(model: torch.nn.Module, group: Group = None) -> Iterator[dict[str, float]]:
-    """Gives a dictionary that, once the block ends, holds each layer's largest input magnitude by its name.
+    """Give a dictionary that, once the block ends, holds each layer's largest input magnitude by its name.
 
     It is the largest over a layer's experts, and over the ranks of `group`, which must all call this; the default is
     all ranks. It replaces what the layers recorded before. Frozen layers measure their input again meanwhile.

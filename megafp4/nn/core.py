@@ -4,22 +4,35 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4 import clock
-from megafp4.backends import backend_name
-from megafp4.format import RowGroups
-from megafp4.nn.compiled import linear_forward, new_handle
-from megafp4.nn.function import Call, LinearFunction, QuantizedWeight
-from megafp4.nn.history import History
-from megafp4.nn.noise import PassCounter, capturing
-from megafp4.nn.operands import InputScale, Quantizer
+from megafp4.backends import backend_name, get_backend
+from megafp4.format import Form, Layouts, QuantizedOperand, RowGroups
+from megafp4.format.checks import check_float_tensor, check_type
+from megafp4.format.layout import as_matrix
+from megafp4.nn.arguments import (
+    QUANTIZED,
+    Operand,
+    accept,
+    check_call,
+    needed_gradients,
+    output_dtype,
+    splits_as_tensor,
+    token_groups,
+    unwrap,
+    weight_groups,
+)
+from megafp4.nn.autograd import LinearFunction, linear_forward, new_handle
+from megafp4.nn.cache import WeightCache
+from megafp4.nn.function import Call
+from megafp4.nn.operands import InputScale, Layer, finish
 from megafp4.nn.plan import Plan
-from megafp4.nn.products import Products
-from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
-from megafp4.ops.groups import Splits, best_form, equal_groups, gemm_alignment, read_splits, row_groups
+from megafp4.ops.groups import Splits
+from megafp4.ops.library import is_traced, under_checkpoint_policy
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.stats.collector import recorder_at
 
@@ -28,6 +41,7 @@ _unnamed = itertools.count()
 
 
 def layer_name(name: str | None, kind: str = "linear") -> str:
+    """Return `name`; or for None, the next free one of this `kind`."""
     if name is None:
         return f"{kind}#{next(_unnamed)}"
     check_type("name", name, str)
@@ -35,11 +49,13 @@ def layer_name(name: str | None, kind: str = "linear") -> str:
 
 
 class LinearCore:
-    """`core(x, weight, bias, m_splits)` is the whole layer, with autograd.
+    """A linear without parameters: `core(x, weight, bias, m_splits)` is the whole layer, with autograd.
 
-    `name` labels its statistics and keys its noise. With `fuse_main_grad`, the weight gradient is added into
-    `weight.main_grad`, as Megatron expects. A call's `fused_with` lists other weights that share this one's tensor
-    scale.
+    Args:
+        name: Labels its statistics and keys its noise. None gives it a number.
+        recipe: A `Recipe`, or the name of one.
+        plan: How it is sharded.
+        fuse_main_grad: Add the weight gradient into `weight.main_grad`, as Megatron expects.
     """
 
     def __init__(
@@ -49,171 +65,192 @@ class LinearCore:
         plan: Plan = Plan(),  # noqa: B008
         fuse_main_grad: bool = False,
     ) -> None:
-        self.name = layer_name(name)
-        self.recipe = as_recipe(recipe)
+        self.name, self.recipe = layer_name(name), as_recipe(recipe)
         check_type("plan", plan, Plan)
-        self.plan = plan
-        self.fuse_main_grad = fuse_main_grad
-        self.input_scale = InputScale()
+        self.plan, self.fuse_main_grad, self.input_scale = plan, fuse_main_grad, InputScale()
         self.weight_dtype: torch.dtype | None = None  # at the latest call
-        self._latest_step: int | None = None
-        self._passes = PassCounter()
-        self._history = History()
-        self._step_weight: tuple[tuple[Any, ...], QuantizedWeight] | None = None
-        self._handle = new_handle(self)
+        self._start(clock.PassCounter(), None)
+
+    def _start(self, passes: clock.PassCounter, latest_step: int | None) -> None:
+        self._clock, self._cache, self._handle = clock.LayerClock(passes, latest_step), WeightCache(), new_handle(self)
+        self._resolved: tuple[Any, Any] = None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_step_weight": None, "_history": History(), "_handle": None}
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return public | {"_passes": self._clock.passes, "_latest_step": self._clock.latest_step}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _handle=new_handle(self))
-
-    def _weight_of_step(
-        self, position: clock.Position | None, weight: torch.Tensor, quantizer: Quantizer
-    ) -> QuantizedWeight | None:
-        # A replayed graph must quantize the weight again.
-        if position is None or capturing(weight.device):
-            self._step_weight = None
-            return None
-        version = 0 if weight.is_inference() else weight._version
-        key = (position.seed, position.step, clock.state.restarts, weight.data_ptr(), weight.shape, version, quantizer)
-        if self._step_weight is None or self._step_weight[0] != key:
-            self._step_weight = (key, QuantizedWeight())
-        return self._step_weight[1]
-
-    def _check(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        grouped: bool,
-        fused_with: Sequence[torch.Tensor],
-    ) -> None:
-        check_float_tensor("x", x)
-        check_float_tensor("weight", weight)
-        check_same_device(x=x, weight=weight)
-        plan = self.plan
-        if weight.dim() != 2 + grouped:
-            raise ValueError(f"{self.name}: weight must be [out, in], or [groups, out, in] with m_splits")
-        if x.shape[-1] != weight.shape[-1]:
-            raise ValueError(f"{self.name}: x must have {weight.shape[-1]} features, got shape {list(x.shape)}")
-        if bias is not None:
-            check_float_tensor("bias", bias)
-            check_same_device(x=x, bias=bias)
-            if bias.shape != weight.shape[:-1]:
-                raise ValueError(f"{self.name}: bias must have shape {list(weight.shape[:-1])}, got {list(bias.shape)}")
-        for other in fused_with:
-            check_float_tensor("each of fused_with", other)
-            check_same_device(weight=weight, fused_with=other)
-            if other.dim() != 2:
-                raise ValueError(f"{self.name}: fused_with must hold matrices, got shape {list(other.shape)}")
-        if plan.ranks > 1:
-            name, dim = ("out_features", -2) if plan.split == "column" else ("in_features", -1)
-            plan.shard_size(name, weight.shape[dim] * plan.ranks, self.recipe.enabled)
-        if plan.gathers("input") or plan.gathers("gradient"):
-            if grouped or x.dim() == 1:
-                raise ValueError(f"{self.name}: sequence parallelism needs an ungrouped x of two or more dimensions")
-            if plan.split == "row" and len(x) % plan.ranks:
-                raise ValueError(f"{self.name}: x's first dimension, {len(x)}, must divide among {plan.ranks} ranks")
-        if self.fuse_main_grad and weight.requires_grad and torch.is_grad_enabled():
-            main_grad = getattr(weight, "main_grad", None)
-            if main_grad is None or (main_grad.shape, main_grad.device) != (weight.shape, weight.device):
-                raise ValueError(
-                    f"{self.name}: fuse_main_grad needs weight.main_grad, in the weight's shape and device"
-                )
-
-    def begin_call(
-        self,
-        matrix: torch.Tensor,
-        weight: torch.Tensor,
-        fused_with: Sequence[torch.Tensor],
-        m_splits: Splits | None,
-        dtype: torch.dtype,
-        grad_enabled: bool,
-    ) -> Call:
-        device, plan, backend = matrix.device, self.plan, backend_name(matrix.device)
-        out_features, in_features = weight.shape[-2:]
-        if m_splits is None:
-            local_tokens, weights = RowGroups.dense(len(matrix)), RowGroups.dense(out_features)
-        else:
-            splits, align = read_splits(m_splits, len(weight)), gemm_alignment(device, backend)
-            local_tokens = row_groups(splits, len(matrix), align, device, backend)
-            weights = equal_groups(len(weight), out_features, align, device)
-        tokens = RowGroups.dense(len(matrix) * plan.ranks) if plan.gathers("input") else local_tokens
-
-        self.weight_dtype = weight.dtype
-        forward_pass = self._history.begin()
-        position = forward_pass.position
-        # An evaluation outside `mf.step` sees the recipe as the latest step left it.
-        self._latest_step = self._latest_step if position is None else position.step
-        quantizer = Quantizer(self.name, self.current_recipe(), plan, backend)
-        form = best_form(tokens, weight, dtype, backend)
-        return Call(
-            quantizer,
-            Products(tokens, weights, out_features, in_features, dtype, device, backend, quantizer.recipe, form),
-            local_tokens,
-            forward_pass,
-            self._passes,
-            self.input_scale,
-            self._weight_of_step(position, weight, quantizer),
-            recorder_at(self.name, position),
-            grad_enabled,
-            self.fuse_main_grad,
-            fused_with,
-        )
+        vars(self).update({key: value for key, value in state.items() if not key.startswith("_")})
+        self._start(state["_passes"], state["_latest_step"])
 
     def current_recipe(self) -> Recipe:
-        """The recipe after the switches that the latest `mf.step` has reached."""
-        return self.recipe.at_step(self._latest_step)
+        """Return the recipe after the switches that the latest `mf.step` has reached."""
+        return self.recipe.at_step(self._clock.latest_step)
 
-    def _output_length(self, length: int) -> int:
-        if self.plan.gathers("input"):
-            return length * self.plan.ranks
-        return length // self.plan.ranks if self.plan.gathers("gradient") else length
+    def drop_cached_weight(self) -> None:
+        """Free the quantized copy of the weight. The next call makes a new one."""
+        self._cache.clear()
 
     def __call__(
         self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
+        x: Operand,
+        weight: Operand,
         bias: torch.Tensor | None = None,
         m_splits: Splits | None = None,
         fused_with: Sequence[torch.Tensor] = (),
     ) -> torch.Tensor:
-        compiling, grad_enabled = torch.compiler.is_compiling(), torch.is_grad_enabled()
-        if compiling and self.fuse_main_grad:
-            # A graph cannot write to a tensor that it was not given.
+        """Return x · weightᵀ + bias, as [..., out].
+
+        Args:
+            x: [..., in], as floats or quantized already.
+            weight: [out, in], or for experts [groups, out, in]; as floats or quantized already.
+            bias: [out], or [groups, out].
+            m_splits: The rows of `x` for each expert. A quantized `x` has its own.
+            fused_with: Other weights [*, in] that share this one's tensor scale, as a server's fused layers do.
+        """
+        quantized = isinstance(x, QUANTIZED) or isinstance(weight, QUANTIZED)
+        if (quantized or self.fuse_main_grad) and torch.compiler.is_compiling():
+            # A graph takes only tensors, and cannot write to one that it was not given.
             return torch.compiler.disable(self.__call__)(x, weight, bias, m_splits, fused_with)
-        self._check(x, weight, bias, m_splits is not None, fused_with)
-        matrix, kind = as_matrix(x).contiguous(), x.device.type
-        dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
-        if compiling:
-            splits = m_splits if isinstance(m_splits, torch.Tensor | None) else torch.tensor(m_splits, device="cpu")
-            needs = [grad_enabled and x.requires_grad, grad_enabled and weight.requires_grad, grad_enabled]
-            rows = self._output_length(matrix.shape[0])
-            out = linear_forward(self._handle, matrix, weight, list(fused_with), splits, rows, dtype, needs)[0]
+        if quantized and under_checkpoint_policy():
+            with _disable_current_modes():
+                return self(x, weight, bias, m_splits, fused_with)
+        (x, x_floats), (weight, weight_floats) = unwrap("x", x), unwrap("weight", weight)
+        check_call(self, x, weight, weight_floats, bias, m_splits, fused_with)
+        matrix = None if x_floats is None else as_matrix(x_floats).contiguous()
+        dtype, needs = output_dtype(x.device, x_floats, weight_floats), needed_gradients(x_floats, weight_floats)
+
+        if is_traced(matrix, weight_floats, *fused_with) or under_checkpoint_policy():
+            if quantized or matrix is None:
+                raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
+            splits, rows = splits_as_tensor(m_splits, weight.shape[0]), self.plan.output_rows(matrix.shape[0])
+            out = linear_forward(self._handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
             ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]
         else:
-            call = self.begin_call(matrix, weight, fused_with, m_splits, dtype, grad_enabled)
-            out, offsets = LinearFunction.apply(matrix, weight, call), call.local_tokens.offsets
-            ends = None if offsets is None or bias is None else offsets[0, 1:-1]
+            call, operand = self.begin_call(matrix if x is x_floats else x, weight, fused_with, m_splits, dtype, needs)
+            out = LinearFunction.apply(matrix, weight_floats, call, operand, fused_with)
+            ends = None if operand.groups.offsets is None or bias is None else operand.groups.offsets[0, 1:-1]
+
         if bias is not None and ends is not None:
-            group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=x.device), right=True)
+            group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=out.device), right=True)
             # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
             bias = bias.float().index_select(0, group_of_rows)
-        if bias is not None:
-            out = out + bias.to(dtype)
-        if x.dim() == 1:
+        out, shape = out if bias is None else out + bias.to(dtype), x.shape
+        if len(shape) == 1:
             return out.view(-1)
-        return out if x.dim() == 2 else out.view(self._output_length(x.shape[0]), *x.shape[1:-1], out.shape[1])
+        return out if len(shape) == 2 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])
+
+    @torch._disable_dynamo
+    def operand(
+        self, role: Literal["input", "weight"], tensor: torch.Tensor, m_splits: Splits | None = None
+    ) -> QuantizedOperand:
+        """Return `tensor` quantized as a call would quantize its "input" or its "weight", to pass to calls.
+
+        An input for experts needs its `m_splits`. The result's `with_source(None)` is frozen, and holds no floats.
+        """
+        if under_checkpoint_policy():
+            with _disable_current_modes():
+                return self.operand(role, tensor, m_splits)
+        check_float_tensor("tensor", tensor)
+        if role not in ("input", "weight") or is_traced(tensor):
+            raise ValueError(f"role must be 'input' or 'weight', and tensor an ordinary one; got the role {role!r}")
+        layer, _, draws = self._begin(tensor.device, in_order=True)
+        schedule = layer.schedule(True, torch.is_grad_enabled(), True, False, Form.PACKED, tensor.dtype)
+        with torch.no_grad():
+            if role == "weight":
+                operand = QuantizedOperand(tensor.shape, weight_groups(layer, tensor), tensor)
+                finish(layer.weight.start(operand, schedule.weight, draws.weight))
+                return operand
+            operand = QuantizedOperand(tensor.shape, token_groups(layer, as_matrix(tensor), m_splits), tensor)
+            finish(layer.input.start(operand, schedule.input, draws.tokens, self.input_scale.given_amax))
+        return operand
+
+    def begin_call(
+        self,
+        x: Any,
+        weight: torch.Tensor | QuantizedOperand,
+        fused_with: Sequence[torch.Tensor],
+        m_splits: Splits | None,
+        dtype: torch.dtype,
+        needs: list[bool],
+        in_order: bool = True,
+    ) -> tuple[Call, QuantizedOperand]:
+        """Return what `forward_pass` needs: the call, and as an operand `x`, a contiguous matrix or an operand."""
+        needs_dx, needs_dw, grad_enabled = needs
+        device, plan = x.device, self.plan
+        layer, moment, draws = self._begin(device, in_order)
+        if isinstance(x, torch.Tensor):
+            operand = QuantizedOperand(x.shape, token_groups(layer, x, m_splits, weight.shape[0]), x)
+        else:
+            operand = accept(layer, "input", x, needs_dw)
+        best, cached = Form.PACKED, None
+        if isinstance(weight, torch.Tensor):
+            self.weight_dtype, parameter = weight.dtype, weight
+            layouts = QuantizedOperand(weight.shape, weight_groups(layer, weight))
+            if isinstance(x, torch.Tensor):
+                tokens = RowGroups.dense(len(x) * plan.ranks) if layer.input.gathered else operand.groups
+                best = layer.backend.best_form(tokens, weight, dtype)
+            # A replayed CUDA graph must quantize the weight again.
+            if moment.position is not None and any(layer.weight.specs) and not clock.is_capturing(device):
+                trains = grad_enabled or clock.in_function_forward()
+                cached = self._cache.get(layouts, (weight, *fused_with), layer, moment.position, trains)
+        else:
+            parameter, layouts = weight.source, accept(layer, "weight", weight, needs_dx).with_source(None)
+        if cached is None:
+            self._cache.clear()
+
+        recorder = recorder_at(self.name, moment.position)
+        schedule = layer.schedule(needs_dx, needs_dw, cached is not None, recorder is not None, best, dtype)
+        if plan.sequence_parallel:
+            layer.input.check_tokens(operand.groups.rows, Layouts(schedule.input[0], schedule.late_input[1]))
+            layer.gradient.check_tokens(operand.groups.rows // plan.ranks, schedule.gradient)
+        state = self._clock, moment, draws, recorder, self.input_scale, grad_enabled, self.fuse_main_grad
+        return Call(layer, schedule, *state, cached or layouts, cached is not None, parameter), operand
+
+    def _begin(self, device: torch.device, in_order: bool) -> tuple[Layer, clock.Moment, clock.Draws]:
+        moment = self._clock.begin_call(backend_name(device), in_order)
+        # An evaluation outside `mf.step` sees the recipe as the latest step left it.
+        key = self.name, self.recipe.at_step(self._clock.latest_step), self.plan, get_backend(device, moment.backend)
+        if self._resolved[0] != key:
+            self._resolved = key, Layer(*key)
+        layer, recipe = self._resolved[1], self.recipe
+        random = layer.input.random or layer.weight.random
+        if not moment.is_known and (random or recipe.high_precision_from or recipe.high_precision_forward_from):
+            raise clock.unknown_recompute(self.name)
+        draws = self._clock.forward_draws(moment, device, layer.noise_changes_output) if random else clock.NO_DRAWS
+        return layer, moment, draws
 
 
-class HasCore:
+def cores_in(model: torch.nn.Module) -> list[LinearCore]:
+    """Return the cores that `model` and its submodules hold."""
+    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, LinearCore)]
+
+
+def drop_cached_weights(model: torch.nn.Module) -> None:
+    """Free the quantized copies of the weights of `model`. Call it after a change to them that a layer cannot see."""
+    check_type("model", model, torch.nn.Module)
+    for core in cores_in(model):
+        core.drop_cached_weight()
+
+
+class CoreOwner:
+    """For a module that holds `LinearCore`s. A switch between training and evaluation drops their cached weights."""
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, as `torch.nn.Module.train` does, and return the module."""
+        if mode != self.training:  # type: ignore[attr-defined]
+            drop_cached_weights(self)  # type: ignore[arg-type]
+        return super().train(mode)  # type: ignore[misc]
+
+
+class HasCore(CoreOwner):
     """For a module that computes through one `LinearCore`."""
 
     core: LinearCore
 
     @property
     def recipe(self) -> Recipe:
+        """The layer's recipe. It can be set, to a `Recipe` or to the name of one."""
         return self.core.recipe
 
     @recipe.setter

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from megafp4.format.checks import as_integer, check_factory
 from megafp4.nn.core import HasCore, LinearCore
 from megafp4.nn.plan import Plan
-from megafp4.ops.checks import as_integer, check_factory
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group, rank_in, sum_gradient
 from megafp4.recipe import Recipe
@@ -41,11 +41,12 @@ class _LinearModule(HasCore, torch.nn.Module):
 
     @property
     def name(self) -> str:
+        """What labels the layer's statistics and keys its noise."""
         return self.core.name
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """As `torch.nn.Linear`. A shard is cut from a whole draw, so equally seeded ranks get the one-rank weight."""
+        """Draw as `torch.nn.Linear` does. A shard is cut from a whole draw, so equal seeds give the one-rank weight."""
         plan, bound = self.core.plan, 1 / math.sqrt(self.in_features)
         stack = self.weight if self.weight.dim() == 3 else self.weight.unsqueeze(0)
         for index in range(-plan.first_expert, max(len(stack), (plan.total_experts or 0) - plan.first_expert)):
@@ -69,7 +70,10 @@ class _LinearModule(HasCore, torch.nn.Module):
 
 
 class Linear(_LinearModule):
-    """`torch.nn.Linear` with its three GEMMs in NVFP4."""
+    """`torch.nn.Linear` with its three GEMMs in NVFP4. `weight` is [out_features, in_features].
+
+    `recipe` is a `Recipe` or the name of one. `name` labels the layer's statistics and keys its noise.
+    """
 
     def __init__(
         self,
@@ -85,6 +89,7 @@ class Linear(_LinearModule):
         super().__init__((), in_features, out_features, bias, LinearCore(name, recipe), device=device, dtype=dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the output [..., out_features] for `x` [..., in_features]."""
         return self.core(x, self.weight, self.bias)
 
 
@@ -108,6 +113,7 @@ class _ParallelLinear(_LinearModule):
         super().__init__((), in_features, out_features, bias, core, device=device, dtype=dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Return this rank's part of the output [..., out] for its part of the input, `x` [..., in]."""
         plan = self.core.plan
         if self.bias is not None and plan.gathers("gradient"):
             return self.core(x, self.weight, sum_gradient(self.bias, plan.group))
@@ -115,19 +121,25 @@ class _ParallelLinear(_LinearModule):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """Gives this rank's output features. With `sequence_parallel`, it takes this rank's slice of dimension 0."""
+    """A `Linear` whose output features are split over `tp_group`. The sizes are those of the whole layer.
+
+    With `sequence_parallel`, it takes this rank's slice of dimension 0.
+    """
 
     split = "column"
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Takes this rank's input features. With `sequence_parallel`, it gives this rank's slice of dimension 0."""
+    """A `Linear` whose input features are split over `tp_group`. The sizes are those of the whole layer.
+
+    With `sequence_parallel`, it gives this rank's slice of dimension 0.
+    """
 
     split = "row"
 
 
 class GroupedLinear(_LinearModule):
-    """`num_gemms` linears on consecutive groups of rows. Groups need no padding, and may be empty."""
+    """`num_gemms` of `Linear` on consecutive groups of rows. `weight` is [num_gemms, out_features, in_features]."""
 
     def __init__(
         self,
@@ -151,9 +163,11 @@ class GroupedLinear(_LinearModule):
             raise ValueError(f"num_gemms={num_gemms} from plan.first_expert on is more than plan.total_experts")
 
     def forward(self, x: torch.Tensor, m_splits: Splits) -> torch.Tensor:
+        """Return [rows, out_features] for `x` [rows, in_features], in groups of `m_splits` rows, which may be 0."""
         if m_splits is None:
             raise TypeError("m_splits must be a list or a tensor of integers, got None")
         return self.core(x, self.weight, self.bias, m_splits)
 
     def extra_repr(self) -> str:
+        """Return the sizes and the recipe, for printing."""
         return f"num_gemms={self.num_gemms}, {super().extra_repr()}"

@@ -1,52 +1,27 @@
-"""Making a linear's GEMM operands from its input, weight and gradient."""
+"""How a layer quantizes its input, weight and gradient: resolved once for each recipe, plan and backend."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from megafp4.format import BLOCK, Decoded, Packed, Placement, QuantSpec, RowGroups
-from megafp4.nn.noise import NO_DRAW, Draw, operand_key
+from megafp4.backends import Backend
+from megafp4.backends.encoding import NOTHING, Encoding, Target, measure, share_amax
+from megafp4.clock import hash64
+from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.nn.plan import Plan, Role
-from megafp4.nn.products import ForwardOperand, Operand
-from megafp4.ops import passes
-from megafp4.ops.encoding import share_amax
-from megafp4.ops.passes import PACKED, Drafts, Forms, Layouts
+from megafp4.ops.kernels import compare, decode_matrix
+from megafp4.ops.products import Products
 from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
+from megafp4.recipe.recipe import GEMMS
 from megafp4.stats.collector import Recorder
 
-_STATISTICS_NAMES = {"input": "activation", "weight": "weight", "gradient": "gradient"}
-
-
-def in_four_bits(operand: Packed | Decoded | None) -> Packed | None:
-    """What can be kept of an operand that the quantizer made."""
-    return operand.packed if isinstance(operand, Decoded) else operand
-
-
-@dataclass
-class Source:
-    """One of a layer's tensors as a matrix, and the layouts that are wanted of it."""
-
-    role: Role
-    matrix: torch.Tensor
-    groups: RowGroups
-    specs: Layouts[QuantSpec]
-    amaxes: Layouts[torch.Tensor] = (None, None)
-    draw: Draw = NO_DRAW
-    forms: Forms = PACKED
-    defers_transposed: bool = False  # that layout is only measured now
-    drafts: Drafts | None = None  # made by the pass that measured it
-    frozen_amax: float | None = None  # stands for the row-wise layout's
-    keeps_amaxes: bool = False  # something reads them after the encoding
-    fused_with: Sequence[torch.Tensor] = ()  # matrices that share the row-wise layout's tensor scale
-
-    @property
-    def encoded_specs(self) -> Layouts[QuantSpec]:
-        return (self.specs[0], None) if self.defers_transposed else self.specs
+_PARTNERS = {operand: other for pair in GEMMS.values() for operand, other in (pair, pair[::-1])}
 
 
 @dataclass
@@ -61,135 +36,183 @@ class InputScale:
     largest: torch.Tensor | None = None
     frozen: float | None = None
 
-    def given_amax(self, spec: QuantSpec | None) -> float | None:
-        return self.frozen if spec is not None and spec.one_scale and not self.recording else None
+    @property
+    def given_amax(self) -> float | None:
+        """The amax that stands for the input's own, if any."""
+        return None if self.recording else self.frozen
 
-    def observes(self, grad_enabled: bool) -> bool:
-        return self.recording or (self.tracking and grad_enabled)
-
-    def observe(self, amax: torch.Tensor | None) -> None:
-        if amax is None or amax.numel() == 0:
+    def observe(self, amax: torch.Tensor | None, grad_enabled: bool) -> None:
+        """Raise `largest` to a call's `amax`, if that call is one to record."""
+        if not (self.recording or (self.tracking and grad_enabled)) or amax is None or amax.numel() == 0:
             return
         seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
-        if self.largest is None or self.largest.is_meta:
-            self.largest = seen
-        else:
-            # In place, so that a replayed CUDA graph goes on recording.
-            self.largest = self.largest.to(seen.device).clamp_(min=seen)
+        # In place, so that a replayed CUDA graph goes on recording.
+        first = self.largest is None or self.largest.is_meta
+        self.largest = seen if first else self.largest.to(seen.device).clamp_(min=seen)  # type: ignore[union-attr]
 
 
-@dataclass(frozen=True)
 class Quantizer:
-    """What stays the same from a call's forward pass to its backward pass."""
+    """Quantizes, gathers and records the tensor of one `role` in the layer called `name`."""
 
-    name: str
-    recipe: Recipe
-    plan: Plan
-    backend: str
+    def __init__(self, name: str, role: Role, recipe: Recipe, plan: Plan, backend: Backend) -> None:
+        self.name, self.role, self.plan, self.backend = name, role, plan, backend
+        self.specs: Layouts[QuantSpec] = Layouts(getattr(recipe, role), getattr(recipe, f"{role}_t"))
+        rowwise, transposed = self.specs
+        # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
+        twins = transposed is not None and transposed.tiled and transposed == rowwise
+        self.keys = hash64(name, role), hash64(name, role if twins else f"{role}_t")
+        self.random = any(spec.random for spec in self.specs if spec)
+        self.gathered, self.follows_forward = plan.gathers(role), role != "gradient" and recipe.follows_forward(role)
+        axis = plan.sharded_axis(role)
+        self.is_replica, self.is_whole = axis is None and not plan.is_first_rank, axis is None and not plan.first_expert
+        # The layouts whose amax is the largest over all ranks. A gathered operand has one tensor scale for all ranks'
+        # tokens, so there it is not optional. A row's own amax is shared only where the row is cut.
+        shares = axis is not None and (recipe.invariant or self.gathered)
+        layouts = enumerate(self.specs) if shares else ()
+        self.shared = [index for index, spec in layouts if spec and (spec.one_scale or axis != index)]
 
-    def _sharing_layouts(self, role: Role, specs: Layouts[QuantSpec]) -> list[int]:
-        """The layouts whose amax is the largest over all ranks."""
-        axis = self.plan.sharded_axis(role)
-        # A gathered operand has one tensor scale for all ranks' tokens, so its reduction is never optional.
-        if axis is None or not (self.recipe.invariant or self.plan.gathers(role)):
-            return []
-        # A row's amax is shared only where the row itself is cut.
-        return [layout for layout, spec in enumerate(specs) if spec and (spec.one_scale or axis != layout)]
-
-    def _amaxes(self, source: Source, specs: Layouts[QuantSpec]) -> Layouts[torch.Tensor]:
-        """Under power-of-two tensor scales, the pass that finds them also makes the codes."""
-        encoded = source.encoded_specs
-        if (
-            source.frozen_amax is not None
-            or not passes.one_pass(encoded)
-            or not (encoded == specs or share_amax(*specs))
-        ):
-            return passes.measure(source.matrix, source.groups, specs, self.backend)
-        source.drafts = passes.draft(
-            source.matrix, source.groups, encoded, *self._noise(source), self.backend, source.forms
+    def start(
+        self, operand: QuantizedOperand, targets: Layouts[Target], draw: Draw, frozen_amax: float | None = None
+    ) -> Started | None:
+        """Begin to make those of `targets` that `operand` lacks, if any. `finish` completes the work."""
+        rowwise, transposed = None if operand.rowwise else targets[0], None if operand.transposed else targets[1]
+        if rowwise is None and transposed is None:
+            return None
+        groups, given = operand.groups, NOTHING
+        x = decode_matrix(self.backend, operand) if operand.source is None else operand.matrix()
+        if rowwise and frozen_amax is not None and rowwise.spec.one_scale:
+            given = Layouts(x.new_full((groups.size, 1), frozen_amax, dtype=torch.float32))
+        elif operand.amax is not None and operand.source is not None and all(self.specs) and share_amax(*self.specs):
+            given = Layouts(transposed=operand.amax)
+        place = UNSHARDED if self.is_whole else self.plan.placement(self.role, groups.rows // groups.size, x.shape[1])
+        return Started(
+            self, operand, Encoding(self.backend, x, groups, Layouts(rowwise, transposed), draw, place, given)
         )
-        rowwise, transposed = source.drafts.amaxes
-        return rowwise, transposed if encoded == specs else rowwise
 
-    def measure(self, sources: Sequence[Source]) -> None:
-        """Fill in the amaxes that are shared or kept, with at most one collective. `encode` measures the others."""
-        shared = []
-        for source in sources:
-            specs = source.specs if source.frozen_amax is None else (None, source.specs[1])
-            sharing = self._sharing_layouts(source.role, specs)
-            if sharing or source.keeps_amaxes or source.fused_with:
-                source.amaxes = self._amaxes(source, specs)
-                passes.raise_to_fused(source.amaxes[0], source.fused_with, specs[0], self.backend)
-                shared += [amax for layout in sharing if (amax := source.amaxes[layout]) is not None]
-            if source.frozen_amax is not None:
-                frozen = source.matrix.new_full((source.groups.size, 1), source.frozen_amax, dtype=torch.float32)
-                source.amaxes = (frozen, source.amaxes[1])
-        if shared:
-            reduce_amaxes(shared, self.plan.group)
+    def share_scale(self, started: Started | None, others: Sequence[torch.Tensor]) -> None:
+        """Raise the row-wise amax to that of the `others`: matrices that share its tensor scale."""
+        amax, spec = None if started is None else started.encoding.amaxes.rowwise, self.specs.rowwise
+        if amax is not None and spec is not None and spec.one_scale:
+            for other in others:
+                amax.clamp_(min=measure(self.backend, other, RowGroups.dense(len(other)), spec, transposed=False))
 
-    def check_tokens(self, role: Role, tokens: int, specs: Layouts[QuantSpec]) -> None:
-        rowwise, transposed = specs
-        if tokens % BLOCK and self.plan.gathers(role) and (transposed or (rowwise and rowwise.tiled)):
+    def check_tokens(self, tokens: int, targets: Layouts[Target]) -> None:
+        """Refuse to gather `tokens` from each rank if that would cut the blocks of one of `targets`."""
+        rowwise, transposed = targets
+        if tokens % BLOCK and self.gathered and (transposed or (rowwise and rowwise.spec.tiled)):
             raise ValueError(
                 f"{self.name}: sequence parallelism with {tokens} tokens on each rank would cut a block of {BLOCK}: "
                 f"use a multiple of {BLOCK * self.plan.ranks} tokens in all"
             )
 
-    def _noise(self, source: Source) -> tuple[list[int], torch.Tensor | None, Placement]:
-        """The layouts' keys, what the device adds to them, and the place of the matrix in the unsharded one."""
-        role, groups, draw = source.role, source.groups, source.draw
-        rowwise, transposed = source.specs
-        keys = [0, 0]
-        if rowwise is not None and rowwise.random:
-            keys[0] = operand_key(self.name, role, draw)
-        if transposed is not None and transposed.random:
-            # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
-            twin = transposed.tiled and transposed == getattr(self.recipe, role)
-            keys[1] = operand_key(self.name, role if twin else f"{role}_t", draw)
-        return keys, draw.device, self.plan.placement(role, groups.rows // groups.size, source.matrix.shape[1])
+    def gather(self, operand: QuantizedOperand, transposed: bool) -> Pending[QuantizedOperand]:
+        """Start to gather all ranks' tokens of what a GEMM takes for this layout, under sequence parallelism."""
+        if not self.gathered:
+            return Pending(lambda: operand)
+        (layout, transposed), rows = operand.best_layout(transposed), operand.groups.rows * self.plan.ranks
+        whole = functools.partial(QuantizedOperand, (rows, operand.shape[-1]), RowGroups.dense(rows))
+        if layout is None:
+            floats = all_gather_rows(operand.matrix(), self.plan.group)
+            return Pending(lambda: whole(source=floats.wait()))
+        packed = gather_packed(layout.packed, self.plan.group, transposed, layout.spec.tensor_scale == "row")
+        return Pending(lambda: whole(**{Layouts._fields[transposed]: Layout(layout.spec, packed.wait())}))
 
-    def encode(self, source: Source) -> Layouts[Any]:
-        """Each layout in its form."""
-        if source.drafts is not None:
-            return passes.narrow(source.drafts, source.amaxes, self.backend)
-        return passes.encode(
-            source.matrix,
-            source.groups,
-            source.encoded_specs,
-            source.amaxes,
-            *self._noise(source),
-            self.backend,
-            source.forms,
-        )
-
-    def decoded(self, role: Role, rowwise: Packed, groups: RowGroups, cols: int) -> Source:
-        """A forward operand's values, to make the backward pass's operand from."""
-        matrix = passes.decode(rowwise, groups, cols, self.backend)
-        return Source(role, matrix, groups, (None, getattr(self.recipe, f"{role}_t")))
-
-    def record(self, recorder: Recorder | None, source: Source, operands: Layouts[Any]) -> None:
-        """Add the row-wise operand's statistics, or the transposed one's where only that was made."""
-        tensor = _STATISTICS_NAMES[source.role]
+    def record(self, recorder: Recorder | None, operand: QuantizedOperand) -> None:
+        """Add the statistics of the row-wise layout, or of the transposed one where there is only that."""
+        tensor, layout = "activation" if self.role == "input" else self.role, operand.rowwise or operand.transposed
         if recorder is None or not recorder.wants(tensor):
             return
-        transposed = operands[0] is None
-        operand, spec = in_four_bits(operands[transposed]), source.specs[transposed]
-        if getattr(self.recipe, source.role) is None and getattr(self.recipe, f"{source.role}_t") is None:
+        if not any(self.specs):
             recorder.note_unquantized(tensor)
-        replica = not self.plan.leads and self.plan.sharded_axis(source.role) is None
-        if operand is not None and spec is not None and not replica:
-            sums = passes.compare(source.matrix, source.groups, spec, operand, transposed, self.backend)
-            recorder.add(tensor, sums, None if source.groups.offsets is None else self.plan.first_expert)
+        if layout is not None and operand.source is not None and not self.is_replica:
+            sums = compare(self.backend, operand.matrix(), operand.groups, layout, operand.rowwise is None)
+            recorder.add(tensor, sums, None if operand.groups.offsets is None else self.plan.first_expert)
 
-    def gather(self, role: Role, operand: Operand, transposed: bool) -> Pending[Operand]:
-        """All ranks' tokens of an operand. One in high precision is never transposed."""
-        if not self.plan.gathers(role):
-            return Pending(lambda: operand)
-        if isinstance(operand, torch.Tensor):
-            return Pending(all_gather_rows(operand, self.plan.group).wait)
-        if isinstance(operand, ForwardOperand):
-            pending: Pending[Any] = self.gather(role, operand.rowwise, transposed=False)
-            return Pending(lambda: ForwardOperand(pending.wait()))
-        assert isinstance(operand, Packed)
-        per_row = getattr(self.recipe, f"{role}_t" if transposed else role).tensor_scale == "row"
-        return Pending(gather_packed(operand, self.plan.group, transposed, per_row).wait)
+
+class Started(NamedTuple):
+    """An operand whose amaxes have been measured, and whose missing layouts `finish` will make."""
+
+    quantizer: Quantizer
+    operand: QuantizedOperand
+    encoding: Encoding
+
+
+def finish(*started: Started | None) -> None:
+    """Reduce the shared amaxes over the ranks with at most one collective, and give each operand its new layouts."""
+    work = [each for each in started if each is not None]
+    amaxes = [each.encoding.amaxes[index] for each in work for index in each.quantizer.shared]
+    if amaxes:
+        reduce_amaxes([amax for amax in amaxes if amax is not None], work[0].quantizer.plan.group)
+    for _, operand, encoding in work:
+        rowwise, transposed = encoding.finish()
+        if rowwise is not None:
+            plain = rowwise.spec.one_scale and not rowwise.spec.hadamard
+            operand.rowwise, operand.amax = rowwise, encoding.amaxes.rowwise if plain else None
+        operand.transposed = transposed or operand.transposed
+
+
+class Schedule(NamedTuple):
+    """Which layouts a call makes in which pass, and how it multiplies them. The late ones are made only if missing."""
+
+    needs_dx: bool
+    needs_dw: bool
+    input: Layouts[Target]
+    weight: Layouts[Target]
+    gradient: Layouts[Target]
+    late_input: Layouts[Target]
+    late_weight: Layouts[Target]
+    backward_is_random: bool
+    products: Products
+
+
+class Layer:
+    """The quantizers of the layer called `name`, under the `recipe` of one phase of training."""
+
+    def __init__(self, name: str, recipe: Recipe, plan: Plan, backend: Backend) -> None:
+        self.name, self.recipe, self.plan, self.backend = name, recipe, plan, backend
+        self.input = Quantizer(name, "input", recipe, plan, backend)
+        self.weight = Quantizer(name, "weight", recipe, plan, backend)
+        self.gradient = Quantizer(name, "gradient", recipe, plan, backend)
+        self.noise_changes_output = not recipe.random_operands.isdisjoint(GEMMS["forward"])
+        self._schedules: dict[tuple[Any, ...], Schedule] = {}
+
+    def schedule(self, *facts: Any) -> Schedule:
+        """Return the schedule for a call with these facts, which are the arguments of `_new_schedule`."""
+        return self._schedules.get(facts) or self._schedules.setdefault(facts, self._new_schedule(*facts))
+
+    def _new_schedule(
+        self, needs_dx: bool, needs_dw: bool, caches_weight: bool, records: bool, best: Form, dtype: torch.dtype
+    ) -> Schedule:
+        def target(quantizer: Quantizer, transposed: bool, wanted: bool, kept: bool, later: bool = False) -> Any:
+            spec, name = quantizer.specs[transposed], quantizer.role + "_t" * transposed
+            as_it_is = quantizer.gathered or (later and best is Form.DECODED)
+            form = Form.PACKED if as_it_is else self._form(name, best, kept or records)
+            return Target(spec, form, quantizer.keys[transposed]) if spec is not None and wanted else None
+
+        x, weight, gradient = self.input, self.weight, self.gradient
+        # What follows the forward pass is made from its decoded values, and so in the backward pass. So is a transposed
+        # weight that no cache would hold, which saves its memory until then.
+        early_input = target(x, True, needs_dw and not x.follows_forward, True, later=True)
+        early_weight = target(weight, True, needs_dx and caches_weight and not weight.follows_forward, True, later=True)
+        gradients = Layouts(target(gradient, False, needs_dx, False), target(gradient, True, needs_dw, False))
+        late = target(x, True, needs_dw, False), target(weight, True, needs_dx, caches_weight)
+        return Schedule(
+            needs_dx,
+            needs_dw,
+            Layouts(target(x, False, True, x.follows_forward), early_input),
+            Layouts(target(weight, False, True, caches_weight or weight.follows_forward), early_weight),
+            gradients,
+            *(Layouts(transposed=each) for each in late),  # type: ignore[call-arg]
+            backward_is_random=any(each.spec.random for each in (*gradients, *late) if each),
+            products=Products(self.backend, dtype, as_values=best is Form.DECODED),
+        )
+
+    def _form(self, name: str, best: Form, needs_codes: bool) -> Form:
+        """Return the form for the recipe's operand `name`, given the `best` one for two quantized operands."""
+        specs = getattr(self.recipe, name), getattr(self.recipe, _PARTNERS[name])
+        if best is Form.DECODED and all(spec and spec.tensor_scale != "row" for spec in specs):
+            return Form.DECODED_AND_PACKED if needs_codes else Form.DECODED
+        # The contraction over tokens needs their padding. So do decoding, and the statistics of a lone `weight_t`.
+        decoded_later = name in GEMMS["forward"] and self.recipe.follows_forward(name)
+        padded = name in GEMMS["weight gradient"] or decoded_later or (name == "weight_t" and not self.recipe.weight)
+        return Form.COMPACT if best is Form.COMPACT and all(specs) and not padded else Form.PACKED

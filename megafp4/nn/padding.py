@@ -6,10 +6,10 @@ import torch
 
 from megafp4.backends import backend_name
 from megafp4.format import RowGroups
+from megafp4.format.checks import as_integer, check_memory, check_type
 from megafp4.format.layout import round_up
-from megafp4.format.tensor import check_memory
-from megafp4.ops.checks import as_integer, check_type
-from megafp4.ops.groups import Splits, pad_rows, read_splits, row_groups, unpad_rows
+from megafp4.ops.groups import Splits, read_splits, row_groups
+from megafp4.ops.library import pad_rows
 
 DEFAULT_ALIGNMENT = 32
 
@@ -21,8 +21,10 @@ class _Padding(torch.nn.Module):
         self.align_size = DEFAULT_ALIGNMENT if align_size is None else as_integer("align_size", align_size, 1, 2**16)
 
     def _move(self, x: torch.Tensor, groups: RowGroups, to_padded: bool) -> torch.Tensor:
-        move = pad_rows if to_padded else unpad_rows
-        out = move(x.reshape(len(x), x.shape[1:].numel()), groups, backend_name(x.device))
+        assert groups.offsets is not None
+        out = pad_rows(
+            x.reshape(len(x), x.shape[1:].numel()), groups.offsets, *groups[1:], to_padded, backend_name(x.device)
+        )
         return out.view(len(out), *x.shape[1:])
 
     def extra_repr(self) -> str:
@@ -38,12 +40,13 @@ def _row_count(name: str, x: torch.Tensor) -> int:
 
 
 class RowPadding(_Padding):
-    """Appends zero rows to each group, up to a multiple of `align_size`.
+    """Appends zero rows to each of `num_gemms` groups, up to a multiple of `align_size`, which is 32 by default.
 
     Splits on a GPU stay there. The output then has room for any splits, and the last group takes the spare rows.
     """
 
     def forward(self, x: torch.Tensor, m_splits: Splits) -> tuple[torch.Tensor, list[int] | torch.Tensor]:
+        """Return `x` [rows, ...] with its groups of `m_splits` rows padded, and the groups' new sizes."""
         rows, splits = _row_count("x", x), read_splits(m_splits, self.num_gemms)
         groups = row_groups(splits, rows, self.align_size, x.device)
         padded = self._move(x, groups, to_padded=True)
@@ -61,6 +64,7 @@ class RowUnpadding(_Padding):
     """
 
     def forward(self, padded: torch.Tensor, m_splits: Splits, rows: int | None = None) -> torch.Tensor:
+        """Return the rows of `padded` [padded rows, ...] that its groups of `m_splits` rows had before the padding."""
         padded_rows, splits = _row_count("padded", padded), read_splits(m_splits, self.num_gemms)
         if rows is None:
             rows = int(splits.sum()) if isinstance(splits, torch.Tensor) else sum(splits)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from megafp4.format import BLOCK, UNSHARDED, Axis, Placement
-from megafp4.ops.checks import as_integer
+from megafp4.format.checks import as_integer
 from megafp4.parallel import Group, rank_in, size_of
 
 #: A linear's three tensors, each a matrix: [tokens, in], [out, in] and [tokens, out].
@@ -42,23 +42,24 @@ class Plan:
 
     @property
     def ranks(self) -> int:
+        """The number of ranks that the layer is split over."""
         return size_of(self.group) if self.split else 1
 
     @property
-    def leads(self) -> bool:
+    def is_first_rank(self) -> bool:
         """Whether this is the one rank that counts what all of the group hold."""
         return self.ranks == 1 or rank_in(self.group) == 0
 
     def exchanges(self, split: str) -> bool:
-        """Whether this layer has that split, and does its own communication."""
+        """Return whether this layer has that `split`, and does its own communication."""
         return self.split == split and self.communicate and self.ranks > 1
 
     def gathers(self, role: Role) -> bool:
-        """Whether each rank holds some of this tensor's tokens, and the GEMMs need them all."""
+        """Return whether each rank holds some of this tensor's tokens, and the GEMMs need them all."""
         return self.sequence_parallel and role != "weight" and self.exchanges("column" if role == "input" else "row")
 
     def sharded_axis(self, role: Role) -> int | None:
-        """0 where ranks hold different rows of this tensor, 1 for columns, None where it is replicated."""
+        """Return 0 where ranks hold different rows of this tensor, 1 for columns, None where it is replicated."""
         if self.ranks == 1:
             return None
         if self.gathers(role):
@@ -68,6 +69,7 @@ class Plan:
         )
 
     def placement(self, role: Role, rows: int, cols: int) -> Placement:
+        """Return where this rank's [rows, cols] shard of a tensor lies in the whole one."""
         axis = self.sharded_axis(role)
         if axis is None:
             return Placement(first_group=self.first_expert) if self.first_expert else UNSHARDED
@@ -77,8 +79,24 @@ class Plan:
         shard = Axis(offset, segment, segment * self.ranks) if segments > 1 else Axis(offset)
         return Placement(Axis(), shard, self.first_expert) if axis else Placement(shard, Axis(), self.first_expert)
 
+    def output_rows(self, rows: int) -> int:
+        """Return the length of the output's first dimension, given that of the input's."""
+        if self.gathers("input"):
+            return rows * self.ranks
+        return rows // self.ranks if self.gathers("gradient") else rows
+
+    def check_call(self, layer: str, x: tuple[int, ...], weight: tuple[int, ...], quantized: bool) -> None:
+        """Raise unless an input and a weight shard of these shapes can be split this way."""
+        name, dim = ("out_features", -2) if self.split == "column" else ("in_features", -1)
+        self.shard_size(name, weight[dim] * self.ranks, quantized)
+        if self.gathers("input") or self.gathers("gradient"):
+            if len(weight) == 3 or len(x) == 1:
+                raise ValueError(f"{layer}: sequence parallelism needs an ungrouped x of two or more dimensions")
+            if self.split == "row" and x[0] % self.ranks:
+                raise ValueError(f"{layer}: x's first dimension, {x[0]}, must divide among {self.ranks} ranks")
+
     def shard_size(self, name: str, size: int, quantized: bool) -> int:
-        """This rank's share of the split dimension. A shard boundary must not cut a block."""
+        """Return this rank's share of the split dimension `name`. If `quantized`, a boundary must not cut a block."""
         if self.ranks == 1:
             return size
         unit = (BLOCK if quantized else 1) * (self.segments if self.split == "column" else 1)

@@ -1,4 +1,4 @@
-"""Quantize, pad and multiply, as `torch.library` ops behind checked functions."""
+"""Quantizing and multiplying: the public functions, and the typed ones that they and the layers share."""
 
 from megafp4.ops.gemm import gemm, grouped_gemm, nvfp4_gemm
 from megafp4.ops.quantize import quantize, split_quantize

@@ -7,62 +7,15 @@ import torch.nn.functional as F
 
 from megafp4.backends import get_backend
 from megafp4.format import BLOCK, GroupedNVFP4Tensor, NVFP4Tensor, Packed, RowGroups
-from megafp4.ops import library
-from megafp4.ops.checks import as_matrix, check_float_dtype, check_float_tensor, check_same_device, check_type
+from megafp4.format.checks import check_float_dtype, check_float_tensor, check_same_device, check_type
+from megafp4.format.layout import as_matrix
+from megafp4.ops import kernels, library
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 
 
-def multiply_rows(
-    a: Packed | torch.Tensor, b: Packed, groups: RowGroups, dtype: torch.dtype, backend: str = ""
-) -> torch.Tensor:
-    """[rows, n]: each group of `a`'s rows times the transpose of its own matrix in `b`."""
-    if isinstance(a, torch.Tensor) and a.shape[1] % BLOCK:
-        a = F.pad(a, (0, -a.shape[1] % BLOCK))
-    return library.gemm(a.tensors() if isinstance(a, Packed) else [a], b.tensors(), *groups, False, dtype, backend)
-
-
-def multiply_contracted(a: Packed, b: Packed, groups: RowGroups, dtype: torch.dtype, backend: str = "") -> torch.Tensor:
-    """[groups, m, n]: the product of two transposed operands, over each group's rows."""
-    return library.gemm(a.tensors(), b.tensors(), *groups, True, dtype, backend)
-
-
-def add_contracted(a: Packed, b: Packed, groups: RowGroups, total: torch.Tensor, backend: str = "") -> torch.Tensor:
-    """Add that product to `total`."""
-    library.gemm_into(total, a.tensors(), b.tensors(), *groups, True, True, backend)
-    return total
-
-
-def multiply_floats(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    groups: RowGroups,
-    scale: torch.Tensor | None,
-    dtype: torch.dtype,
-    total: torch.Tensor | None,
-    backend: str = "",
-    rounds_once: bool = False,
-) -> torch.Tensor:
-    """a @ b for each group as `Backend.float_product` takes them, times its `scale`, in `dtype` or added to `total`.
-
-    With `rounds_once` or a `scale`, a dense product does not pass through the operands' dtype on its way.
-    """
-    if a.is_meta:
-        stack = (groups.size,) * (groups.offsets is not None and b.dim() == 2)
-        return a.new_empty((*stack, len(a), b.shape[-1]), dtype=dtype) if total is None else total
-    kernels, dense = get_backend(a.device, backend), groups.offsets is None
-    if total is not None and dense:
-        total = total[0]
-    if scale is None and rounds_once and dense and total is None and dtype != a.dtype:
-        return kernels.wide_product(a, b).to(dtype)
-    if scale is None:
-        return kernels.float_product(a, b, groups, total).to(dtype if total is None else total.dtype)
-    # PyTorch's grouped product comes in bfloat16.
-    result = kernels.wide_product(a, b) if dense else kernels.float_product(a, b, groups, None)
-    if not dense:
-        scale = scale[groups.group_of_rows(padded=False)] if b.dim() == 3 else scale[:, :, None]
-    if total is not None:
-        return total.addcmul_(result, scale)
-    return torch.mul(result, scale, out=result if result.dtype == dtype else torch.empty_like(result, dtype=dtype))
+def _multiply(a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over: bool, dtype: torch.dtype) -> torch.Tensor:
+    left = a.tensors() if isinstance(a, Packed) else [F.pad(a, (0, -a.shape[1] % BLOCK)) if a.shape[1] % BLOCK else a]
+    return library.gemm(left, b.tensors(), *groups, over, dtype)
 
 
 def _check_pair(a_width: int, b_width: int, a_rotated: bool, b_rotated: bool) -> None:
@@ -73,7 +26,10 @@ def _check_pair(a_width: int, b_width: int, a_rotated: bool, b_rotated: bool) ->
 
 
 def gemm(a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor, out_dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """a @ b.T, for `a` of any rank. It has no gradient; the layers in `megafp4.nn` do."""
+    """Return a @ b.T as [..., n], for `a` [..., k] in NVFP4 or floating point, and `b` [n, k].
+
+    It has no gradient; the layers in `megafp4.nn` do.
+    """
     check_type("b", b, NVFP4Tensor)
     check_float_dtype("out_dtype", out_dtype)
     if len(b.shape) != 2:
@@ -86,14 +42,14 @@ def gemm(a: NVFP4Tensor | torch.Tensor, b: NVFP4Tensor, out_dtype: torch.dtype =
         left, rotated, storage = as_matrix(a.detach()), False, a
     _check_pair(a.shape[-1], b.shape[1], rotated, b.hadamard)
     check_same_device(a=storage, b=b.codes)
-    out = multiply_rows(left, b.packed(), RowGroups.dense(a.shape[:-1].numel()), out_dtype)
+    out = _multiply(left, b.packed(), RowGroups.dense(a.shape[:-1].numel()), False, out_dtype)
     return out.view(*a.shape[:-1], b.shape[0])
 
 
 def nvfp4_gemm(
     a: torch.Tensor, w_packed: torch.Tensor, w_scale: torch.Tensor, global_scale: torch.Tensor | float
 ) -> torch.Tensor:
-    """a @ w.T in float32, where w = codes in `w_packed` × `w_scale` × `global_scale`."""
+    """Return `a` [..., k] @ w.T in float32, for w = `w_packed` [n, k/2] × `w_scale` [n, k/16] × `global_scale`."""
     try:
         weight = NVFP4Tensor(w_packed, w_scale, global_scale)
     except (TypeError, ValueError) as error:
@@ -110,7 +66,7 @@ def _same_splits(a: RowGroups, b: RowGroups) -> bool:
 
 
 def _stacked_weights(b: GroupedNVFP4Tensor) -> tuple[Packed, int]:
-    """`b` as one matrix for each group, and their contracted dimension."""
+    """Return `b` as one matrix for each group, and their contracted dimension."""
     count = len(b)
     rows = b.groups.rows // count
     if b.m_splits != [rows] * count:
@@ -133,7 +89,7 @@ def grouped_gemm(
     m_splits: Splits | None = None,
     accumulate_into: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """a[i] @ b[i].T for every group i, in one call.
+    """Return a[i] @ b[i].T for every group i, in one call.
 
     Over rows: `a` is row-wise, or floating point with `m_splits`; `b` has equal groups; the result is [rows, n].
     Over the contraction: both are transposed, with the same splits; the result is [groups, m, n], zero for an empty
@@ -168,7 +124,7 @@ def grouped_gemm(
         raise ValueError(f"a and b must have as many groups, got {groups.size} and {len(b)}")
     right, b_width = _stacked_weights(b)
     _check_pair(width, b_width, rotated, b.hadamard)
-    return multiply_rows(left, right, groups, out_dtype)
+    return _multiply(left, right, groups, False, out_dtype)
 
 
 def _over_contraction(
@@ -179,9 +135,11 @@ def _over_contraction(
     _check_pair(a.groups.rows, b.groups.rows, a.hadamard, b.hadamard)
     shape = (len(a), a.width, b.width)
     if total is None:
-        return multiply_contracted(a.packed, b.packed, a.groups, out_dtype)
+        return _multiply(a.packed, b.packed, a.groups, True, out_dtype)
     check_float_tensor("accumulate_into", total)
     check_same_device(a=a.packed.codes, accumulate_into=total)
     if total.shape != shape or not total.is_contiguous():
         raise ValueError(f"accumulate_into must be contiguous with shape {list(shape)}, got {list(total.shape)}")
-    return add_contracted(a.packed, b.packed, a.groups, total)
+    if library.is_traced(a.packed.codes, b.packed.codes, total) or library.under_checkpoint_policy():
+        return total.add_(_multiply(a.packed, b.packed, a.groups, True, torch.float32))
+    return kernels.multiply_packed(get_backend(total.device), a.packed, b.packed, a.groups, True, total.dtype, total)

@@ -1,4 +1,4 @@
-"""From `m_splits` to `RowGroups`, and rows in and out of the padded row space."""
+"""From `m_splits` to `RowGroups`."""
 
 from __future__ import annotations
 
@@ -7,26 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 
 import torch
 
-from megafp4.backends import get_backend
-from megafp4.format import BLOCK, Form, RowGroups
-from megafp4.format.tensor import check_memory
-from megafp4.ops import library
-from megafp4.ops.checks import as_integer
+from megafp4.backends import Backend, get_backend
+from megafp4.format import BLOCK, RowGroups
+from megafp4.format.checks import as_integer, check_memory
+from megafp4.ops import kernels, library
 
 Splits = Sequence[int] | torch.Tensor
 
 
-def gemm_alignment(device: torch.device, backend: str = "") -> int:
-    return BLOCK if device.type == "meta" else get_backend(device, backend).group_alignment(device)
-
-
-def best_form(tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype, backend: str = "") -> Form:
-    """The form in which the backend multiplies the quantized operands of a layer fastest."""
-    return Form.PACKED if weight.is_meta else get_backend(weight.device, backend).best_form(tokens, weight, dtype)
+def gemm_alignment(device: torch.device) -> int:
+    """Return the multiple of rows that the current backend's grouped GEMM needs each group padded to."""
+    return BLOCK if device.type == "meta" else get_backend(device).group_alignment(device)
 
 
 def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch.Tensor:
-    """Checked sizes; or the int64 tensor, where reading it would make the host wait for a device."""
+    """Return the `count` sizes, checked; or the int64 tensor, where reading it would make the host wait for a GPU."""
     if isinstance(m_splits, torch.Tensor):
         check_memory("m_splits", m_splits)
         if m_splits.is_floating_point() or m_splits.is_complex() or m_splits.dtype == torch.bool:
@@ -40,22 +35,23 @@ def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch
         splits = m_splits.long()
     else:
         sizes = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
-        splits = [as_integer("each of m_splits", size, minimum=0) for size in sizes]
+        splits = [n if type(n) is int and n >= 0 else as_integer("each of m_splits", n, minimum=0) for n in sizes]
     if len(splits) == 0 or count not in (None, len(splits)):
         raise ValueError(f"m_splits must have {count or 'one or more'} entries, got {len(splits)}")
     return splits
 
 
 def row_groups(
-    splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: str = ""
+    splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: Backend | None = None
 ) -> RowGroups:
-    """The groups of `rows` rows, from what `read_splits` gave."""
+    """Return the groups of `rows` rows, from what `read_splits` gave. A layer passes its `backend`, to skip the op."""
     if isinstance(splits, torch.Tensor):
         if splits.is_meta and device.type != "meta":
             raise ValueError(f"m_splits must be on the CPU or on {device}, got one on the meta device")
         # Room for any splits, since no group needs a whole run of padding.
         capacity = (rows // align + len(splits)) * align
-        return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align, backend), rows, capacity)
+        find_offsets = library.group_offsets if backend is None else functools.partial(kernels.group_offsets, backend)
+        return RowGroups(find_offsets(splits.to(device), rows, capacity, align), rows, capacity)
     if sum(splits) != rows:
         raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
     if device.type != "cuda":
@@ -71,14 +67,6 @@ def row_groups(
 # Never evicted, since a captured CUDA graph keeps the offsets' address.
 @functools.cache
 def equal_groups(count: int, rows_each: int, align: int, device: torch.device) -> RowGroups:
-    """The groups of a stack of weights."""
+    """Return the groups of a stack of `count` weights."""
     with torch.inference_mode(False):
         return RowGroups.of_sizes([rows_each] * count, align, device)
-
-
-def pad_rows(x: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
-    return x if groups.offsets is None else library.pad_rows(x, *groups, True, backend)
-
-
-def unpad_rows(padded: torch.Tensor, groups: RowGroups, backend: str = "") -> torch.Tensor:
-    return padded if groups.offsets is None else library.pad_rows(padded, *groups, False, backend)

@@ -1,201 +1,131 @@
-"""The operators on quantized operands: statistics, decoding, products and padding. Callers check the arguments.
+"""The edge between the public functions and the kernels: operators that tracers, modes and the meta device can handle.
 
-A backend of "" is the current one.
+Each returns its result and changes no argument. A spec travels as `QuantSpec.code`, and `RowGroups` as its fields.
 """
 
-from __future__ import annotations
-
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _modes
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from megafp4.backends import SUMS, get_backend
 from megafp4.backends.base import product_shape
-from megafp4.format import BLOCK, Packed, QuantSpec, RowGroups
-from megafp4.ops.defining import LIBRARY, define, needs_dispatcher, register
+from megafp4.backends.encoding import Encoding, Target, measure
+from megafp4.format import Draw, Form, Layout, Layouts, Packed, QuantSpec, RowGroups
+from megafp4.format.checks import PLAIN_TENSORS
+from megafp4.ops import kernels
+
+_LIBRARY = torch.library.Library("megafp4", "DEF")
+_POLICY_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _allocate_sums(x: torch.Tensor, offsets: torch.Tensor | None, padded_rows: int, *_: Any) -> torch.Tensor:
-    return x.new_empty((RowGroups(offsets, x.shape[0], padded_rows).size, len(SUMS)), dtype=torch.float64)
+def operator(fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Callable[[Function], Function]:
+    """Return a decorator that makes a typed function an op in `torch.ops.megafp4`. `fake` gives its empty results."""
+
+    def define(function: Function) -> Function:
+        name = _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()), tags=tags)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"megafp4::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.megafp4, name).default
+
+    return define
 
 
-def _fill_sums(
-    sums: torch.Tensor,
-    x: torch.Tensor,
-    offsets: torch.Tensor | None,
-    padded_rows: int,
-    spec: int,
-    operand: list[torch.Tensor],
-    transposed: bool,
-    backend: str,
-) -> None:
-    groups, packed = RowGroups(offsets, x.shape[0], padded_rows), Packed(*(part.contiguous() for part in operand))
-    kernels = get_backend(x.device, backend)
-    kernels.statistics(x.contiguous(), groups, QuantSpec.from_code(spec), packed, transposed, sums)
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Return whether kernels must stay behind an op: for a tracer, or because one of `tensors` is no ordinary one."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_meta or tensor.is_neg()):
+            return True
+    # Other dispatch modes only watch, and so they may see a layer's collectives and PyTorch's own products.
+    return torch._C._len_torch_dispatch_stack() > 0 and any(mode.is_infra_mode() for mode in _modes())
 
 
-statistics = define(
-    "statistics(Tensor x, Tensor? offsets, SymInt padded_rows, int spec, Tensor[] operand, bool transposed, "
-    "str backend) -> Tensor",
-    _allocate_sums,
-    _fill_sums,
-)
+def under_checkpoint_policy() -> bool:
+    """Return whether a selective checkpoint is choosing which ops' results to keep. It must not keep a bare buffer."""
+    return torch._C._len_torch_dispatch_stack() > 0 and any(isinstance(mode, _POLICY_MODES) for mode in _modes())
 
 
-def _fill_decoded(
-    out: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, scale: torch.Tensor, *rest: Any
-) -> None:
-    get_backend(out.device, rest[-1]).dequantize(Packed(codes, scales, scale), out)
+def _fake_amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transposed: bool) -> Tensor:
+    shape = RowGroups(offsets, x.shape[0], padded_rows).scale_shape(QuantSpec.from_code(spec), x.shape[1], transposed)
+    return x.new_empty(shape, dtype=torch.float32)
 
 
-dequantize = define(
-    "dequantize(Tensor codes, Tensor scales, Tensor tensor_scale, SymInt cols, ScalarType dtype, str backend) "
-    "-> Tensor",
-    lambda codes, scales, tensor_scale, cols, dtype, backend: codes.new_empty((codes.shape[0], cols), dtype=dtype),
-    _fill_decoded,
-)
+@operator(_fake_amax)
+def amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transposed: bool) -> Tensor:
+    """Return the amax of one layout of the matrix `x`."""
+    groups = RowGroups(offsets, len(x), padded_rows)
+    return measure(get_backend(x.device), x, groups, QuantSpec.from_code(spec), transposed)
 
 
-def _allocate_values(
-    operand: list[torch.Tensor],
-    offsets: torch.Tensor | None,
-    shape: list[int],
-    transposed: bool,
-    dtype: torch.dtype,
-    _: str,
-) -> torch.Tensor:
-    scales = operand[1]
-    return scales.new_empty((len(scales) if transposed else shape[0], scales.shape[1] * BLOCK), dtype=dtype)
+def _fake_encode(x: Tensor, offsets: Any, padded_rows: int, spec: int, transposed: bool, *_: Any) -> list[Tensor]:
+    swizzle = x.device.type != "meta" and get_backend(x.device).swizzles(x.device)
+    groups = RowGroups(offsets, x.shape[0], padded_rows)
+    return Form.PACKED.empty(x, groups, QuantSpec.from_code(spec), transposed, swizzle)[0].tensors()
 
 
-def _fill_values(
-    out: torch.Tensor,
-    operand: list[torch.Tensor],
-    offsets: torch.Tensor | None,
-    shape: list[int],
-    transposed: bool,
-    _dtype: torch.dtype,
-    backend: str,
-) -> None:
-    (rows, padded_rows, cols), (codes, scales, *scale) = shape, (part.contiguous() for part in operand)
-    groups, kernels = RowGroups(offsets, rows, padded_rows), get_backend(out.device, backend)
-    kernels.decode_operand(codes, scales, scale[0] if scale else None, groups, cols, transposed, out)
+@operator(_fake_encode)
+def encode(
+    x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transposed: bool, amax: Tensor | None, seed: int
+) -> list[Tensor]:
+    """Return the tensors of `Packed` for one layout of the matrix `x`. Without an `amax`, it is measured."""
+    target, groups = Target(QuantSpec.from_code(spec)), RowGroups(offsets, len(x), padded_rows)
+    targets = Layouts(transposed=target) if transposed else Layouts(rowwise=target)
+    layouts = Encoding(get_backend(x.device), x, groups, targets, Draw(seed), given=Layouts(amax, amax)).finish()
+    return next(filter(None, layouts)).packed.tensors()
 
 
-# `operand` is the codes and scales, and the tensor scale if the values are to include it.
-decode_operand = define(
-    "decode_operand(Tensor[] operand, Tensor? offsets, SymInt[] shape, bool transposed, ScalarType dtype, str backend) "
-    "-> Tensor",
-    _allocate_values,
-    _fill_values,
-    lambda operand, *_: operand,
-)
+@operator(lambda codes, scales, tensor_scale, cols, dtype: codes.new_empty((codes.shape[0], cols), dtype=dtype))
+def dequantize(codes: Tensor, scales: Tensor, tensor_scale: Tensor, cols: int, dtype: torch.dtype) -> Tensor:
+    """Return `kernels.dequantize` of a dense layout."""
+    return kernels.dequantize(get_backend(codes.device), Packed(codes, scales, tensor_scale), cols, dtype)
 
 
-def _empty_product(
-    a: list[torch.Tensor],
-    b: list[torch.Tensor],
-    offsets: torch.Tensor | None,
-    rows: int,
-    padded_rows: int,
-    over_contraction: bool,
-    dtype: torch.dtype,
-    _backend: str,
-) -> torch.Tensor:
-    shape = product_shape(a[0], b[0], RowGroups(offsets, rows, padded_rows), over_contraction)
-    return b[0].new_empty(shape, dtype=dtype)
+@operator(lambda x, *_: x.new_empty((1, len(SUMS)), dtype=torch.float64))
+def statistics(x: Tensor, spec: int, packed: list[Tensor]) -> Tensor:
+    """Return `kernels.compare` of a dense row-wise layout."""
+    layout = Layout(QuantSpec.from_code(spec), Packed(*packed))
+    return kernels.compare(get_backend(x.device), x, RowGroups.dense(len(x)), layout, transposed=False)
 
 
-def _multiply(*args: Any) -> torch.Tensor:
-    a, b, offsets, rows, padded_rows, over_contraction, dtype, backend = args
-    kernels, groups = get_backend(b[0].device, backend), RowGroups(offsets, rows, padded_rows)
-    if b[0].shape[-1] == 0 or 0 in product_shape(a[0], b[0], groups, over_contraction):
-        return _empty_product(*args).zero_()
-    left = Packed(*a) if len(a) > 1 else a[0].contiguous()
-    return kernels.product(left, Packed(*b), groups, over_contraction, dtype)
+def _fake_gemm(
+    a: list[Tensor], b: list[Tensor], offsets: Any, rows: int, padded: int, over: bool, dtype: Any
+) -> Tensor:
+    return b[0].new_empty(product_shape(a[0], b[0], RowGroups(offsets, rows, padded), over), dtype=dtype)
 
 
-_gemm = register(
-    "gemm(Tensor[] a, Tensor[] b, Tensor? offsets, SymInt rows, SymInt padded_rows, bool over_contraction, "
-    "ScalarType dtype, str backend) -> Tensor",
-    _multiply,
-    _empty_product,
-)
+@operator(_fake_gemm)
+def gemm(
+    a: list[Tensor], b: list[Tensor], offsets: Tensor | None, rows: int, padded: int, over: bool, dtype: torch.dtype
+) -> Tensor:
+    """Return `kernels.multiply_packed`, `over` the contraction or not. An `a` of one tensor is floating point."""
+    left, groups = Packed(*a) if len(a) > 1 else a[0].contiguous(), RowGroups(offsets, rows, padded)
+    return kernels.multiply_packed(get_backend(b[0].device), left, Packed(*b), groups, over, dtype)
 
 
-def gemm(a: list[torch.Tensor], b: list[torch.Tensor], *rest: Any) -> torch.Tensor:
-    """The backend makes the result, since PyTorch's products bring their own."""
-    return (_gemm if needs_dispatcher(*a, *b) else _multiply)(a, b, *rest)
+@operator(lambda splits, *_: splits.new_empty(2, splits.shape[0] + 1))
+def group_offsets(splits: Tensor, rows: int, capacity: int, align: int) -> Tensor:
+    """Return `kernels.group_offsets`."""
+    return kernels.group_offsets(get_backend(splits.device), splits, rows, capacity, align)
 
 
-def _fill_product(
-    _: None,
-    out: torch.Tensor,
-    a: list[torch.Tensor],
-    b: list[torch.Tensor],
-    offsets: torch.Tensor | None,
-    rows: int,
-    padded_rows: int,
-    over_contraction: bool,
-    accumulate: bool,
-    backend: str,
-) -> None:
-    kernels = get_backend(out.device, backend)
-    if out.numel() == 0 or b[0].shape[-1] == 0:
-        if not accumulate:
-            out.zero_()
-        return
-    left = Packed(*a) if len(a) > 1 else a[0].contiguous()
-    kernels.gemm(left, Packed(*b), RowGroups(offsets, rows, padded_rows), over_contraction, out, accumulate)
+@operator(lambda x, offsets, rows, padded, to_padded, backend: x.new_empty(padded if to_padded else rows, x.shape[1]))
+def pad_rows(x: Tensor, offsets: Tensor, rows: int, padded: int, to_padded: bool, backend: str) -> Tensor:
+    """Return `kernels.move_rows`. It has a gradient, which runs on the same `backend`."""
+    return kernels.move_rows(get_backend(x.device, backend), x, RowGroups(offsets, rows, padded), to_padded)
 
 
-gemm_into = define(
-    "gemm_into(Tensor(a!) out, Tensor[] a, Tensor[] b, Tensor? offsets, SymInt rows, SymInt padded_rows, "
-    "bool over_contraction, bool accumulate, str backend) -> ()",
-    lambda *args: None,
-    _fill_product,
-    lambda out, a, b, *_: (out, *a, *b),
-)
+def _keep_padding(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, ctx.offsets, ctx.rows, ctx.padded, ctx.to_padded, ctx.backend = inputs
 
 
-def _fill_repadded(
-    out: torch.Tensor,
-    x: torch.Tensor,
-    offsets: torch.Tensor,
-    rows: int,
-    padded_rows: int,
-    to_padded: bool,
-    backend: str,
-) -> None:
-    get_backend(x.device, backend).pad_rows(x.contiguous(), out, RowGroups(offsets, rows, padded_rows), to_padded)
+def _reverse_padding(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return pad_rows(gradient, ctx.offsets, ctx.rows, ctx.padded, not ctx.to_padded, ctx.backend), *[None] * 5
 
 
-pad_rows = define(
-    "pad_rows(Tensor x, Tensor offsets, SymInt rows, SymInt padded_rows, bool to_padded, str backend) -> Tensor",
-    lambda x, offsets, rows, padded_rows, to_padded, backend: x.new_empty(
-        padded_rows if to_padded else rows, x.shape[1]
-    ),
-    _fill_repadded,
-)
-
-
-def _keep_padding(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, ctx.offsets, ctx.rows, ctx.padded_rows, ctx.to_padded, ctx.backend = inputs
-
-
-def _reverse_padding(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return pad_rows(gradient, ctx.offsets, ctx.rows, ctx.padded_rows, not ctx.to_padded, ctx.backend), *[None] * 5
-
-
-torch.library.register_autograd("megafp4::pad_rows", _reverse_padding, setup_context=_keep_padding, lib=LIBRARY)
-
-
-def _fill_offsets(out: torch.Tensor, splits: torch.Tensor, rows: int, capacity: int, align: int, backend: str) -> None:
-    get_backend(out.device, backend).group_offsets(splits.contiguous(), out, rows, capacity, align)
-
-
-group_offsets = define(
-    "group_offsets(Tensor splits, SymInt rows, SymInt capacity, int align, str backend) -> Tensor",
-    lambda splits, *_: splits.new_empty(2, splits.shape[0] + 1),
-    _fill_offsets,
-)
+torch.library.register_autograd("megafp4::pad_rows", _reverse_padding, setup_context=_keep_padding, lib=_LIBRARY)

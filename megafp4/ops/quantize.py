@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, Packed, QuantSpec, RowGroups
-from megafp4.format.tensor import as_flag, check_memory
-from megafp4.ops.checks import as_integer, as_matrix, check_float_tensor, check_type
+from megafp4.format.checks import as_flag, as_integer, check_float_tensor, check_memory, check_type
+from megafp4.format.layout import as_matrix
+from megafp4.ops import library
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
-from megafp4.ops.passes import encode, measure
 from megafp4.parallel import Group, reduce_amaxes, size_of, sizes_agree
 
 
@@ -46,19 +46,17 @@ def _quantize(
 ) -> Packed:
     check_type("spec", spec, QuantSpec)
     key = (as_integer("seed", seed) + 2**63) % 2**64 - 2**63
-    specs = (None, spec) if transpose else (spec, None)
+    arguments = x, groups.offsets, groups.padded_rows, spec.code, transpose
     found, ranks = None, size_of(group)
     if amax is not None:
         found = _given_amax(amax, spec, groups.scale_shape(spec, x.shape[1], transpose), x)
-    elif ranks > 1:
-        found = measure(x, groups, specs)[transpose]
+    elif ranks > 1 and spec.tensor_scale != "none":
+        found = library.amax(*arguments)
     if found is not None:
         if spec.tensor_scale == "row" and not sizes_agree(found.numel(), group, x.device):
             raise ValueError("with tensor_scale='row', every rank of group must hold a part of the same rows")
         reduce_amaxes([found], group)
-    packed = encode(x, groups, specs, (found, found), (key, key))[transpose]
-    assert packed is not None
-    return packed
+    return Packed(*library.encode(*arguments, found, key))
 
 
 def quantize(
@@ -69,9 +67,15 @@ def quantize(
     group: Group = None,
     seed: int = 0,
 ) -> NVFP4Tensor:
-    """Quantize `x` along its last dimension; or with `transpose`, the transpose of `x` as a matrix of rows.
+    """Return `x` [..., cols] in NVFP4, in blocks along its last dimension. It has no gradient.
 
-    `amax` replaces the measured one. `group` is a process group to reduce it over. `seed` keys random rounding.
+    Args:
+        x: float32, bfloat16 or float16.
+        spec: How to quantize it.
+        transpose: Quantize its transpose instead, [cols, rows], with the leading dimensions of `x` as the rows.
+        amax: Replaces the measured largest magnitude: one value, or one for each row under `tensor_scale="row"`.
+        group: A process group to take the largest amax over.
+        seed: Keys random rounding.
     """
     check_float_tensor("x", x)
     transpose = as_flag("transpose", transpose)
@@ -95,7 +99,10 @@ def split_quantize(
     group: Group = None,
     seed: int = 0,
 ) -> GroupedNVFP4Tensor:
-    """Quantize consecutive groups of `m_splits` rows in one call, each with its own tensor scale and noise."""
+    """Return consecutive groups of `m_splits` rows of `x` in NVFP4, each with its own tensor scale and noise.
+
+    The other arguments are those of `quantize`.
+    """
     check_float_tensor("x", x)
     transpose = as_flag("transpose", transpose)
     matrix = as_matrix(x.detach()).contiguous()

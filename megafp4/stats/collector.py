@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 
 from megafp4.clock import Position
-from megafp4.ops.checks import as_integer, check_type
+from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
+from megafp4.setting import Setting
 from megafp4.stats.gradients import ExpertWeights, GradientShard, count_zeros
 from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Key, Ledger, combine, values
 from megafp4.stats.measure import STATISTICS, merge
 from megafp4.stats.selection import TENSORS, Request, Section
 from megafp4.stats.te_yaml import read_sections
 
-# Process-wide, since autograd runs backward passes on threads of its own.
-_active: list[Collector | None] = [None]
+_active: Setting[Collector | None] = Setting()
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Recorder:
 
 def recorder_at(layer: str, position: Position | None) -> Recorder | None:
     """Where a layer should record to, if anything of it is due. Outside `mf.step`, every call is recorded."""
-    collector = _active[-1]
+    collector = _active.get()
     if collector is None:
         return None
     step = None if position is None else position.step
@@ -102,6 +102,7 @@ class Collector:
         self._requests: dict[str, list[Request]] = {}
         self._warned: set[tuple[str, str]] = set()
         self._period = _Period()
+        self._open_blocks: list[object] = []
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], per_expert: bool = False) -> Collector:
@@ -111,20 +112,20 @@ class Collector:
         return collector
 
     def __enter__(self) -> Collector:
-        _active.append(self)
+        self._open_blocks.append(_active.enter(self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _active.pop()
+        _active.leave(self._open_blocks.pop())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Record nothing, as for a validation pass."""
-        _active.append(None)
+        handle = _active.enter(None)
         try:
             yield
         finally:
-            _active.pop()
+            _active.leave(handle)
 
     def due(self, step: int) -> bool:
         """Whether anything is recorded on this step. All ranks agree, whichever layers they hold."""

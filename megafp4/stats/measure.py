@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import torch
 
 from megafp4.backends import SUMS
-from megafp4.format import BLOCK, NVFP4Tensor, QuantSpec, RowGroups
-from megafp4.ops.checks import as_matrix, check_float_tensor, check_same_device, check_type
-from megafp4.ops.passes import compare
+from megafp4.format import BLOCK, NVFP4Tensor, QuantSpec
+from megafp4.format.checks import check_float_tensor, check_same_device, check_type
+from megafp4.format.layout import as_matrix
+from megafp4.ops import library
 
 STATISTICS = ("underflows%", "mse", "snr_db", "clipped%", "zero_scale_blocks%", "amax", "rescaled_blocks%")
 
@@ -60,4 +61,4 @@ def tensor_stats(x: torch.Tensor, q: NVFP4Tensor) -> dict[str, float]:
     spec = QuantSpec(
         block=(BLOCK if tiled else 1, BLOCK), hadamard=bool(q.hadamard), tensor_scale="row" if per_row else "tensor"
     )
-    return statistics(compare(matrix, RowGroups.dense(len(matrix)), spec, operand, False)[0].tolist())
+    return statistics(library.statistics(matrix, spec.code, operand.tensors())[0].tolist())

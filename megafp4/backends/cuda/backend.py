@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megafp4.backends.base import Operand, fits_grouped_mm, product_shape
+from megafp4.backends.base import Operand, fits_grouped_mm, float_product_shape, product_shape
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
@@ -21,6 +21,7 @@ from megafp4.backends.native import (
     strided_bytes,
 )
 from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
+from megafp4.format.checks import PLAIN_TENSORS
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
 
 # Decoding needs to know only whether each row has a tensor scale of its own.
@@ -188,7 +189,7 @@ class CudaBackend(NativeBackend):
             if total is not None and total.dtype == torch.float32 != a.dtype and paths.adds_in_cublas and a.numel():
                 return self.add_mm_float32(a, b, total)
             return super().float_product(a, b, groups, total)
-        if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in (a, b)):
+        if any(type(tensor) not in PLAIN_TENSORS for tensor in (a, b)):
             # A fake tensor or a subclass may have no memory for a kernel to read.
             return super().float_product(a, b, groups, total)
         if total is not None and not total.is_contiguous():
@@ -200,7 +201,7 @@ class CudaBackend(NativeBackend):
             result = self.grouped_mm(a, b, starts[1:].int())
             self.fill_unwritten(result, groups)
             return result if total is None else total.add_(result)
-        out = a.new_empty((*[groups.size] * (b.dim() == 2), len(a), b.shape[-1])) if total is None else total
+        out = a.new_empty(float_product_shape(a, b, groups)) if total is None else total
         if out.numel():
             self.float_gemm_kernel(a, b, starts, out, total is not None)
         return out

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import NamedTuple
 
 import torch
 
-from megafp4.backends.base import SUMS, Backend, Operand
+from megafp4.backends.base import SUMS, Backend
 from megafp4.backends.cuda.paths import LARGE_GROUP
+from megafp4.backends.encoding import Encoding, Target
 from megafp4.backends.reference import ReferenceBackend, decode_values
-from megafp4.format import Draft, Form, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format import NO_DRAW, Form, Layout, Layouts, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import Axis
 
 Specs = tuple[QuantSpec | None, QuantSpec | None]
@@ -48,11 +48,6 @@ _GENERAL: list[Specs] = [
 _SPLITS = (20, 0, 70)
 
 
-class Quantized(NamedTuple):
-    packed: Packed
-    values: torch.Tensor | None
-
-
 class Trials:
     """Each public method does the same work on any backend, and returns what must agree with the reference's."""
 
@@ -71,48 +66,32 @@ class Trials:
         self._backend.group_offsets(torch.tensor(splits, device=self._device), offsets, rows, capacity, self._align)
         return RowGroups(offsets, rows, capacity)
 
-    def _quantize(self, x: torch.Tensor, groups: RowGroups, specs: Specs, form: Form = Form.PACKED) -> list[Quantized]:
-        """The layouts that `specs` has. The reference's values are decoded from its bytes."""
-        backend, written = self._backend, Form.PACKED if self._is_reference else form
-        operands: list[Operand | None] = [None, None]
-        for turn, spec in enumerate(specs):
-            if spec is not None:
-                codes, *values = written.empty(x, groups, bool(turn))
-                out = Packed.empty(x, groups, spec, bool(turn), backend.swizzles(self._device))._replace(codes=codes)
-                amax, wide = torch.empty_like(out.tensor_scale), torch.empty_like(out.scales, dtype=torch.int16)
-                operands[turn] = Operand(
-                    spec, amax, out, 7 + turn, next(iter(values), None), written is Form.COMPACT, wide
-                )
-        wanted = [(turn, operand) for turn, operand in enumerate(operands) if operand is not None]
-        rowwise, transposed, placement = operands[0], operands[1], Placement(Axis(32), Axis(16, 32, 64))
-        if wanted[0][1].spec.power_of_two:
-            drafts = [each and each._replace(out=Draft(each.out.codes, each.wide_scales)) for each in operands]  # type: ignore[union-attr, arg-type]
-            backend.encode(x, groups, drafts[0], drafts[1], None, placement)
-            backend.narrow_scales(groups, x.shape[1], rowwise, transposed)
-        else:
-            backend.amax(x, groups, rowwise, transposed)
-            backend.encode(x, groups, rowwise, transposed, None, placement)
-        results = []
-        for turn, operand in wanted:
-            assert isinstance(operand.out, Packed)
-            by_hand = self._is_reference and form.decoded
-            decoded = self._decode(operand.out, groups, x.shape[1], bool(turn), operand.spec) if by_hand else None
-            results.append(Quantized(operand.out, operand.values if decoded is None else decoded))
-        return results
+    def _quantize(self, x: torch.Tensor, groups: RowGroups, specs: Specs, form: Form = Form.PACKED) -> list[Layout]:
+        """Return the layouts that `specs` has. The reference's values are decoded from its bytes."""
+        written = Form.PACKED if self._is_reference else form
+        targets = Layouts(*(spec and Target(spec, written, key) for key, spec in enumerate(specs, 7)))
+        layouts = Encoding(self._backend, x, groups, targets, NO_DRAW, Placement(Axis(32), Axis(16, 32, 64))).finish()
+        return [
+            layout if written is form or form is Form.COMPACT else self._decoded(layout, groups, x.shape[1], transposed)
+            for transposed, layout in zip((False, True), layouts, strict=True)
+            if layout is not None
+        ]
 
-    def _decode(self, packed: Packed, groups: RowGroups, cols: int, turn: bool, spec: QuantSpec) -> torch.Tensor:
-        """The values of `Decoded`."""
-        scale = packed.tensor_scale if spec.power_of_two else None
+    def _decoded(self, layout: Layout, groups: RowGroups, cols: int, transposed: bool) -> Layout:
+        """Return `layout` with the values of `Form.DECODED`."""
+        packed = layout.packed
+        scale = packed.tensor_scale if layout.spec.power_of_two else None
         if not self._is_reference:
-            out = Form.DECODED.empty(packed.codes.new_empty(0, cols), groups, turn)[1]
-            self._backend.decode_operand(packed.codes, packed.scales, scale, groups, cols, turn, out)
-            return out
+            out = Form.DECODED.empty(packed.codes.new_empty(0, cols), groups, layout.spec, transposed, False)[1]
+            assert out is not None
+            self._backend.decode_operand(packed.codes, packed.scales, scale, groups, cols, transposed, out)
+            return layout._replace(values=out)
         values, parts = decode_values(packed.codes, packed.scales), []
         for group, (plain, padded) in enumerate(groups.extents()):
             end = padded.stop if groups.offsets is not None else None
-            part = values[:, padded.start : end] if turn else values[padded][: plain.stop - plain.start]
+            part = values[:, padded.start : end] if transposed else values[padded][: plain.stop - plain.start]
             parts.append(part if scale is None else part * scale[group])
-        return torch.cat(parts, dim=int(turn)).bfloat16()
+        return layout._replace(values=torch.cat(parts, dim=int(transposed)).bfloat16())
 
     def _by_reference(self, x: torch.Tensor, groups: RowGroups, specs: Specs) -> list[Packed]:
         """For specs of the general quantizer, whose failure must not count against what reads their operands."""
@@ -131,46 +110,47 @@ class Trials:
         return [part for case in cases for layout in self._quantize(x, *case) for part in layout.packed.tensors()[:3]]
 
     def general_quantizer(self) -> Results:
+        """Return the bytes of specs that have no kernel of their own, dense and grouped."""
         x = self._wide_range().half()
         return self._bytes(x, list(itertools.product((RowGroups.dense(len(x)), self._groups()), _GENERAL)))
 
     def specialised_quantizers(self) -> Results:
-        """One kernel serves dense and grouped tensors, so they take turns."""
+        """Return the bytes of each specialised kernel. One serves dense and grouped tensors, so they take turns."""
         x = self._wide_range()
         both = RowGroups.dense(len(x)), self._groups()
         return self._bytes(x, [*zip(itertools.cycle(both), SPECIALISED), *zip(both[::-1], SPECIALISED, strict=False)])
 
     def written_values(self) -> Results:
+        """Return the bfloat16 values that the quantizers write beside their codes."""
         x, groups = self._wide_range(), self._groups()
         cases = [(groups, specs) for specs in SPECIALISED[:3]] + [(RowGroups.dense(len(x)), SPECIALISED[3])]
         layouts = [layout for case in cases for layout in self._quantize(x, *case, Form.DECODED_AND_PACKED)]
         return [layout.values for layout in layouts if layout.values is not None]
 
     def decoding_and_padding(self) -> Results:
+        """Return a decoded matrix after padding and after unpadding, and both layouts of a grouped one as values."""
         groups, x = self._groups(), self._wide_range()
         decoded, restored, padded = self._data(*x.shape), self._data(*x.shape), self._data(groups.padded_rows, 80)
         self._backend.dequantize(self._quantize(x, RowGroups.dense(len(x)), (QuantSpec(), None))[0].packed, decoded)
         self._backend.pad_rows(decoded, padded, groups, True)
         self._backend.pad_rows(padded, restored, groups, False)
-        layouts = enumerate(self._quantize(x, groups, _FAST_INPUT))
-        return [
-            padded,
-            restored,
-            *(self._decode(one.packed, groups, 80, bool(turn), _SEARCH4) for turn, one in layouts),
-        ]
+        rowwise, transposed = self._quantize(x, groups, _FAST_INPUT)
+        layouts = self._decoded(rowwise, groups, 80, False), self._decoded(transposed, groups, 80, True)
+        return [padded, restored, *(layout.values for layout in layouts if layout.values is not None)]
 
     def statistics(self) -> Results:
+        """Return each of `SUMS`, over several specs and both layouts."""
         x, groups = self._data(sum(_SPLITS), 64), self._groups()
         sums = torch.empty(len(_GENERAL), 2, groups.size, len(SUMS), dtype=torch.float64, device=self._device)
         for specs, outs in zip(_GENERAL, sums, strict=True):
-            for turn, (spec, layout) in enumerate(zip(specs, self._by_reference(x, groups, specs), strict=True)):
+            for transposed, (spec, layout) in enumerate(zip(specs, self._by_reference(x, groups, specs), strict=True)):
                 assert spec is not None
-                self._backend.statistics(x, groups, spec, layout, bool(turn), outs[turn])
+                self._backend.statistics(x, groups, spec, layout, bool(transposed), outs[transposed])
         # Each kind of sum is judged against its own largest value, which must not be zero.
         return list((sums + 1).unbind(dim=-1))
 
     def dense_products(self, packed: bool, m: int, n: int) -> Results:
-        """In float32, in bfloat16, and added to a gradient."""
+        """Return [m, n] products with a `packed` or a float left side: in float32, in bfloat16, and added up."""
         x, w, rows, dense = self._data(m, 160), self._data(n, 160), RowGroups.dense(m), RowGroups.dense(n)
         a = self._quantize(x, rows, (_SEARCH4, None))[0].packed if packed else x
         # With a scale for each row, `scaled_mm` is called in its other form.
@@ -182,7 +162,7 @@ class Trials:
         return [total, *(self._backend.product(a, b, rows, False, dtype) for b, dtype in products)]
 
     def grouped_products(self, form: Form) -> Results:
-        """An expert layer's three, with the weight gradient added to a float32 one."""
+        """Return an expert layer's three products from operands in `form`, the weight gradient added in float32."""
         tokens, count, n, backend = self._groups(), len(_SPLITS), 32, self._backend
         stack = RowGroups.of_sizes([n] * count, self._align, self._device)
         x, dy, weight = self._data(tokens.rows, 96), self._data(tokens.rows, n), self._data(count * n, 96)
@@ -192,10 +172,8 @@ class Trials:
         total = self._data(count, n, 96, dtype=torch.float32)
         backend.gemm(columns[0], columns[1], tokens, True, total, True)
         return [total] + [
-            backend.product(
-                rows[turn], weights[turn].packed.stacked(count, n, bool(turn)), tokens, False, torch.bfloat16
-            )
-            for turn in (0, 1)
+            backend.product(left, right.packed.stacked(count, n, transposed), tokens, False, torch.bfloat16)
+            for left, right, transposed in zip(rows, weights, (False, True), strict=True)
         ]
 
     def _float_product(
@@ -206,6 +184,7 @@ class Trials:
         return self._backend.float_product(a, b, groups, total)
 
     def added_float_product(self) -> Results:
+        """Return a bfloat16 product that is added to a float32 gradient."""
         total = self._data(24, 40, dtype=torch.float32)
         return [self._float_product(self._data(48, 24).t(), self._data(48, 40), RowGroups.dense(48), total)]
 
@@ -215,11 +194,11 @@ class Trials:
         return padded.t().contiguous()
 
     def own_float_products(self) -> Results:
-        """In the types that never go to PyTorch's grouped product."""
+        """Return grouped float products in the types that never go to PyTorch's grouped product."""
         return [*self.grouped_float_products(False, torch.float16), *self.grouped_float_products(False, torch.float32)]
 
     def grouped_float_products(self, as_values: bool, dtype: torch.dtype = torch.bfloat16) -> Results:
-        """An expert layer's three, and the weight gradient again, added to a float32 one."""
+        """Return an expert layer's three float products, and the weight gradient again, added in float32."""
         tokens = self._groups((LARGE_GROUP + 3, 0, 2 * LARGE_GROUP) if as_values else _SPLITS)
         shapes = (tokens.rows, 48), (tokens.rows, 16), (tokens.size, 16, 48)
         x, dy, weight = (self._data(*shape, dtype=dtype) for shape in shapes)
@@ -227,11 +206,11 @@ class Trials:
         for total in (None, self._data(*weight.shape, dtype=torch.float32)):
             results.append(self._float_product(dy.t(), x, tokens, total))
         if as_values:
-            # The layouts of `Decoded`.
-            turned = self._data(48, tokens.size, 64)[..., :16].permute(1, 2, 0)
+            # The layouts of `Form.DECODED`.
+            transposed = self._data(48, tokens.size, 64)[..., :16].permute(1, 2, 0)
             columns = [self._padded_columns(each, tokens) for each in (dy, x)]
             results += [
-                self._float_product(dy, turned, tokens),
+                self._float_product(dy, transposed, tokens),
                 self._float_product(columns[0], columns[1].t(), tokens),
             ]
         return results

@@ -96,7 +96,8 @@ class ReferenceBackend(Backend):
     ) -> None:
         spec, out = operand.spec, operand.out
         assert out is not None
-        if isinstance(out, Packed):
+        out_scales = out.scales if operand.wide_scales is None else operand.wide_scales
+        if not spec.power_of_two:
             out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
         # Without the rotation both layouts hold the same tiles, so they are quantized as they lie and then turned.
         turn_codes = transposed and spec.tiled and not spec.hadamard
@@ -119,10 +120,10 @@ class ReferenceBackend(Backend):
             if transposed:
                 first, end = padded.start // BLOCK, block_count(padded.stop)
                 out.codes[:, first * BLOCK // 2 : end * BLOCK // 2] = pack_codes(codes[: x.shape[1]])
-                out.scales[:, first:end] = scales[: x.shape[1]]
+                out_scales[:, first:end] = scales[: x.shape[1]]
             else:
                 out.codes[padded] = pack_codes(codes[: padded.stop - padded.start])
-                out.scales[padded] = scales[: padded.stop - padded.start]
+                out_scales[padded] = scales[: padded.stop - padded.start]
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor

@@ -1,0 +1,106 @@
+"""Checking the arguments of a layer's call, and what follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megafp4.format import NVFP4Tensor, QuantizedOperand, RowGroups
+from megafp4.format.checks import check_float_tensor, check_same_device
+from megafp4.nn.operands import Layer
+from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, read_splits, row_groups
+
+#: What a core takes as its input and as its weight.
+Operand = torch.Tensor | QuantizedOperand | NVFP4Tensor
+QUANTIZED = (QuantizedOperand, NVFP4Tensor)
+
+
+def unwrap(name: str, value: Operand) -> tuple[Any, Any]:
+    """Return the argument `name` as a checked tensor or `QuantizedOperand`, and its floats if it has any."""
+    if not isinstance(value, QUANTIZED):
+        check_float_tensor(name, value)
+        return value, value
+    operand = QuantizedOperand.from_tensor(value) if isinstance(value, NVFP4Tensor) else value
+    operand.check(name, gemm_alignment(operand.device))
+    return operand, operand.source
+
+
+def check_call(core: Any, x: Any, weight: Any, floats: Any, bias: Any, m_splits: Any, fused: Sequence[Any]) -> None:
+    """Raise unless the arguments of a call of `core` fit each other. `floats` are the weight's."""
+    name, shape, grouped = core.name, weight.shape, m_splits is not None
+    if isinstance(x, QuantizedOperand):
+        grouped = x.groups.offsets is not None
+        if m_splits is not None or (grouped and x.groups.size != shape[0]):
+            raise ValueError(f"{name}: a quantized x takes no m_splits, and has one group for each expert")
+    if x.device != weight.device:
+        check_same_device(x=x, weight=weight)
+    if len(shape) != 2 + grouped:
+        raise ValueError(f"{name}: weight must be [out, in], or [groups, out, in] with m_splits")
+    if x.shape[-1] != shape[-1]:
+        raise ValueError(f"{name}: x must have {shape[-1]} features, got shape {list(x.shape)}")
+    if bias is not None:
+        check_float_tensor("bias", bias)
+        check_same_device(x=x, bias=bias)
+        if bias.shape != shape[:-1]:
+            raise ValueError(f"{name}: bias must have shape {list(shape[:-1])}, got {list(bias.shape)}")
+    for other in fused:
+        check_float_tensor("each of fused_with", other)
+        check_same_device(weight=weight, fused_with=other)
+        if other.dim() != 2:
+            raise ValueError(f"{name}: fused_with must hold matrices, got shape {list(other.shape)}")
+    if core.plan.split is not None:
+        core.plan.check_call(name, x.shape, shape, core.recipe.enabled)
+    if core.fuse_main_grad and floats is not None and floats.requires_grad and torch.is_grad_enabled():
+        main_grad = getattr(floats, "main_grad", None)
+        if main_grad is None or (main_grad.shape, main_grad.device) != (shape, weight.device):
+            raise ValueError(f"{name}: fuse_main_grad needs weight.main_grad, in the weight's shape and device")
+
+
+def accept(layer: Layer, role: str, given: QuantizedOperand, needs_transposed: bool) -> QuantizedOperand:
+    """Return a copy of a caller's operand for the passes to add layouts to, if it goes with the recipe's others."""
+    for layout, spec in zip((given.rowwise, given.transposed), getattr(layer, role).specs, strict=True):
+        if layout is not None and layout.spec.hadamard != bool(spec and spec.hadamard):
+            raise ValueError(f"{layer.name}: the quantized {role} must be rotated exactly where the recipe's is")
+    layout, transposed = given.best_layout(True)
+    if needs_transposed and layout is not None and layout.spec.hadamard and not transposed:
+        raise ValueError(f"{layer.name}: the backward pass cannot be made from a rotated {role} alone")
+    if role == "weight" and given.groups[1:] != weight_groups(layer, given)[1:]:
+        raise ValueError(f"{layer.name}: the quantized weight must have one group for each expert")
+    return given.with_source(given.source)
+
+
+def output_dtype(device: torch.device, x: torch.Tensor | None, weight: torch.Tensor | None) -> torch.dtype:
+    """Return autocast's dtype, or else that of the first of the floats that is there, or else float32."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return x.dtype if x is not None else torch.float32 if weight is None else weight.dtype
+
+
+def needed_gradients(x: torch.Tensor | None, weight: torch.Tensor | None) -> list[bool]:
+    """Return whether `x` wants a gradient, whether `weight` does, and whether gradients are enabled."""
+    on = torch.is_grad_enabled()
+    return [on and x is not None and x.requires_grad, on and weight is not None and weight.requires_grad, on]
+
+
+def splits_as_tensor(m_splits: Splits | None, count: int) -> torch.Tensor | None:
+    """Return the `count` splits as an op takes them."""
+    sizes = m_splits if m_splits is None or torch.compiler.is_compiling() else read_splits(m_splits, count)
+    return sizes if isinstance(sizes, torch.Tensor | None) else torch.tensor(sizes, device="cpu")
+
+
+def token_groups(layer: Layer, x: torch.Tensor, m_splits: Splits | None, count: int | None = None) -> RowGroups:
+    """Return the groups of the rows of the matrix `x`. With `m_splits`, there must be `count` of them."""
+    if m_splits is None:
+        return RowGroups.dense(x.shape[0])
+    align = layer.backend.group_alignment(x.device)
+    return row_groups(read_splits(m_splits, count), x.shape[0], align, x.device, layer.backend)
+
+
+def weight_groups(layer: Layer, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
+    """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
+    *stack, rows, _ = weight.shape
+    if not stack:
+        return RowGroups.dense(rows)
+    return equal_groups(stack[0], rows, layer.backend.group_alignment(weight.device), weight.device)
