@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from megafp4.recipe import Recipe, load_recipe, recipe_from_dict
-from megafp4.train.checkpoint_files import CheckpointFiles, check_contents
-from megafp4.train.hf_model import hf_config, hf_parts
-from megafp4.train.manifest import MANIFEST, Manifest, list_checkpoints, read_manifest
-from megafp4.train.schema import ModelConfig
+from megafp4.train.checkpoint.files import CheckpointFiles, check_contents
+from megafp4.train.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints, read_manifest
+from megafp4.train.config.schema import ModelConfig
+from megafp4.train.model.hugging_face import hf_config, hf_parts
 
 _PLAIN = "float"
 

@@ -10,9 +10,9 @@ from megatron.core import parallel_state
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import JsonLinesSink
 from megafp4.train.config import load_config
-from megafp4.train.distributed import start_model_parallel
-from megafp4.train.layout import plan_layout
+from megafp4.train.config.layout import plan_layout
 from megafp4.train.loop import Trainer
+from megafp4.train.runtime.process_groups import start_model_parallel
 
 SMALL = "model.num_layers=2 data.sequence_length=32 train.steps=4 validation.batches=2 checkpoint.every=2 stats.every=2"
 

@@ -17,9 +17,9 @@ from omegaconf import OmegaConf
 from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
-from megafp4.train.config import load_config, load_config_and_notice
-from megafp4.train.fused import hide_unusable_apex, hide_unusable_transformer_engine
-from megafp4.train.layout import plan_layout
+from megafp4.train.config.layout import plan_layout
+from megafp4.train.config.loading import load_config, load_config_and_notice
+from megafp4.train.runtime.optional_packages import hide_unusable_apex, hide_unusable_transformer_engine
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 _PR_SET_PDEATHSIG = 1

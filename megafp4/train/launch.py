@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.train.cli import parse_overrides
-from megafp4.train.config import load_config
-from megafp4.train.layout import plan_layout, ranks_needed
+from megafp4.train.config.layout import plan_layout, ranks_needed
+from megafp4.train.config.loading import load_config
 
 _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.pp", "parallel.ep", "parallel.dp"}
 

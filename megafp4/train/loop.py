@@ -15,23 +15,28 @@ from megafp4.nn.calibration import cores_in
 from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
-from megafp4.train import console, run_folder
-from megafp4.train.checkpoint import load_checkpoint, newest_sound_checkpoint, remove_old_checkpoints, save_checkpoint
-from megafp4.train.config import run_directory
-from megafp4.train.corpus import describe_source
-from megafp4.train.data import load_sequences
-from megafp4.train.distributed import barrier, choose_device, process_groups
-from megafp4.train.fused import describe_adam, describe_norms
-from megafp4.train.layout import Layout
-from megafp4.train.manifest import Progress, list_checkpoints, step_of
-from megafp4.train.model import build_gpt, transformer_config, wrap_for_training
-from megafp4.train.non_finite import find_first_non_finite
-from megafp4.train.optimizer import build_optimizer, learning_rate, update_weights
-from megafp4.train.pretrained import load_pretrained
-from megafp4.train.schema import Config
-from megafp4.train.statistics import build_collector, gradient_shards
+from megafp4.train.checkpoint.manifest import Progress, list_checkpoints, step_of
+from megafp4.train.checkpoint.saving import (
+    load_checkpoint,
+    newest_sound_checkpoint,
+    remove_old_checkpoints,
+    save_checkpoint,
+)
+from megafp4.train.config.layout import Layout
+from megafp4.train.config.loading import run_directory
+from megafp4.train.config.schema import Config
+from megafp4.train.data.sequences import load_sequences
+from megafp4.train.data.sources import describe_source
+from megafp4.train.logs import console, run_folder
+from megafp4.train.logs.statistics import build_collector, gradient_shards
+from megafp4.train.model.building import build_gpt, transformer_config, wrap_for_training
+from megafp4.train.model.optimizer import build_optimizer, learning_rate, update_weights
+from megafp4.train.model.pretrained import load_pretrained
+from megafp4.train.runtime.non_finite import find_first_non_finite
+from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
+from megafp4.train.runtime.process_groups import barrier, choose_device, process_groups
+from megafp4.train.runtime.signals import Termination
 from megafp4.train.step import run_batch
-from megafp4.train.termination import Termination
 
 
 def train(config: Config, recipe: Recipe, layout: Layout) -> bool:

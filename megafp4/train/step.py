@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 import megafp4 as mf
-from megafp4.train.layout import Layout
+from megafp4.train.config.layout import Layout
 
 
 def run_batch(model: Any, batch: torch.Tensor, layout: Layout, step: int, backward: bool) -> float:

@@ -50,11 +50,11 @@ def training() -> Iterator[Row]:
     from megafp4.recipe import recipe_from_dict
     from megafp4.train.cli import prepare_megatron
     from megafp4.train.config import load_config
-    from megafp4.train.layout import plan_layout
+    from megafp4.train.config.layout import plan_layout
 
     prepare_megatron()
-    from megafp4.train.distributed import process_groups
     from megafp4.train.loop import Trainer
+    from megafp4.train.runtime.process_groups import process_groups
 
     device, steps = torch.device("cpu"), itertools.count(1)
 

@@ -13,9 +13,9 @@ import megafp4 as mf
 from megafp4.megatron import apply_recipe
 from megafp4.nn.operands import Quantizer
 from megafp4.train.config import load_config
-from megafp4.train.distributed import start_model_parallel
-from megafp4.train.layout import plan_layout
-from megafp4.train.model import build_gpt, transformer_config
+from megafp4.train.config.layout import plan_layout
+from megafp4.train.model.building import build_gpt, transformer_config
+from megafp4.train.runtime.process_groups import start_model_parallel
 
 CPU = torch.device("cpu")
 OPERANDS = ("input", "weight", "gradient", "weight_t", "gradient_t", "input_t")

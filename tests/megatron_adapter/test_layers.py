@@ -18,9 +18,9 @@ from megafp4.megatron import apply_recipe, gpt_block_spec, initialize_weights
 from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.megatron.norm import TorchNorm
 from megafp4.train.config import load_config
-from megafp4.train.distributed import start_model_parallel
-from megafp4.train.layout import plan_layout
-from megafp4.train.model import build_gpt, transformer_config
+from megafp4.train.config.layout import plan_layout
+from megafp4.train.model.building import build_gpt, transformer_config
+from megafp4.train.runtime.process_groups import start_model_parallel
 
 CPU = torch.device("cpu")
 

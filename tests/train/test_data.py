@@ -21,11 +21,11 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from ranks import run_ranks
 
 from megafp4.train.config import load_config
-from megafp4.train.corpus import open_tokens
-from megafp4.train.data import load_sequences
-from megafp4.train.permutation import permute
-from megafp4.train.tokens import cache, documents, hugging_face, text
-from megafp4.train.tokens.tokenizer import ByteTokenizer
+from megafp4.train.data.permutation import permute
+from megafp4.train.data.sequences import load_sequences
+from megafp4.train.data.sources import open_tokens
+from megafp4.train.data.tokens import cache, documents, hugging_face, text
+from megafp4.train.data.tokens.tokenizer import ByteTokenizer
 
 LINES = '{"text": "café\u2028one"}\n{"text": "two\\nlines", "id": 2}\n'
 
@@ -371,7 +371,7 @@ def test_unusable_cache_folder_is_refused(corpus):
 KILLED_WHILE_TOKENIZING = """
 import os, signal, sys
 from megafp4.train.config import load_config
-from megafp4.train.corpus import open_tokens
+from megafp4.train.data.sources import open_tokens
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 open_tokens(load_config(sys.argv[1:]).data, 256)
 """

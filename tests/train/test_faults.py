@@ -22,8 +22,8 @@ from ranks import run_ranks
 from trainers import make_trainer, read_rows, run
 
 from megafp4.export import main as export
-from megafp4.train.checkpoint_files import size_and_checksum
-from megafp4.train.manifest import list_checkpoints, read_manifest
+from megafp4.train.checkpoint.files import size_and_checksum
+from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
 
 pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
 

@@ -11,10 +11,10 @@ from ranks import run_ranks
 from trainers import read_rows, train_each
 
 from megafp4 import paths
-from megafp4.train import run_folder
-from megafp4.train.config import load_config, load_config_and_notice, run_directory
+from megafp4.train.checkpoint.manifest import Manifest, Progress
+from megafp4.train.config.loading import load_config, load_config_and_notice, run_directory
 from megafp4.train.launch import plan_launch
-from megafp4.train.manifest import Manifest, Progress
+from megafp4.train.logs import run_folder
 
 pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
 

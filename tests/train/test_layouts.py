@@ -11,8 +11,8 @@ from ranks import run_ranks
 from trainers import make_trainer, read_rows, run, train_each
 
 from megafp4.paths import config_dir
+from megafp4.train.checkpoint.manifest import list_checkpoints
 from megafp4.train.config import load_config
-from megafp4.train.manifest import list_checkpoints
 
 SHARED = "model.shared_expert_hidden_size=64"
 DISTRIBUTED = "optimizer.distributed=true"

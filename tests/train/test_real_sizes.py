@@ -9,9 +9,9 @@ from ranks import run_ranks
 import megafp4 as mf
 from megafp4.megatron import apply_recipe
 from megafp4.train.config import load_config
-from megafp4.train.distributed import start_model_parallel
-from megafp4.train.layout import plan_layout
-from megafp4.train.model import build_gpt, transformer_config
+from megafp4.train.config.layout import plan_layout
+from megafp4.train.model.building import build_gpt, transformer_config
+from megafp4.train.runtime.process_groups import start_model_parallel
 
 # The published parameter counts of Llama 3 8B and Qwen3-30B-A3B.
 MODELS = {"dense_8b": 8_030_261_248, "moe_30b_a3b": 30_532_122_624}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from megafp4.train import run_folder
 from megafp4.train.config import load_config, run_directory
+from megafp4.train.config.layout import plan_layout
 from megafp4.train.launch import plan_launch
-from megafp4.train.layout import plan_layout
+from megafp4.train.logs import run_folder
 
 
 @pytest.mark.parametrize(

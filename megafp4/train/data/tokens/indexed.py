@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megafp4.train.tokens.token_file import TokenFile
+from megafp4.train.data.tokens.token_file import TokenFile
 
 # Magic, version, dtype code, sequences, document boundaries. Then come the sequences' int32 lengths, their int64 byte
 # offsets, and the int64 boundaries.

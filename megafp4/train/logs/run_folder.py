@@ -18,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
-from megafp4.train.manifest import list_checkpoints, read_manifest
-from megafp4.train.schema import Config
+from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
+from megafp4.train.config.schema import Config
 
 _LOGS_CLOSED = ".logs_closed"
 _DEFAULT_RECIPE = ".default_recipe"

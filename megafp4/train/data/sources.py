@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megafp4.train.schema import DataConfig
-from megafp4.train.tokens.cache import cache_folder, cached_tokens
-from megafp4.train.tokens.files import list_files
-from megafp4.train.tokens.hugging_face import HuggingFaceTokenizer
-from megafp4.train.tokens.indexed import find_pair, open_pair
-from megafp4.train.tokens.token_file import TokenFile
-from megafp4.train.tokens.tokenizer import ByteTokenizer, Tokenizer
+from megafp4.train.config.schema import DataConfig
+from megafp4.train.data.tokens.cache import cache_folder, cached_tokens
+from megafp4.train.data.tokens.files import list_files
+from megafp4.train.data.tokens.hugging_face import HuggingFaceTokenizer
+from megafp4.train.data.tokens.indexed import find_pair, open_pair
+from megafp4.train.data.tokens.token_file import TokenFile
+from megafp4.train.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 
 _TIME_TO_TOKENIZE = timedelta(days=7)
 _TOKENS_TO_SAMPLE = 1 << 16

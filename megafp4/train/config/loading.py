@@ -21,9 +21,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import without_wandb_key
-from megafp4.train import run_folder
-from megafp4.train.hf_model import model_settings
-from megafp4.train.schema import Config
+from megafp4.train.config.schema import Config
+from megafp4.train.logs import run_folder
+from megafp4.train.model.hugging_face import model_settings
 
 _PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir", "train.from_pretrained")
 

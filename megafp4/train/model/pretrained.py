@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from megafp4.megatron.initialize import fill_weights
-from megafp4.train.hf_model import hf_parts
-from megafp4.train.schema import ModelConfig
+from megafp4.train.config.schema import ModelConfig
+from megafp4.train.model.hugging_face import hf_parts
 
 
 def load_pretrained(gpt: Any, model: ModelConfig, source: str) -> None:

@@ -11,8 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megafp4.megatron import gpt_block_spec, initialize_weights
-from megafp4.train.layout import Layout
-from megafp4.train.schema import Config, ModelConfig
+from megafp4.train.config.layout import Layout
+from megafp4.train.config.schema import Config, ModelConfig
 
 
 def transformer_config(

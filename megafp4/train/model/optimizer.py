@@ -6,7 +6,7 @@ from typing import Any
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
-from megafp4.train.schema import OptimizerConfig
+from megafp4.train.config.schema import OptimizerConfig
 
 
 def build_optimizer(config: OptimizerConfig, model: Any) -> Any:

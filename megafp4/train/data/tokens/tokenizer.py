@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from megafp4.train.tokens.documents import Document
+from megafp4.train.data.tokens.documents import Document
 
 
 class Tokenizer(Protocol):

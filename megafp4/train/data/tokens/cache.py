@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from megafp4.train.schema import DataConfig
-from megafp4.train.tokens.documents import is_json_lines, read_documents
-from megafp4.train.tokens.token_file import TokenFile
-from megafp4.train.tokens.tokenizer import Tokenizer
+from megafp4.train.config.schema import DataConfig
+from megafp4.train.data.tokens.documents import is_json_lines, read_documents
+from megafp4.train.data.tokens.token_file import TokenFile
+from megafp4.train.data.tokens.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1  # raise it when the layout changes, or the tokens that some file gives
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from megafp4.stats.sinks import without_wandb_key
-from megafp4.train.layout import Layout
+from megafp4.train.config.layout import Layout
 
 
 def say(line: str) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from megafp4.stats import Collector
 from megafp4.stats.gradients import GradientShard
-from megafp4.train.schema import StatsConfig
+from megafp4.train.config.schema import StatsConfig
 
 
 def build_collector(config: StatsConfig, layers: Collection[str]) -> Collector:

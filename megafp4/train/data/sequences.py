@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from megafp4.train.corpus import describe_source, open_on_all_ranks
-from megafp4.train.permutation import permute
-from megafp4.train.schema import Config
-from megafp4.train.tokens.token_file import TokenFile
+from megafp4.train.config.schema import Config
+from megafp4.train.data.permutation import permute
+from megafp4.train.data.sources import describe_source, open_on_all_ranks
+from megafp4.train.data.tokens.token_file import TokenFile
 
 
 class Sequences:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as torch_metadata
 
-from megafp4.train.manifest import DamagedCheckpoint, Manifest
+from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest
 
 _INDEX = ".metadata"
 _PLAIN_DATA = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megafp4.train.tokens.text import CHUNK_SIZE, read_text
+from megafp4.train.data.tokens.text import CHUNK_SIZE, read_text
 
 MAX_DOCUMENT_CHARACTERS = 1 << 26  # for what must be held whole, which a text file need not be
 

@@ -15,13 +15,13 @@ from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
 from megafp4.parallel import gather_objects
 from megafp4.paths import sync
-from megafp4.train import console
-from megafp4.train.checkpoint_files import CheckpointFiles, check_contents, size_and_checksum
-from megafp4.train.corpus import tokenizer_name
-from megafp4.train.distributed import barrier
-from megafp4.train.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
-from megafp4.train.optimizer_state import restore_state, state_to_load, state_to_save
-from megafp4.train.schema import Config
+from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
+from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
+from megafp4.train.checkpoint.optimizer_state import restore_state, state_to_load, state_to_save
+from megafp4.train.config.schema import Config
+from megafp4.train.data.sources import tokenizer_name
+from megafp4.train.logs import console
+from megafp4.train.runtime.process_groups import barrier
 
 _PARTIAL = ".partial"
 _SAVED_SETTINGS = ("model", "recipe", "data", "parallel")

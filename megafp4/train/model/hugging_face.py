@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from megafp4.train.schema import ModelConfig
+from megafp4.train.config.schema import ModelConfig
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
 # Megatron fixes these three parts of Llama 3's scaling.

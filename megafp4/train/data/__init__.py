@@ -1,0 +1,1 @@
+"""Turns a corpus's files into shuffled batches of token sequences."""

@@ -1,0 +1,1 @@
+"""What a run reports: console lines, the files in its folder, and quantization statistics."""

@@ -1,0 +1,63 @@
+"""Joins the job's process groups: NCCL on GPUs, and gloo on the CPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megafp4.gpus import usable_gpus
+from megafp4.megatron import run_megatron_on_cpu
+from megafp4.train.config.layout import Layout
+
+
+def choose_device() -> torch.device:
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), usable_gpus()
+    if not gpus:
+        return torch.device("cpu")
+    if local_ranks > gpus:
+        raise ValueError(
+            f"this node has {local_ranks} ranks but {gpus} GPUs: use fewer, or CUDA_VISIBLE_DEVICES= for the CPU"
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
+def barrier() -> None:
+    """Wait for all ranks. Unless told, NCCL guesses a rank's GPU from its number, and hangs if it guesses wrong."""
+    dist.barrier(device_ids=[torch.cuda.current_device()] if dist.get_backend() == "nccl" else None)
+
+
+def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
+    """Make Megatron's process groups and generators, within a default process group that exists."""
+    if device.type == "cpu":
+        run_megatron_on_cpu()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.expert_tp,
+        distributed_timeout_minutes=timeout / timedelta(minutes=1),
+    )
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+@contextlib.contextmanager
+def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
+    # No `device_id`: with one, NCCL connects every group as it is made, which is slow and can hang.
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:  # started without torchrun
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    start_model_parallel(layout, device, seed, timeout)
+    yield
+    # Not after an error: the other ranks may be waiting in a collective, and tearing down would wait for them.
+    barrier()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
