@@ -41,7 +41,7 @@ def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
 def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     """A shipped recipe by name, or a YAML file by path, with overrides such as "weight.scale_rule=4over6"."""
     # Imported here to keep `import megafp4` quick, and usable where only PyTorch is installed.
-    import yaml
+    from megafp4.recipe.yaml_parsing import parse_yaml
 
     if not isinstance(name, str | Path):
         raise TypeError(f"name must be a recipe's name or a path, got {type(name).__name__}")
@@ -52,20 +52,24 @@ def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     if not path.is_file():
         raise ValueError(f"unknown recipe {str(name)!r}: give a YAML file, or one of {', '.join(sorted(shipped))}")
     try:
-        options = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:
+            options = parse_yaml(file)
         _check_keys("recipe", options, Recipe)
-        for override in overrides:
-            key, equals, value = override.partition("=")
-            if not equals:
-                raise ValueError(f"an override must look like 'weight.scale_rule=4over6', got {override!r}")
-            operand, dot, option = key.lstrip("+").removeprefix("recipe.").partition(".")
-            parsed = yaml.safe_load(value)
-            if dot:
-                spec = options.get(operand)
-                parsed = {**(spec if isinstance(spec, Mapping) else {}), option: parsed}
-            options[operand] = parsed
-    except yaml.YAMLError as error:
-        raise ValueError(f"the recipe {str(name)!r} or an override of it is not valid YAML: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ValueError(f"an override must look like 'weight.scale_rule=4over6', got {override!r}")
+        try:
+            value = parse_yaml(text)
+        except ValueError as error:
+            raise ValueError(f"the override {override!r} is {error}") from None
+        field, dot, option = key.lstrip("+").removeprefix("recipe.").partition(".")
+        if dot:
+            spec = options.get(field)
+            value = {**(spec if isinstance(spec, Mapping) else {}), option: value}
+        options[field] = value
     return recipe_from_dict({"name": path.stem, **options})
 
 

@@ -126,25 +126,13 @@ def _section(name: str, options: Any) -> Section | None:
 
 def _parse(path: Path) -> Any:
     # Imported here to keep `import megafp4` quick, and usable where only PyTorch is installed.
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def compose_mapping_node(self, anchor: Any) -> Any:
-            node = super().compose_mapping_node(anchor)
-            # PyYAML keeps the last of two equal keys, which would drop a copied section without a word.
-            keys = [key.value for key, _ in node.value]
-            for index, (key, _) in enumerate(node.value):
-                if key.value in keys[:index]:
-                    raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
-            return node
+    from megafp4.recipe.yaml_parsing import parse_yaml
 
     try:
         with path.open("rb") as file:
-            return yaml.load(file, Loader)
+            return parse_yaml(file)
     except OSError as error:
         raise ValueError(f"cannot read it: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def read_sections(path: str | os.PathLike[str]) -> tuple[Section, ...]:

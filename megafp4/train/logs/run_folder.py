@@ -58,8 +58,9 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
         return {}
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError):
-        raise ValueError(f"{path} is damaged: remove it, and the run will write it again") from None
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        reason = " ".join(str(error).split())
+        raise ValueError(f"{path} is damaged: remove it, and the run will write it again ({reason})") from None
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror or error})") from None
     if not {"model.name", "train.steps"} <= _flatten(settings).keys():
