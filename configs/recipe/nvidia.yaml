@@ -1,71 +1,15 @@
 # NVIDIA's pretraining recipe (arXiv 2509.25149).
+# docs/recipes.md gives the defaults of what is left out.
 name: nvidia
-include: []
-exclude: []
-exclude_first: 0
-exclude_last: 0
-exclude_last_fraction: 0.15
-high_precision_forward_from: null
-high_precision_from: null
-backward_from: original
-invariant: true
 
 # y = input · weightᵀ
-input:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [1, 16]
-  rounding: nearest
-  hadamard: false
-  tensor_scale: tensor
-  scale_ceiling: null
-weight:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [16, 16]
-  rounding: nearest
-  hadamard: false
-  tensor_scale: tensor
-  scale_ceiling: null
+input: {}  # NVFP4 with every option at its default
+weight: {block: [16, 16]}
 
 # dx = gradient · weight
-gradient:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [1, 16]
-  rounding: stochastic
-  hadamard: false
-  tensor_scale: tensor
-  scale_ceiling: null
-weight_t:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [16, 16]
-  rounding: nearest
-  hadamard: false
-  tensor_scale: tensor
-  scale_ceiling: null
+gradient: {rounding: stochastic}
+weight_t: {block: [16, 16]}
 
 # dW = gradientᵀ · input
-gradient_t:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [1, 16]
-  rounding: stochastic
-  hadamard: true
-  tensor_scale: tensor
-  scale_ceiling: null
-input_t:
-  scale_rule: max
-  error: mse
-  fast_math: false
-  block: [1, 16]
-  rounding: nearest
-  hadamard: true
-  tensor_scale: tensor
-  scale_ceiling: null
+gradient_t: {rounding: stochastic, hadamard: true}
+input_t: {hadamard: true}

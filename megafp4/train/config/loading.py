@@ -19,8 +19,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from megafp4.paths import config_dir
 from megafp4.stats.sinks import without_wandb_key
+from megafp4.train.config.recipes import configs_with_complete_recipes, omitted_keys
 from megafp4.train.config.schema import Config
 from megafp4.train.logs import run_folder
 from megafp4.train.model.hugging_face import model_settings
@@ -100,7 +100,13 @@ def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None
 
 
 def _compose(overrides: Sequence[str], return_hydra_config: bool = False) -> DictConfig:
-    return compose("train", [_quote_path(override) for override in overrides], return_hydra_config=return_hydra_config)
+    overrides = [_quote_path(override) for override in overrides]
+    if any(override.startswith("recipe.") for override in overrides):
+        # Hydra asks for a + before a key that the recipe's file leaves out, though a recipe has that key by default.
+        unedited = compose("train", [override for override in overrides if not re.match(r"[+~]*recipe\.", override)])
+        omitted = omitted_keys(unedited.get("recipe"))
+        overrides = [f"++{override}" if override.partition("=")[0] in omitted else override for override in overrides]
+    return compose("train", overrides, return_hydra_config=return_hydra_config)
 
 
 def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
@@ -118,7 +124,7 @@ def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
 @contextlib.contextmanager
 def _reading_configs() -> Iterator[None]:
     try:
-        with initialize_config_dir(str(config_dir()), version_base="1.3"):
+        with configs_with_complete_recipes() as folder, initialize_config_dir(str(folder), version_base="1.3"):
             yield
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(without_wandb_key(_summarize(error))) from None
