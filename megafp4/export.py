@@ -14,10 +14,11 @@ from megafp4.train.checkpoint.manifest import MANIFEST, Manifest, list_checkpoin
 from megafp4.train.config.schema import ModelConfig
 from megafp4.train.model.hugging_face import hf_config, hf_parts
 
-_PLAIN = "float"
+_FLOAT_FORMAT = "float"
 
 
 def _find_checkpoint(source: Path) -> Path:
+    """Return `source` if it is a checkpoint, or else the newest checkpoint in that folder."""
     if (source / MANIFEST).exists():
         return source
     if checkpoints := list_checkpoints(source / "checkpoints") or list_checkpoints(source):
@@ -34,7 +35,10 @@ def _tokenizer(name: str | None) -> Any:
 
 
 def _copy_generation_config(source: str, folder: Path) -> None:
-    """It lists an instruction-tuned model's other stop tokens. Many tokenizers have none beside them."""
+    """Copy the generation config of the model `source` into `folder`, if it has one.
+
+    It lists an instruction-tuned model's other stop tokens. Many tokenizers have none beside them.
+    """
     from transformers import GenerationConfig
 
     with contextlib.suppress(OSError):
@@ -43,6 +47,7 @@ def _copy_generation_config(source: str, folder: Path) -> None:
 
 
 def _forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
+    """Return the recipe named `chosen`, or else the run's own as it stood at the checkpoint's step."""
     if chosen is not None:
         return load_recipe(chosen)
     recipe = recipe_from_dict(manifest.settings["recipe"]).at_step(manifest.progress.step)
@@ -53,6 +58,14 @@ def _forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
 
 
 def export_checkpoint(options: argparse.Namespace) -> str:
+    """Write a checkpoint as a Hugging Face model, holding one matrix and one output shard in memory at a time.
+
+    Args:
+        options: The command's arguments, as `main` parses them.
+
+    Returns:
+        One line for the user that says what was written.
+    """
     from megafp4.hf.formats import INPUT_RANGE, find_format
     from megafp4.hf.tokenizer import save_tokenizer
     from megafp4.hf.writer import Writer, new_folder
@@ -62,7 +75,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
     model, data = ModelConfig(**manifest.settings["model"]), manifest.settings["data"]
     config = hf_config(model, manifest.dtype, data["sequence_length"])
     tokenizer = _tokenizer(options.tokenizer or manifest.tokenizer)
-    format = None if options.format == _PLAIN else find_format(options.format)
+    format = None if options.format == _FLOAT_FORMAT else find_format(options.format)
     recipe = Recipe() if format is None else _forward_recipe(manifest, options.recipe)
     amaxes, activations = manifest.input_amaxes, not options.weights_only
     with new_folder(options.directory) as folder:
@@ -74,18 +87,19 @@ def export_checkpoint(options: argparse.Namespace) -> str:
             if tensor.dim() == 1 or key.startswith("embedding."):
                 writer.add_tensor(f"{next(iter(parts))}.weight", tensor)
                 continue
-            own, name = Recipe(), key
+            layer_recipe, name = Recipe(), key
             if ".linear_" in key:
                 name = key.replace("layers.", f"layers.{index[0]}.").replace("experts.experts", "experts")
                 name = name.removesuffix(".weight")
-                own = recipe.for_layer(name, index[0], model.num_layers)
-            amax = INPUT_RANGE if own.input and own.input.tensor_scale == "none" else amaxes.get(name)
-            if own.weight and activations and amax is None:
+                layer_recipe = recipe.for_layer(name, index[0], model.num_layers)
+            has_fixed_scale = layer_recipe.input and layer_recipe.input.tensor_scale == "none"
+            amax = INPUT_RANGE if has_fixed_scale else amaxes.get(name)
+            if layer_recipe.weight and activations and amax is None:
                 raise ValueError(
                     f"the run recorded no input amax for {name}, so there is no activation scale. Pass --weights-only; "
                     "or pass --format float, and calibrate that model with mf.convert"
                 )
-            writer.add_linear(parts, tensor, own.weight, amax)
+            writer.add_linear(parts, tensor, layer_recipe.weight, amax)
         if format is not None and not writer.quantized:
             raise ValueError(
                 f"no forward pass has an NVFP4 weight at step {manifest.progress.step}: "
@@ -101,10 +115,13 @@ def export_checkpoint(options: argparse.Namespace) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the export command on `arguments`, or on `sys.argv`, and return its exit status."""
     parser = argparse.ArgumentParser(prog="python -m megafp4.export", description=(__doc__ or "").partition(":")[0])
     parser.add_argument("source", type=Path, help="a run folder, for its newest checkpoint; or one checkpoint")
     parser.add_argument("directory", type=Path, help="a new or empty folder")
-    parser.add_argument("--format", choices=["compressed-tensors", "modelopt", _PLAIN], default="compressed-tensors")
+    parser.add_argument(
+        "--format", choices=["compressed-tensors", "modelopt", _FLOAT_FORMAT], default="compressed-tensors"
+    )
     parser.add_argument("--weights-only", action="store_true", help="W4A16 instead of W4A4")
     parser.add_argument("--recipe", help="quantize with this recipe instead of the run's own")
     parser.add_argument("--tokenizer", help="a Hugging Face name or folder, or bytes, instead of the run's own")

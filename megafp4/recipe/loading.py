@@ -16,13 +16,18 @@ from megafp4.recipe.recipe import OPERANDS, Recipe
 def _check_keys(where: str, options: object, schema: type) -> None:
     if not isinstance(options, Mapping):
         raise ValueError(f"{where} must be a mapping of options, got {options!r}")
-    known = [field.name for field in dataclasses.fields(schema)]
+    allowed = [field.name for field in dataclasses.fields(schema)]
     for key in options:
-        if key not in known:
-            raise ValueError(f"unknown key {where}.{key}; the keys are {', '.join(known)}")
+        if key not in allowed:
+            raise ValueError(f"unknown key {where}.{key}; the keys are {', '.join(allowed)}")
 
 
 def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
+    """Return the `Recipe` that `options` describes, in the shape of a recipe file.
+
+    Each operand is a mapping of `QuantSpec` options, or None. A key that is left out takes its default, and an unknown
+    key or a bad value raises `ValueError`.
+    """
     _check_keys("recipe", options, Recipe)
     fields = dict(options)
     for operand in OPERANDS:
@@ -39,7 +44,16 @@ def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
 
 
 def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """A shipped recipe by name, or a YAML file by path, with overrides such as "weight.scale_rule=4over6"."""
+    """Read a recipe from its YAML file, and return it with `overrides` applied.
+
+    Args:
+        name: A shipped recipe's name, such as "fast", or the path of a YAML file.
+        overrides: Strings such as "weight.scale_rule=4over6", whose values are YAML. The trainer's spellings,
+            "recipe.weight.scale_rule=4over6" with or without "+", work too.
+
+    Raises:
+        ValueError: If there is no such recipe, a key is unknown or repeated, or a value is not allowed.
+    """
     # Imported here to keep `import megafp4` quick, and usable where only PyTorch is installed.
     from megafp4.recipe.yaml_parsing import parse_yaml
 
@@ -79,6 +93,7 @@ def _shipped_recipe(name: str) -> Recipe:
 
 
 def as_recipe(recipe: Recipe | str | Path) -> Recipe:
+    """Return `recipe` itself if it is a `Recipe`, or else load the one of that name or path."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str | Path):

@@ -20,15 +20,37 @@ OPERANDS = tuple(operand for pair in GEMMS.values() for operand in pair)
 
 
 def matches(pattern: str, layer_name: str) -> bool:
-    """Whether a shell-style pattern matches whole dot-separated parts of a layer's name."""
+    """Return whether the shell-style `pattern` matches whole dot-separated parts of `layer_name`."""
     return fnmatch.fnmatchcase(f".{layer_name}.", f"*.{pattern}.*")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """An operand that is None stays in high precision. The `_t` operands are the transposed ones.
+    """How each operand of a linear layer's three matrix products (GEMMs) is quantized, and in which layers.
 
-    docs/recipes.md describes the other fields.
+    An operand is a `QuantSpec`, or None to stay in high precision. Blocks run along the dimension that a product sums
+    over, so each tensor is quantized twice, once as its transpose (`_t`).
+
+    Attributes:
+        name: A label for logs and run folders.
+        input: The activations x in the forward product, y = x·Wᵀ.
+        weight: The weight W in the forward product.
+        gradient: The output's gradient dy in the data gradient, dx = dy·W.
+        weight_t: W in the data gradient.
+        gradient_t: dy in the weight gradient, dW = dyᵀ·x.
+        input_t: x in the weight gradient.
+        exclude: Shell-style patterns for the names of layers that stay in high precision.
+        exclude_last_fraction: This share of the transformer layers, at the end and rounded down, stays in high
+            precision.
+        invariant: Whether the shards of a tensor share one tensor scale, so that every tensor-parallel layout gives the
+            same bytes. False saves the collectives that this takes.
+        include: If not empty, only layers that match one of these patterns are quantized.
+        exclude_first: This many transformer layers at the start stay in high precision.
+        exclude_last: At least this many at the end do.
+        backward_from: "original" makes `weight_t` and `input_t` from the high-precision tensors, and "forward" makes
+            them from the decoded forward operands.
+        high_precision_forward_from: The step from which the forward product is in high precision, or None.
+        high_precision_from: The step from which all three products are, or None.
     """
 
     name: str = "custom"
@@ -83,17 +105,22 @@ class Recipe:
 
     @functools.cached_property
     def random_operands(self) -> frozenset[str]:
+        """The names of the operands whose rounding draws random numbers."""
         return frozenset(operand for operand in OPERANDS if (spec := getattr(self, operand)) and spec.random)
 
     def high_precision(self) -> Recipe:
+        """Return a copy of this recipe that quantizes no operand."""
         return dataclasses.replace(self, **dict.fromkeys(OPERANDS))  # type: ignore[arg-type]
 
     def follows_forward(self, role: str) -> bool:
-        """Whether the backward pass takes the "input" or "weight" as the forward pass quantized it."""
+        """Return whether the backward pass uses `role`, "input" or "weight", as the forward pass quantized it."""
         return self.backward_from == "forward" and getattr(self, role) is not None
 
     def at_step(self, step: int | None) -> Recipe:
-        """The recipe after the switches that `step` has reached."""
+        """Return this recipe with the switches to high precision that training step `step` has reached.
+
+        If `step` is None, no switch is made.
+        """
         if step is not None and self.high_precision_from is not None and step >= self.high_precision_from:
             return self.high_precision()
         if (
@@ -105,7 +132,13 @@ class Recipe:
         return self
 
     def for_layer(self, name: str, index: int | None = None, depth: int | None = None) -> Recipe:
-        """The recipe of the linear `name`, in transformer layer `index` of `depth`."""
+        """Return this recipe if it applies to a linear layer, or else its high-precision copy.
+
+        Args:
+            name: The linear's dotted name, which `include` and `exclude` are matched against.
+            index: The transformer layer that holds it, counted from 0.
+            depth: The number of transformer layers. Without both this and `index`, only the name counts.
+        """
         excluded = any(matches(pattern, name) for pattern in self.exclude)
         excluded |= bool(self.include) and not any(matches(pattern, name) for pattern in self.include)
         if index is not None and depth is not None:
@@ -115,7 +148,7 @@ class Recipe:
         return self.high_precision() if excluded else self
 
     def check_patterns(self, layer_names: Iterable[str]) -> None:
-        """Refuse a pattern that matches no layer, since it is most likely misspelt."""
+        """Raise `ValueError` for a pattern that matches none of `layer_names`, since it is most likely misspelt."""
         names = list(layer_names)
         for kind, pattern in [("include", item) for item in self.include] + [
             ("exclude", item) for item in self.exclude

@@ -1,3 +1,5 @@
+"""Runs one rank of the trainer, as `python -m megafp4.train [overrides]` or under torchrun."""
+
 import sys
 
 from megafp4.train.cli import main

@@ -26,7 +26,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def parse_overrides(arguments: Sequence[str] | None, program: str) -> list[str]:
-    """The Hydra overrides among `arguments`. With --help, prints the settings that they lead to, and exits."""
+    """Return the Hydra overrides among `arguments`, or among `sys.argv` if that is None.
+
+    With --help, print the usage of `program` and the settings that the overrides lead to, and exit.
+    """
     parser = argparse.ArgumentParser(prog=program, description="Train a model in NVFP4.", add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; see docs/training.md")
     parser.add_argument("-h", "--help", action="store_true", help="show this and every setting")
@@ -38,6 +41,11 @@ def parse_overrides(arguments: Sequence[str] | None, program: str) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Train as one rank, with the overrides in `arguments` or in `sys.argv`.
+
+    Returns:
+        The exit status: 0 if the run finished, 143 if SIGTERM stopped it, and 1 after an error printed as one line.
+    """
     _end_with_torchrun()
     try:
         config, notice = load_config_and_notice(parse_overrides(arguments, "torchrun -m megafp4.train"))
@@ -70,7 +78,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _explain(error: RuntimeError) -> str | None:
-    """PyTorch reports a lack of host memory, and gloo a peer that died or froze, as a plain RuntimeError."""
+    """Return a line for the user if `error` is a lack of host memory or a lost rank, and None otherwise.
+
+    PyTorch reports the first, and gloo the second, as a plain RuntimeError.
+    """
     if asked := re.search(r"can't allocate memory: you tried to allocate (\d+) bytes", str(error)):
         return f"out of memory, for {int(asked[1]) / 2**30:,.1f} GiB more: use a smaller model or batch, or more ranks"
     found = re.search(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms", str(error))
@@ -80,7 +91,7 @@ def _explain(error: RuntimeError) -> str | None:
 
 
 def prepare_megatron() -> None:
-    """Call it before Megatron is imported."""
+    """Silence Megatron's warnings and hide the optional packages that it cannot use. Call it before importing it."""
     _silence_megatron()
     hidden = {"NVIDIA apex": hide_unusable_apex(), "TransformerEngine": hide_unusable_transformer_engine()}
     for package, reason in hidden.items():
@@ -89,13 +100,16 @@ def prepare_megatron() -> None:
 
 
 def _end_with_torchrun() -> None:
-    """torchrun starts each rank in a session of its own, so killing it would leave the ranks holding the run folder."""
+    """Have the system kill this rank when torchrun dies.
+
+    torchrun starts each rank in a session of its own, so killing it would leave the ranks holding the run folder.
+    """
     if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _silence_megatron() -> None:
-    """On every rank it warns of each optional package that is missing, and of the old PyTorch calls that it makes."""
+    """Drop the warnings that Megatron gives on every rank, about missing packages and old PyTorch calls."""
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\..*` is deprecated", category=FutureWarning)
     # Its barriers name no GPU. They come after ours, which do, and NCCL keeps to that one.

@@ -21,7 +21,15 @@ _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.pp", "parallel.ep", "parall
 
 
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
-    """The number of ranks, and the overrides to give them: two tensor-parallel ranks, unless a layout is asked for."""
+    """Choose how many ranks to start: two tensor-parallel ones, unless a layout is asked for or there is one GPU.
+
+    Args:
+        overrides: The user's Hydra overrides.
+        gpus: The number of usable GPUs, or 0 to train on the CPU.
+
+    Returns:
+        The number of ranks, and the overrides to give each of them.
+    """
     asks_for_layout = any(override.partition("=")[0].lstrip("+") in _LAYOUT_KEYS for override in overrides)
     overrides = list(overrides) if asks_for_layout or gpus == 1 else ["parallel.tp=2", *overrides]
     config = load_config(overrides)
@@ -33,6 +41,7 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
 
 
 def main() -> int:
+    """Start the ranks that the overrides in `sys.argv` need, wait for them, and return the job's exit status."""
     try:
         ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), usable_gpus())
     except (ValueError, ModuleNotFoundError) as error:

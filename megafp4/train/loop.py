@@ -40,7 +40,16 @@ from megafp4.train.step import run_batch
 
 
 def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
-    """Train to `train.steps`, from the run folder's newest checkpoint if it has one. False if SIGTERM cut it short."""
+    """Train to step `train.steps`, resuming from the run folder's newest checkpoint. Every rank must call it.
+
+    Args:
+        config: The run's settings.
+        recipe: `config.recipe` as a `Recipe`.
+        layout: How the run is spread over the job's ranks.
+
+    Returns:
+        True if the run reached its last step, and False if SIGTERM stopped it earlier.
+    """
     device = choose_device()
     folder = run_directory(config)
     # The logs close last, so that no rank waits in a collective for wandb's upload.
@@ -56,30 +65,41 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
         if any(other != config.recipe for other in gather_objects(config.recipe)):
             raise ValueError(f"the ranks have different recipes: name one with recipe=, or let every node see {folder}")
         # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
-        leads, existed = dist.get_rank() == 0, folder.exists()
-        if leads and existed:
+        is_first_rank, existed = dist.get_rank() == 0, folder.exists()
+        if is_first_rank and existed:
             files.enter_context(run_folder.claim(folder, config))
         barrier()
         trainer = Trainer(config, recipe, layout, device)
-        if leads and not existed:
+        if is_first_rank and not existed:
             files.enter_context(run_folder.claim(folder, config))
         barrier()
         trainer.resume()
         if trainer.progress.step >= config.train.steps:
-            if leads:
+            if is_first_rank:
                 files.callback(run_folder.finish_logs, folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
             console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
             return True
 
         sinks: list[Sink] = []
-        if leads:
+        if is_first_rank:
             sinks = files.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
             console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
         return trainer.run(sinks)
 
 
 class Trainer:
+    """One rank's part of a run: its data, its shard of the model, its optimizer and its progress.
+
+    The process groups must exist. Every rank builds one, and calls the same methods in the same order.
+
+    Args:
+        config: The run's settings.
+        recipe: `config.recipe` as a `Recipe`.
+        layout: How the run is spread over the job's ranks.
+        device: This rank's device.
+    """
+
     def __init__(self, config: Config, recipe: Recipe, layout: Layout, device: torch.device) -> None:
         self.config = config
         self.layout = layout
@@ -116,6 +136,7 @@ class Trainer:
         console.say_fact("data", f"{describe_source(config.data)}: {counts}")
 
     def resume(self) -> None:
+        """Load the newest undamaged checkpoint if there is one, and print which settings have changed since."""
         if checkpoint := newest_sound_checkpoint(self.checkpoints):
             fingerprint = self.progress.data_fingerprint
             self.progress = load_checkpoint(checkpoint, self.gpt, self.optimizer, self.config)
@@ -132,6 +153,14 @@ class Trainer:
                 console.say_fact("changed", change)
 
     def run(self, sinks: list[Sink]) -> bool:
+        """Train the remaining steps, with their validation and checkpoints, and write each one's row to `sinks`.
+
+        Returns:
+            True if the run reached its last step, and False if SIGTERM stopped it earlier.
+
+        Raises:
+            FloatingPointError: After `train.max_skipped_steps` non-finite steps in a row.
+        """
         with Termination(timedelta(seconds=self.config.parallel.timeout_seconds)) as termination:
             return self._run(sinks, termination)
 
@@ -178,17 +207,26 @@ class Trainer:
         return True
 
     def describe_skips(self, count: int, row: dict[str, Any]) -> str:
-        tried = [path for path in list_checkpoints(self.checkpoints) if step_of(path) < row["step"] - count]
-        mend = f"; {tried[-1]} is the last good checkpoint: remove any newer one to resume from it" if tried else ""
+        """Return the message for `count` skipped steps in a row, the last of which logged `row`."""
         where = row["first_non_finite"]
-        return f"the loss or its gradient was not finite for {count} steps in a row, first in {where}{mend}"
+        known_good = [path for path in list_checkpoints(self.checkpoints) if step_of(path) < row["step"] - count]
+        message = f"the loss or its gradient was not finite for {count} steps in a row, first in {where}"
+        if known_good:
+            message += f"; {known_good[-1]} is the last good checkpoint: remove any newer one to resume from it"
+        return message
 
     def explain_skip(self, step: int) -> str:
+        """Run the batch of the just skipped `step` again, and return where its first NaN or infinity appears."""
         size = self.config.train.global_batch_size
         batch = self.to_device(self.training_data.batch(self.progress.sequences - size, size))
         return find_first_non_finite(self.gpt, lambda: run_batch(self.model, batch, self.layout, step, backward=True))
 
     def train_step(self, step: int) -> dict[str, Any]:
+        """Train on the next global batch as step number `step`, counted from 1, and return its row of metrics.
+
+        The row has `step`, `loss`, `lr`, `grad_norm` and `tokens_per_second`. If the loss or the gradient is not
+        finite, the weights stay as they were and the row also has `skipped`.
+        """
         config = self.config
         started = time.perf_counter()
         batch = self.training_data.batch(self.progress.sequences, config.train.global_batch_size)
@@ -205,6 +243,7 @@ class Trainer:
         return row if updated else row | {"skipped": True}
 
     def validate(self, step: int) -> float:
+        """Return the mean loss on the held-out sequences, with the recipe as it stands at `step`."""
         size = self.config.train.global_batch_size
         count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
         batches = (self.to_device(self.validation_data.batch(index * size, size)) for index in range(count))
@@ -216,8 +255,10 @@ class Trainer:
         return sum(losses) / count
 
     def to_device(self, batch: torch.Tensor) -> torch.Tensor:
+        """Return the host tensor `batch` on this rank's device, without waiting for the copy."""
         # A copy from pageable memory would wait for the previous step's kernels.
         return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
 
     def is_due(self, step: int, every: int) -> bool:
+        """Return whether `step` is a multiple of `every` or the run's last. Nothing is due if `every` is 0."""
         return every > 0 and (step % every == 0 or step == self.config.train.steps)

@@ -13,9 +13,14 @@ from megafp4.train.config.layout import Layout
 
 
 def run_batch(model: Any, batch: torch.Tensor, layout: Layout, step: int, backward: bool) -> float:
-    """The mean loss of `batch`, on every rank. With `backward`, the model's gradient buffers get its gradient.
+    """Run one global batch through the model, and return its mean loss on every rank.
 
-    Every rank passes the whole batch, [sequences, length + 1], and takes its own microbatches from it.
+    Args:
+        model: This rank's model, from `wrap_for_training`.
+        batch: Token ids, [sequences, length + 1]. Every rank passes the whole batch, and takes its own microbatches.
+        layout: How the run is spread over ranks.
+        step: The step's number, which chooses the rounding noise.
+        backward: Whether to also replace the contents of the model's gradient buffers with this batch's gradient.
     """
     microbatches = list(enumerate(batch.split(layout.micro_batch_size)))
     own_microbatches = microbatches[parallel_state.get_data_parallel_rank() :: layout.dp]

@@ -46,6 +46,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def size_and_checksum(path: Path) -> list[int]:
+    """Return the size in bytes and the CRC-32 of the file `path`, as a manifest stores them."""
     size = checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(2**24):
@@ -54,7 +55,10 @@ def size_and_checksum(path: Path) -> list[int]:
 
 
 def check_contents(folder: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
-    """Compare this rank's share of the files with what was saved."""
+    """Raise `DamagedCheckpoint` if a file of the checkpoint `folder` is not as its `manifest` describes it.
+
+    To split the work, each of `ranks` processes passes its own `rank`, and checks only its share of the files.
+    """
     for name, (size, checksum) in sorted(manifest.files.items())[rank::ranks]:
         if not (folder / name).is_file():
             raise DamagedCheckpoint(folder, f"{name} is missing")
@@ -66,6 +70,13 @@ def check_contents(folder: Path, manifest: Manifest, rank: int = 0, ranks: int =
 
 
 class CheckpointFiles:
+    """A reader of the checkpoint in `folder` that needs no process group, and runs no code from its pickles.
+
+    Attributes:
+        shapes: The shape of the tensor under each key. A key within the transformer layers stacks all of them, as
+            [layers, ...] or [layers, experts, ...].
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -100,7 +111,11 @@ class CheckpointFiles:
             return self._load(place.relative_path, file.read(place.length))
 
     def check_pickles(self, rank: int = 0, ranks: int = 1) -> None:
-        """This rank's share of the objects. PyTorch restricts the tensors' pickles by itself."""
+        """Raise `ValueError` if loading the checkpoint's objects would run code.
+
+        Each of `ranks` processes passes its own `rank`, and checks its share. PyTorch restricts the tensors' pickles by
+        itself.
+        """
         backends = json.loads((self.folder / "metadata.json").read_bytes())
         if (backends.get("sharded_backend"), backends.get("common_backend", "torch")) != ("torch_dist", "torch"):
             raise self._refusal("metadata.json", "it names another loader")
@@ -111,11 +126,14 @@ class CheckpointFiles:
             self._load_item(place)
 
     def indices(self, key: str) -> list[tuple[int, ...]]:
-        """The layers, or layers and experts, that `key` stacks."""
+        """Return the places in the stack under `key`: each (layer,) or (layer, expert), or () if it is no stack."""
         return sorted(index for stacked, index in self._chunks if stacked == key)
 
     def read(self, key: str, index: Sequence[int]) -> torch.Tensor:
-        """One layer's or one expert's whole tensor, from the shards of any layout."""
+        """Return the whole tensor at `index` in the stack under `key`, joined from the shards of any layout.
+
+        `index` is one of `indices(key)`, and the result's shape is `shapes[key][len(index):]`.
+        """
         entry, skipped = self._index.state_dict_metadata[key], len(index)
         whole = torch.empty(entry.size[skipped:], dtype=entry.properties.dtype)
         for chunk in self._chunks[key, tuple(index)]:

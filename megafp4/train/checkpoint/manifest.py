@@ -13,6 +13,8 @@ MANIFEST = "megafp4.json"
 
 
 class DamagedCheckpoint(ValueError):
+    """The error for a checkpoint at `path` whose files are missing or changed, as `reason` describes."""
+
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"{path} is damaged: {reason}")
         self.path, self.reason = path, str(reason)
@@ -23,31 +25,55 @@ class DamagedCheckpoint(ValueError):
 
 @dataclass
 class Progress:
-    """Where a run stands. `seed` and `step` key the rounding noise; `seed` and `sequences` are the data position."""
+    """Where a run stands.
+
+    Attributes:
+        seed: The run's seed, which chooses its data order and its rounding noise.
+        step: The last finished step, counted from 1.
+        sequences: How many sequences have been trained on, which is the position in the data.
+        updates: The steps that were not skipped, which is Adam's step count.
+        data_fingerprint: The validation sequences' `fingerprint`, which shows when the data has changed.
+    """
 
     seed: int
     step: int = 0
     sequences: int = 0
-    updates: int = 0  # the steps that were not skipped
+    updates: int = 0
     data_fingerprint: int = 0
 
 
 @dataclass
 class Manifest:
+    """The contents of a checkpoint's megafp4.json: all that resuming and exporting need beside the tensors.
+
+    Attributes:
+        progress: Where the run stood.
+        dtype: The name of the weights' type.
+        settings: The `model`, `recipe`, `data` and `parallel` sections of the run's settings.
+        tokenizer: A Hugging Face name or folder, "bytes", or None if it is unknown.
+        input_amaxes: The largest absolute input that each NVFP4 linear has recorded, by layer name.
+        files: The size and the CRC-32 of each other file in the checkpoint, by name.
+    """
+
     progress: Progress
     dtype: str
-    settings: dict[str, Any]  # the model, recipe, data and parallel sections
-    tokenizer: str | None  # a name, "bytes", or None if unknown
+    settings: dict[str, Any]
+    tokenizer: str | None
     input_amaxes: dict[str, float]
-    files: dict[str, list[int]]  # each one's size and CRC-32
+    files: dict[str, list[int]]
 
     def write(self, folder: Path) -> None:
+        """Write megafp4.json into the checkpoint `folder`, with the format's version and a checksum of its own."""
         content = dataclasses.asdict(self)
         content = {"format_version": FORMAT_VERSION, **content.pop("progress"), **content}
         (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _checksum(content)}, indent=1) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return the manifest of the checkpoint `folder`.
+
+    A missing or changed one raises `DamagedCheckpoint`, and one of another format version raises `ValueError`.
+    """
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
         version = content["format_version"]
@@ -65,12 +91,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
-    """The finished checkpoints in `directory`, oldest first."""
+    """Return the finished checkpoints in `directory`, oldest first."""
     found = (path for path in directory.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
     return sorted(found, key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
+    """Return the step at which `checkpoint` was saved, from its folder's name."""
     return int(checkpoint.name.removeprefix("step_"))
 
 

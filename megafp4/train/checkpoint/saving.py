@@ -28,32 +28,41 @@ _SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
 
 
 def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
-    """Every rank must call it."""
+    """Save the model and the optimizer in a new checkpoint, and return its path. Every rank must call it.
+
+    Args:
+        directory: The folder of the run's checkpoints.
+        gpt: This rank's part of the model, without its wrappers.
+        optimizer: Megatron's optimizer.
+        progress: Where the run stands. Its step names the checkpoint.
+        config: The run's settings, of which the checkpoint keeps those that an export needs.
+    """
     final = directory / f"step_{progress.step:08d}"
-    partial, leads = final.with_suffix(_PARTIAL), dist.get_rank() == 0
+    partial, is_first_rank = final.with_suffix(_PARTIAL), dist.get_rank() == 0
     try:
-        if leads:
+        if is_first_rank:
             for abandoned in directory.glob(f"step_*{_PARTIAL}"):
                 shutil.rmtree(abandoned)
             partial.mkdir(parents=True)
         barrier()
         _write(partial, gpt, optimizer, progress, config)
-        if leads:
+        if is_first_rank:
             partial.rename(final)
             sync(directory)
     except (OSError, RuntimeError, CheckpointException) as error:
         if (cause := _disk_error(error)) is None:
             raise
-        if leads:
+        if is_first_rank:
             shutil.rmtree(partial, ignore_errors=True)
         earlier = list_checkpoints(directory)
-        mend = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
-        raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {mend}") from None
+        advice = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
+        raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {advice}") from None
     barrier()
     return final
 
 
 def remove_old_checkpoints(directory: Path, keep: int) -> None:
+    """Remove all but the `keep` newest checkpoints in `directory`. It does nothing on ranks other than 0."""
     for old in list_checkpoints(directory)[:-keep] if dist.get_rank() == 0 else []:
         # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
         shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
@@ -78,7 +87,7 @@ def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: C
 
 
 def _disk_error(error: BaseException | None) -> str | None:
-    """What the system said, from under PyTorch's wrappers."""
+    """Return the system's message from under PyTorch's wrappers, or None if `error` is not a failed write."""
     if isinstance(error, CheckpointException):
         return next(filter(None, (_disk_error(inner) for inner, _ in error.failures.values())), None)
     if isinstance(error, OSError):
@@ -89,7 +98,10 @@ def _disk_error(error: BaseException | None) -> str | None:
 
 
 def newest_sound_checkpoint(directory: Path) -> Path | None:
-    """Damaged ones that are newer are reported, and renamed. Every rank must call it."""
+    """Return the newest checkpoint in `directory` whose checksums hold, or None if there is no checkpoint.
+
+    Newer, damaged ones are reported and renamed. If all are damaged, it raises `ValueError`. Every rank must call it.
+    """
     damaged: list[DamagedCheckpoint] = []
     for path in reversed(gather_objects(list_checkpoints(directory))[0]):
         try:
@@ -113,7 +125,7 @@ def _check_contents(path: Path, rank: int, ranks: int) -> None:
 
 
 def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
-    """Each rank checks its share, and all raise what any found."""
+    """Call `check(path, rank, ranks)` on each rank for its share of the files, and raise on all what any found."""
     found = None
     try:
         check(path, dist.get_rank(), dist.get_world_size())
@@ -124,7 +136,10 @@ def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
 
 
 def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Progress:
-    """Restore the model and the optimizer from a checkpoint of any layout. Every rank must call it."""
+    """Restore `gpt` and `optimizer` from the checkpoint `path` of any layout, and return where its run stood.
+
+    If its model, dtype or seed is not that of `config`, it raises `ValueError`. Every rank must call it.
+    """
     manifest = read_manifest(path)
     progress, saved = manifest.progress, manifest.settings["model"]
     for key, value in dataclasses.asdict(config.model).items():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megafp4.train.config.schema import Config, ModelConfig
 
@@ -10,7 +11,18 @@ BLOCK_SIZE = 16
 
 @dataclass(frozen=True)
 class Layout:
-    """The parallel settings with every null decided."""
+    """How a run is spread over ranks: the `parallel` settings and the batch's split, with every null decided.
+
+    Attributes:
+        tp: The number of tensor-parallel ranks, which share each layer's matrices.
+        pp: The number of pipeline stages.
+        dp: The number of data-parallel copies of the model.
+        ep: The number of expert-parallel ranks, which share out an MoE layer's experts.
+        expert_tp: The number of ranks that share each expert's matrices.
+        sequence_parallel: Whether tensor-parallel ranks split the tokens between linear layers.
+        micro_batch_size: The sequences in one microbatch.
+        microbatches: The microbatches that each data-parallel rank runs in one step.
+    """
 
     tp: int
     pp: int
@@ -19,11 +31,16 @@ class Layout:
     expert_tp: int
     sequence_parallel: bool
     micro_batch_size: int
-    microbatches: int  # on each data-parallel rank, in one step
+    microbatches: int
+
+
+class _Dimension(NamedTuple):
+    size: int
+    unit: int = 1  # each shard must be a multiple of this
 
 
 def ranks_needed(config: Config) -> int:
-    """The fewest ranks that hold the layout. Experts are laid out over the same ranks as the dense layers."""
+    """Return the fewest ranks that hold `config`'s layout. Experts lie on the same ranks as the dense layers."""
     parallel = config.parallel
     if parallel.dp is not None:
         return parallel.tp * parallel.pp * parallel.dp
@@ -31,7 +48,10 @@ def ranks_needed(config: Config) -> int:
 
 
 def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
-    """The layout of `config` on `world_size` ranks. What does not fit raises `ValueError`, saying what would."""
+    """Return the layout of `config` on `world_size` ranks, or raise `ValueError` and say what would fit.
+
+    With `nvfp4`, each rank's part of a linear layer and of a microbatch must also be whole blocks of 16 values.
+    """
     model, parallel = config.model, config.parallel
     tp, pp, ep = parallel.tp, parallel.pp, parallel.ep
     expert_tp = parallel.expert_tp or tp
@@ -46,8 +66,8 @@ def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
         raise ValueError("parallel.sequence_parallel needs parallel.tp above 1")
     if model.num_experts and tp > 1 and not sequence_parallel:
         raise ValueError("Megatron-Core trains experts at parallel.tp above 1 only with parallel.sequence_parallel")
-    _check_shards("parallel.pp", pp, {"model.num_layers": (model.num_layers, 1)})
-    _check_shards("parallel.ep", ep, {"model.num_experts": (model.num_experts, 1)})
+    _check_shards("parallel.pp", pp, {"model.num_layers": _Dimension(model.num_layers)})
+    _check_shards("parallel.ep", ep, {"model.num_experts": _Dimension(model.num_experts)})
     _check_linear_shards(model, tp, expert_tp, BLOCK_SIZE if nvfp4 else 1)
 
     needed = ranks_needed(config)
@@ -85,17 +105,18 @@ def _check_model(model: ModelConfig) -> None:
 
 
 def _check_linear_shards(model: ModelConfig, tp: int, expert_tp: int, block: int) -> None:
-    _check_shards("parallel.tp", 1, {"model.hidden_size": (model.hidden_size, block)})
+    _check_shards("parallel.tp", 1, {"model.hidden_size": _Dimension(model.hidden_size, block)})
     heads, groups = model.num_attention_heads, model.num_query_groups
+    qkv_rows = (heads + 2 * groups) * model.head_dim
     sizes = {
-        "model.num_query_groups": (groups, 1),
-        "model.vocab_size": (model.vocab_size, 1),
-        "model.num_attention_heads × head_dim": (heads * model.head_dim, block),
-        "(model.num_attention_heads + 2 × num_query_groups) × head_dim": ((heads + 2 * groups) * model.head_dim, block),
+        "model.num_query_groups": _Dimension(groups),
+        "model.vocab_size": _Dimension(model.vocab_size),
+        "model.num_attention_heads × head_dim": _Dimension(heads * model.head_dim, block),
+        "(model.num_attention_heads + 2 × num_query_groups) × head_dim": _Dimension(qkv_rows, block),
         # Sharded like a dense MLP, whatever expert_tp is.
-        "model.shared_expert_hidden_size": (model.shared_expert_hidden_size, block),
+        "model.shared_expert_hidden_size": _Dimension(model.shared_expert_hidden_size, block),
     }
-    ffn = {"model.ffn_hidden_size": (model.ffn_hidden_size, block)}
+    ffn = {"model.ffn_hidden_size": _Dimension(model.ffn_hidden_size, block)}
     if expert_tp == tp:
         _check_shards("parallel.tp", tp, sizes | ffn)
     else:
@@ -103,8 +124,8 @@ def _check_linear_shards(model: ModelConfig, tp: int, expert_tp: int, block: int
         _check_shards("parallel.expert_tp", expert_tp, ffn)
 
 
-def _check_shards(key: str, ranks: int, sizes: dict[str, tuple[int, int]]) -> None:
-    """Each of `sizes`, given as (size, unit), must split into `ranks` shards of whole units."""
+def _check_shards(key: str, ranks: int, sizes: dict[str, _Dimension]) -> None:
+    """Check that each of `sizes` splits into `ranks` shards of whole units. `key` is the setting behind `ranks`."""
     for name, (size, unit) in sizes.items():
         multiple = ranks * unit
         if size % multiple == 0:
@@ -112,10 +133,10 @@ def _check_shards(key: str, ranks: int, sizes: dict[str, tuple[int, int]]) -> No
         reason = f" at {key}={ranks}" if ranks > 1 else ""
         if unit > 1:
             reason += f", so that no NVFP4 block of {unit} is cut"
-        mend = f"use {_nearest_multiples(size, multiple)}"
+        advice = f"use {_nearest_multiples(size, multiple)}"
         if fitting := [n for n in range(1, min(size, 4096) + 1) if all(s % (n * u) == 0 for s, u in sizes.values())]:
-            mend += f", or set {key} to one of {fitting}"
-        raise ValueError(f"{name} is {size} but must be a multiple of {multiple}{reason}: {mend}")
+            advice += f", or set {key} to one of {fitting}"
+        raise ValueError(f"{name} is {size} but must be a multiple of {multiple}{reason}: {advice}")
 
 
 def _nearest_multiples(size: int, multiple: int) -> str:

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -27,9 +27,16 @@ from megafp4.train.model.hugging_face import model_settings
 
 _PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir", "train.from_pretrained")
 
-# What a value must be, its test, and the keys that it holds for. A null is left for the trainer to choose.
-_VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
-    (
+
+class _ValueRule(NamedTuple):
+    requirement: str  # completes "train.steps must be ..."
+    holds: Callable[[Any], bool]
+    keys: str  # separated by white space
+
+
+# A null passes every rule, and is left for the trainer to choose.
+_VALUE_RULES = [
+    _ValueRule(
         "above 0",
         lambda value: 0 < value < math.inf,
         """model.num_layers model.hidden_size model.ffn_hidden_size model.num_attention_heads model.num_query_groups
@@ -38,26 +45,28 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         train.steps train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches
         checkpoint.keep run.print_every model.rope_scaling_factor model.context_length""",
     ),
-    (
+    _ValueRule(
         "0 or more",
         lambda value: 0 <= value < math.inf,
         """model.num_experts model.top_k model.load_balancing_weight optimizer.weight_decay optimizer.max_grad_norm
         model.shared_expert_hidden_size stats.every validation.every checkpoint.every""",
     ),
-    ("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
-    ("at least 256, one token for each byte", lambda value: value >= 256, "model.vocab_size"),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.beta1 optimizer.beta2 optimizer.warmup_share"),
-    ("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
-    ("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
-    ("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
-    ("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
-    (
+    _ValueRule("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
+    _ValueRule("at least 256, one token for each byte", lambda value: value >= 256, "model.vocab_size"),
+    _ValueRule(
+        "at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.beta1 optimizer.beta2 optimizer.warmup_share"
+    ),
+    _ValueRule("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
+    _ValueRule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
+    _ValueRule("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
+    _ValueRule("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
+    _ValueRule(
         "auto, online, offline or disabled",
         lambda value: value in ("auto", "online", "offline", "disabled"),
         "wandb.mode",
     ),
-    ("at most 10,000,000", lambda value: value <= 10**7, "parallel.timeout_seconds"),
-    (
+    _ValueRule("at most 10,000,000", lambda value: value <= 10**7, "parallel.timeout_seconds"),
+    _ValueRule(
         "a path, under a home that exists",
         lambda value: value and not os.path.expanduser(value).startswith("~"),
         " ".join(_PATH_KEYS),
@@ -66,15 +75,16 @@ _VALUE_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
-    """The settings under Hydra's `overrides`. An unknown key or a bad value raises `ValueError`.
+    """Return the settings of configs/train.yaml with Hydra's `overrides`, such as "train.steps=10", applied.
 
-    If they name no recipe and lead to a run that exists, the recipe is that run's, whatever the default is now.
+    If the overrides name no recipe and lead to a run that exists, the recipe is that run's, whatever the default is
+    now. An unknown key or a bad value raises `ValueError`.
     """
     return load_config_and_notice(overrides)[0]
 
 
 def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None]:
-    """As `load_config`, with a line for the user if the recipe is taken from the run folder."""
+    """Return what `load_config(overrides)` does, and a line for the user if the recipe came from the run folder."""
     with _reading_configs():
         if any(re.match(r"[+~]*recipe(@|=(?!\s*\{)|$)", override) for override in overrides):
             return _checked(_compose(overrides), overrides), None
@@ -110,7 +120,10 @@ def _compose(overrides: Sequence[str], return_hydra_config: bool = False) -> Dic
 
 
 def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
-    """Hydra refuses to add a key twice or to delete one twice, and a run's recipe already has its command's edits."""
+    """Apply the `recipe.` overrides in `edits` to `composed`, in place, and return it.
+
+    Hydra refuses to add a key twice or to delete one twice, and a run's recipe already has its command's edits.
+    """
     with open_dict(composed):
         for edit in OverridesParser.create().parse_overrides(list(edits)):
             parent, _, key = edit.key_or_group.rpartition(".")
@@ -133,6 +146,7 @@ def _reading_configs() -> Iterator[None]:
 
 
 def _checked(composed: DictConfig, overrides: Sequence[str]) -> Config:
+    """Return `composed` as a `Config`, with a pretrained model's sizes filled in and every value checked."""
     config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
     if not isinstance(config.recipe, dict):
         raise ValueError(f"recipe must name a file of the recipe group, not {config.recipe!r}")
@@ -140,11 +154,11 @@ def _checked(composed: DictConfig, overrides: Sequence[str]) -> Config:
     config.recipe.setdefault("name", chosen[-1] if chosen else "custom")
     if config.train.from_pretrained:
         _adopt_pretrained(config, config.train.from_pretrained, overrides)
-    for requirement, holds, keys in _VALUE_RULES:
-        for key in keys.split():
+    for rule in _VALUE_RULES:
+        for key in rule.keys.split():
             value = operator.attrgetter(key)(config)
-            if value is not None and not holds(value):
-                raise ValueError(without_wandb_key(f"{key} must be {requirement}, not {value!r}"))
+            if value is not None and not rule.holds(value):
+                raise ValueError(without_wandb_key(f"{key} must be {rule.requirement}, not {value!r}"))
     return config
 
 
@@ -161,7 +175,10 @@ def _adopt_pretrained(config: Config, source: str, overrides: Sequence[str]) -> 
 
 
 def run_directory(config: Config) -> Path:
-    """`run.dir`, or a folder named for the settings, so that a command resumes its own run and no other."""
+    """Return the folder of the run that `config` describes.
+
+    It is `run.dir`, or else a folder named for the settings, so that a command resumes its own run and no other.
+    """
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
     # Released commands must keep finding their folders: leave out any newer setting while it has its default value.
@@ -173,7 +190,7 @@ def run_directory(config: Config) -> Path:
 
 
 def _quote_path(override: str) -> str:
-    """Hydra's grammar refuses accents, brackets and commas in a bare value, and paths have them."""
+    """Quote the value of `override` if it is a path: Hydra refuses accents, brackets and commas in a bare value."""
     key, _, value = override.partition("=")
     if key not in _PATH_KEYS or value == "null" or value.startswith(("'", '"')):
         return override
@@ -182,7 +199,7 @@ def _quote_path(override: str) -> str:
 
 
 def _summarize(error: Exception) -> str:
-    """One line from Hydra's and OmegaConf's many, whose advice to add a key with + does not apply to a schema."""
+    """Return one line for Hydra's and OmegaConf's many, whose advice to add a key with + is wrong for a schema."""
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no config {error.missing_cfg_file}; choose from {', '.join(error.options)}"
     first_line = str(error).splitlines()[0]

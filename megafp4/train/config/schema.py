@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass
 class ModelConfig:
+    """The `model` settings: the sizes and features of a GPT model, which is dense if `num_experts` is 0."""
+
     name: str
     num_layers: int
     hidden_size: int
@@ -29,12 +31,15 @@ class ModelConfig:
 
     @property
     def normalizes_top_k(self) -> bool:
+        """Whether the weights of a token's chosen experts are scaled to add up to 1."""
         # A softmax over one chosen expert is constant, and would leave the router without a gradient.
         return self.top_k > 1 if self.normalize_top_k is None else self.normalize_top_k
 
 
 @dataclass
 class ParallelConfig:
+    """The `parallel` settings: the sizes of tensor, pipeline, expert, context and data parallelism."""
+
     tp: int
     pp: int
     ep: int
@@ -47,6 +52,8 @@ class ParallelConfig:
 
 @dataclass
 class DataConfig:
+    """The `data` settings: the corpus, its tokenizer, and how it is cut into sequences."""
+
     path: str | None
     text_field: str
     tokenizer: str | None
@@ -57,6 +64,8 @@ class DataConfig:
 
 @dataclass
 class OptimizerConfig:
+    """The `optimizer` settings: AdamW, its learning-rate schedule and gradient clipping."""
+
     lr: float
     warmup_share: float
     final_lr_share: float
@@ -70,6 +79,8 @@ class OptimizerConfig:
 
 @dataclass
 class StatsConfig:
+    """The `stats` settings: when quantization statistics are taken, and of which tensors."""
+
     every: int
     config: str | None
     per_expert: bool
@@ -77,6 +88,8 @@ class StatsConfig:
 
 @dataclass
 class TrainConfig:
+    """The `train` settings: the run's length, seed, batch sizes, precision and starting weights."""
+
     steps: int
     seed: int
     global_batch_size: int
@@ -90,24 +103,32 @@ class TrainConfig:
 
 @dataclass
 class ValidationConfig:
+    """The `validation` settings: the steps between validations, and the most global batches that one reads."""
+
     every: int
     batches: int
 
 
 @dataclass
 class CheckpointConfig:
+    """The `checkpoint` settings: the steps between saves, and how many of the newest checkpoints are kept."""
+
     every: int
     keep: int
 
 
 @dataclass
 class RunConfig:
+    """The `run` settings: the run's folder, and the steps between progress lines."""
+
     dir: str | None
     print_every: int
 
 
 @dataclass
 class WandbConfig:
+    """The `wandb` settings: whether metrics go to Weights & Biases, and to which project."""
+
     mode: str
     project: str
     entity: str | None
@@ -115,6 +136,8 @@ class WandbConfig:
 
 @dataclass
 class Config:
+    """All settings of a run, by section. `load_config` makes one from the command line."""
+
     model: ModelConfig
     recipe: Any  # checked by megafp4.recipe, which owns its keys
     parallel: ParallelConfig

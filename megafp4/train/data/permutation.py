@@ -8,7 +8,7 @@ _ROUNDS = 8
 
 
 def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
-    """Where `indices` go under the permutation of range(size) that `key` chooses.
+    """Return where `indices`, of shape [n], go under the permutation of range(`size`) that `key` chooses.
 
     A Feistel network permutes the next power of four, and is applied again to results of `size` or more. It uses no
     library's generator, so a run resumes in the same order under any version of them.
@@ -28,7 +28,7 @@ def permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer."""
+    """Scramble the bits of each uint64 in `values` with SplitMix64's finalizer."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -13,7 +13,15 @@ from megafp4.train.data.tokens.token_file import TokenFile
 
 
 class Sequences:
-    """An endless series of `size` sequences, shuffled anew for each pass. `locate` gives one's number in the corpus."""
+    """An endless series of token sequences, which goes through a part of the corpus in a new order on each pass.
+
+    Args:
+        tokens: The whole corpus.
+        size: The number of sequences in this part.
+        locate: Maps a sequence's number in this part to its number in the corpus.
+        length: The tokens in one sequence.
+        seed: Chooses the order.
+    """
 
     def __init__(self, tokens: TokenFile, size: int, locate: Callable[[int], int], length: int, seed: int) -> None:
         self._tokens = tokens
@@ -23,16 +31,19 @@ class Sequences:
         self._seed = seed
 
     def __len__(self) -> int:
-        """The sequences in one pass."""
+        """Return the number of sequences in one pass."""
         return self._size
 
     def fingerprint(self) -> int:
-        """Changes with the corpus's size, the cut into sequences and the held-out share, and samples the tokens."""
+        """Return a checksum of the corpus's size, its cut into sequences and a sample of its tokens."""
         sizes = f"{len(self._tokens)} {self._size} {self._length}".encode()
         return zlib.crc32(self.batch(0, 16).numpy().astype("<i8").tobytes(), zlib.crc32(sizes))
 
     def batch(self, first: int, count: int) -> torch.Tensor:
-        """Sequences `first` to `first + count` of the series, as [count, length + 1]: the extra token is a label."""
+        """Return `count` sequences from position `first` of the series, as int64 ids of shape [count, length + 1].
+
+        The extra token is the label of the last one.
+        """
         epochs, indices = np.divmod(np.arange(first, first + count), self._size)
         for epoch in set(epochs.tolist()):
             indices[epochs == epoch] = permute(indices[epochs == epoch], self._size, key=f"{self._seed}/{epoch}")
@@ -41,9 +52,10 @@ class Sequences:
 
 
 def load_sequences(config: Config) -> tuple[Sequences, Sequences]:
-    """The training and validation sequences. Validation's are spread over the corpus, and the same for every seed.
+    """Open the corpus that `config` names, and return its training sequences and its validation sequences.
 
-    If there is a process group, all of its ranks must call this.
+    Validation's are spread over the corpus, and the same for every seed. If there is a process group, all of its ranks
+    must call this.
     """
     tokens = open_on_all_ranks(config.data, config.model.vocab_size)
     length, batch = config.data.sequence_length, config.train.global_batch_size

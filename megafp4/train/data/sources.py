@@ -20,12 +20,16 @@ _TOKENS_TO_SAMPLE = 1 << 16
 
 
 def describe_source(config: DataConfig) -> str:
+    """Return the name of `config`'s corpus, and of its tokenizer if it has one, for messages."""
     source = config.path or "Python's standard library"
     return source if config.tokenizer is None else f"{source} (tokenizer {config.tokenizer})"
 
 
 def tokenizer_name(config: DataConfig) -> str | None:
-    """What made the tokens, as far as the settings tell. A folder is named so that it is found from anywhere."""
+    """Return the tokenizer that `config` uses: a Hugging Face name, an absolute folder, or "bytes".
+
+    It is None for a .bin/.idx pair whose tokenizer the settings do not name.
+    """
     if config.tokenizer is not None:
         folder = Path(config.tokenizer).expanduser()
         return str(folder.resolve()) if folder.is_dir() else config.tokenizer
@@ -36,7 +40,10 @@ def tokenizer_name(config: DataConfig) -> str | None:
 
 
 def open_on_all_ranks(config: DataConfig, vocab_size: int) -> TokenFile:
-    """Returns once every rank has the corpus. If there is a process group, all of its ranks must call this."""
+    """Return `open_tokens(config, vocab_size)` once every rank has the corpus, and all have the same one.
+
+    If there is a process group, all of its ranks must call this.
+    """
     # A node that has the tokens cached may wait hours for one that has not, so this group has its own timeout.
     # A rank that dies closes its connections, which ends the wait.
     several = dist.is_initialized() and dist.get_world_size() > 1
@@ -59,7 +66,10 @@ def open_on_all_ranks(config: DataConfig, vocab_size: int) -> TokenFile:
 
 
 def open_tokens(config: DataConfig, vocab_size: int) -> TokenFile:
-    """All documents, end to end. Text is tokenized first if the cache does not hold it."""
+    """Return the tokens of all documents of `config`'s corpus, end to end, whose ids must be below `vocab_size`.
+
+    Text is tokenized first if the cache does not hold it.
+    """
     try:
         if config.path is not None and (pair := find_pair(Path(config.path).expanduser())):
             _load_tokenizer(config.tokenizer, vocab_size)  # for its check of the size

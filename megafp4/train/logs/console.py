@@ -11,15 +11,18 @@ from megafp4.train.config.layout import Layout
 
 
 def say(line: str) -> None:
+    """Print `line` on rank 0, with any wandb API key in it hidden."""
     if dist.get_rank() == 0:
         print(without_wandb_key(line), flush=True)
 
 
 def say_fact(label: str, value: object) -> None:
+    """Print `label` and `value` as one row of the run's two-column summary."""
     say(f"{label:<15}{value}")
 
 
 def say_layout(layout: Layout) -> None:
+    """Print the sizes of `layout`'s kinds of parallelism, and of its microbatches."""
     text = f"tp={layout.tp} pp={layout.pp} dp={layout.dp} ep={layout.ep}"
     if layout.expert_tp != layout.tp:
         text += f" expert_tp={layout.expert_tp}"
@@ -29,6 +32,7 @@ def say_layout(layout: Layout) -> None:
 
 
 def say_precisions(in_nvfp4: Mapping[str, bool]) -> None:
+    """Print which layers are quantized and which are not. `in_nvfp4` tells it for the name of each linear."""
     quantized = _fold_layers([name for name, enabled in in_nvfp4.items() if enabled])
     others = _fold_layers([name for name, enabled in in_nvfp4.items() if not enabled])
     others.append("embedding, norms, routers, output layer")
@@ -38,6 +42,7 @@ def say_precisions(in_nvfp4: Mapping[str, bool]) -> None:
 
 
 def say_progress(row: Mapping[str, Any], steps: int) -> None:
+    """Print the progress line for one step's `row` of metrics, in a run of `steps` steps."""
     line = (
         f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}  lr {row['lr']:.2e}  "
         f"grad norm {row['grad_norm']:.2f}  {row['tokens_per_second']:,.0f} tokens/s"

@@ -29,7 +29,10 @@ RELEASED_DEFAULT_RECIPES = ("search",)
 
 @contextlib.contextmanager
 def claim(folder: Path, config: Config) -> Iterator[None]:
-    """Hold `folder` for this job. One that is in use, or holds another model's run, is refused and left as it is."""
+    """Create and lock `folder` for the run of `config`, for the length of a `with` block.
+
+    A folder that is in use, or holds another model's run, raises `ValueError` and is left as it is.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -47,7 +50,7 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
 
 
 def changed_settings(folder: Path, config: Config) -> list[str]:
-    """How `config` differs from the one that the folder was last run with."""
+    """Return a line for each setting in `config` that differs from what `folder` was last run with."""
     before, now = _flatten(_stored_settings(folder)), _flatten(dataclasses.asdict(config))
     return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
 
@@ -69,13 +72,17 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
 
 
 def holds_run(folder: Path) -> bool:
+    """Return whether a run has begun in `folder`, which then has its settings or a checkpoint."""
     # Unlike Path's, these tests do not raise for a folder that cannot be entered, which `claim` explains.
     checkpoints = folder / "checkpoints"
     return os.path.exists(folder / "config.yaml") or (os.path.isdir(checkpoints) and any(list_checkpoints(checkpoints)))
 
 
 def stored_recipe(folder: Path) -> dict[str, Any] | None:
-    """The recipe that the folder was last run with, or else that of its newest checkpoint that can tell."""
+    """Return the `recipe` settings that `folder` was last run with, or None if it has no record of them.
+
+    They come from its config.yaml, or else from its newest readable checkpoint.
+    """
     if isinstance(recipe := _stored_settings(folder).get("recipe"), dict):
         return recipe
     for checkpoint in reversed(list_checkpoints(folder / "checkpoints")):
@@ -85,12 +92,16 @@ def stored_recipe(folder: Path) -> dict[str, Any] | None:
 
 
 def default_recipe() -> str:
+    """Return the name of the recipe that configs/train.yaml chooses when a command names none."""
     defaults = yaml.safe_load((config_dir() / "train.yaml").read_bytes())["defaults"]
     return next(entry["recipe"] for entry in defaults if isinstance(entry, dict) and "recipe" in entry)
 
 
 def default_recipe_at_start(folder: Path) -> str:
-    """What a command without a recipe meant when this run began. It tells such a run from one that asked by name."""
+    """Return the name of the recipe that was the default when the run in `folder` began.
+
+    It tells a run that took the default from one that asked for the same recipe by name.
+    """
     try:
         return (folder / _DEFAULT_RECIPE).read_text(errors="replace").strip()
     except OSError:
@@ -99,7 +110,16 @@ def default_recipe_at_start(folder: Path) -> str:
 
 @contextlib.contextmanager
 def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list[Sink]]:
-    """Record the settings and open the logs, dropping the rows that came after the checkpoint."""
+    """Record the run's settings, and keep its logs open for the length of a `with` block.
+
+    Args:
+        folder: The run's folder, which this job has claimed.
+        config: The settings to record in config.yaml.
+        resumed_step: The step of the checkpoint that the run continues from, or 0. Later rows are dropped.
+
+    Yields:
+        The sinks that take each step's row: metrics.jsonl and wandb.
+    """
     settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
     diverges = any(change.startswith(("recipe.", "optimizer.", "data.")) for change in changed_settings(folder, config))
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
@@ -129,7 +149,10 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
 
 
 def finish_logs(folder: Path, config: Config, last_step: int) -> None:
-    """A job killed after its last checkpoint may have left wandb without its rows."""
+    """Send wandb the rows of the finished run in `folder`, if its job was killed before it closed its logs.
+
+    `config` is the run's settings, and `last_step` the step of its last checkpoint.
+    """
     if not (folder / _LOGS_CLOSED).exists():
         with open_sinks(folder, config, last_step):
             pass

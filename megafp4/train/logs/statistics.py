@@ -1,4 +1,4 @@
-"""The trainer's collector, and what it must know of the optimizer."""
+"""Sets up the collection of quantization statistics for a run."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +11,10 @@ from megafp4.train.config.schema import StatsConfig
 
 
 def build_collector(config: StatsConfig, layers: Collection[str]) -> Collector:
-    """`layers` names the linears of every pipeline stage."""
+    """Return the statistics collector that `config` asks for.
+
+    `layers` names the linears of every pipeline stage, which a statistics file's layer patterns are checked against.
+    """
     if config.config is None:
         return Collector(config.every, config.per_expert)
     try:
@@ -23,7 +26,11 @@ def build_collector(config: StatsConfig, layers: Collection[str]) -> Collector:
 
 
 def gradient_shards(optimizer: Any) -> GradientShard:
-    """The distributed optimizer scatters the summed gradient. Outside a rank's shard lies only its own share."""
+    """Return a function from a weight to the range of its flattened gradient that this rank owns.
+
+    Megatron's distributed `optimizer` scatters the summed gradient. Outside that range, a rank's buffer holds only its
+    own contribution to the sum.
+    """
 
     def shard(weight: torch.Tensor) -> range:
         for part in optimizer.chained_optimizers:

@@ -18,6 +18,15 @@ from megafp4.train.config.schema import Config, ModelConfig
 def transformer_config(
     model: ModelConfig, layout: Layout, device: torch.device, dtype: torch.dtype, recompute: str = "none"
 ) -> TransformerConfig:
+    """Return Megatron's `TransformerConfig` for a model with RMSNorm, SwiGLU, and no biases or dropout.
+
+    Args:
+        model: The model's sizes.
+        layout: How it is spread over ranks.
+        device: Where it will run.
+        dtype: The type of its weights and activations.
+        recompute: What the backward pass computes again to save memory: "none", "selective" or "full".
+    """
     experts: dict[str, Any] = {}
     if model.num_experts:
         experts = {
@@ -74,7 +83,13 @@ def _recompute_settings(recompute: str, model: ModelConfig) -> dict[str, Any]:
 
 
 def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = None) -> GPTModel:
-    """The model with its initial weights, from our layers unless `spec` gives others."""
+    """Return this rank's part of the GPT model, with initial weights that are the same in every layout.
+
+    Args:
+        config: The run's settings, for the vocabulary, the rotary embeddings and the seed.
+        megatron_config: The result of `transformer_config`.
+        spec: A Megatron layer spec to build from, in place of megafp4's layers.
+    """
     gpt = GPTModel(
         megatron_config,
         spec or gpt_block_spec(megatron_config),
@@ -93,7 +108,10 @@ def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = No
 
 
 def wrap_for_training(gpt: GPTModel, device: torch.device, distributed_optimizer: bool) -> DistributedDataParallel:
-    """Add float32 gradient buffers, reduced over the data-parallel ranks."""
+    """Move `gpt` to `device`, and return it in Megatron's data-parallel wrapper, with float32 gradient buffers.
+
+    With `distributed_optimizer`, each data-parallel rank gets only its share of the summed gradient.
+    """
     module = gpt.to(device)
     if gpt.config.bf16:
         module = Float16Module(gpt.config, module)

@@ -53,7 +53,13 @@ _WHOLE_TENSORS = {
 
 
 def hf_config(model: ModelConfig, dtype: str, sequence_length: int) -> dict[str, Any]:
-    """config.json, under the names that transformers 4 and 5 both read."""
+    """Return the contents of a Hugging Face config.json, under the names that transformers 4 and 5 both read.
+
+    Args:
+        model: The trainer's model. One that is no Llama, Qwen3 or Qwen3-MoE raises `ValueError`.
+        dtype: The name of the weights' type, such as "bfloat16".
+        sequence_length: The context length to declare, if `model` has none.
+    """
     if model.shared_expert_hidden_size or (model.num_experts and not model.qk_norm):
         raise ValueError(
             f"{model.name} cannot be written as Qwen3-MoE, which has model.qk_norm=true and no shared expert"
@@ -72,7 +78,10 @@ def hf_config(model: ModelConfig, dtype: str, sequence_length: int) -> dict[str,
 
 
 def model_settings(source: str) -> dict[str, Any]:
-    """The `model` settings that a Hugging Face model fixes."""
+    """Return the `ModelConfig` fields that the Hugging Face model `source`, a name or a folder, determines.
+
+    A model that the trainer cannot build exactly raises `ValueError`.
+    """
     import transformers
 
     from megafp4.hf.reader import locate, read_json
@@ -107,7 +116,17 @@ def model_settings(source: str) -> dict[str, Any]:
 
 
 def hf_parts(model: ModelConfig, key: str, index: Sequence[int]) -> dict[str, slice | torch.Tensor]:
-    """The Hugging Face layers that hold the rows of one layer's, or one expert's, tensor under Megatron's `key`."""
+    """Find where one of Megatron's tensors goes in a Hugging Face model, which does not fuse QKV or gate and up.
+
+    Args:
+        model: The model's sizes.
+        key: The tensor's key in a Megatron checkpoint, which stacks all layers and experts under one key.
+        index: Its place in that stack: (layer,), (layer, expert), or () outside the transformer layers.
+
+    Returns:
+        For the name of each Hugging Face module, the rows of the tensor that are its weight: a slice, or indices of
+            shape [rows].
+    """
     prefix, key = f"model.layers.{index[0]}." if index else "", key.removeprefix("decoder.layers.")
     if key in _WHOLE_TENSORS:
         return {prefix + _WHOLE_TENSORS[key]: slice(None)}

@@ -10,6 +10,7 @@ from megafp4.train.config.schema import OptimizerConfig
 
 
 def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
+    """Return Megatron's AdamW with the settings in `config`, for a `model` from `wrap_for_training`."""
     settings = megatron_optimizer.OptimizerConfig(
         optimizer="adam",
         lr=config.lr,
@@ -26,7 +27,7 @@ def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Linear warm-up, then cosine decay. Steps count from 1."""
+    """Return the learning rate at `step` of `steps`, counted from 1: a linear warm-up, then a cosine decay."""
     warmup_steps = round(config.warmup_share * steps)
     if step <= warmup_steps:
         return config.lr * step / warmup_steps
@@ -35,10 +36,19 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: float) -> tuple[float, bool]:
-    """Clip the gradients and step. Returns their norm, and whether the step was made.
+    """Clip the gradients and update the weights, unless the gradients or the loss are not finite.
 
-    Megatron's own `step` looks for non-finite gradients under float16 only. The norm and the loss are the same on
-    all ranks, so all skip together.
+    Megatron's own `step` looks for non-finite gradients under float16 only. The norm and the loss are the same on all
+    ranks, so all skip together.
+
+    Args:
+        optimizer: The result of `build_optimizer`.
+        config: The settings for clipping and weight decay.
+        lr: This step's learning rate.
+        loss: This step's loss.
+
+    Returns:
+        The gradients' norm before clipping, and whether the weights were updated.
     """
     optimizer.prepare_grads()
     grad_norm = float(optimizer.get_grad_norm())

@@ -10,6 +10,7 @@ from megafp4.train.model.hugging_face import hf_parts
 
 
 def load_pretrained(gpt: Any, model: ModelConfig, source: str) -> None:
+    """Fill this rank's part of `gpt`, whose sizes are `model`, from the Hugging Face name or folder `source`."""
     from megafp4.hf import Checkpoint
 
     checkpoint = Checkpoint(source)

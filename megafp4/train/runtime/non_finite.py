@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
@@ -11,16 +11,33 @@ from megatron.core.transformer import TransformerLayer
 
 from megafp4.parallel import gather_objects
 
-#: Sorts first what happened first: the kind of sighting, then the stage and the place within it.
-_Sighting = tuple[int, int, int, str]
 _FORWARD, _BACKWARD, _WEIGHT_GRADIENT = range(3)
 
 
+class _Sighting(NamedTuple):
+    """One non-finite tensor. The one that was computed first sorts first."""
+
+    phase: int  # _FORWARD, _BACKWARD or _WEIGHT_GRADIENT
+    stage_order: int  # the pipeline stage, negated in the phases that run backward
+    module_order: int  # the place within the stage, negated likewise
+    description: str
+
+
 def find_first_non_finite(gpt: Any, repeat_step: Callable[[], object]) -> str:
-    """Every rank must call it. The noise depends on the step alone, so repeating the step repeats its fault."""
+    """Repeat a skipped step while watching every module, and return where a NaN or an infinity first appears.
+
+    The rounding noise depends on the step alone, so repeating the step repeats its fault. Every rank must call it.
+
+    Args:
+        gpt: This rank's part of the model, which still holds the skipped step's gradients.
+        repeat_step: Runs that step's forward and backward pass again.
+
+    Returns:
+        A phrase such as "the output of decoder.layers.0.mlp.linear_fc1", the same on every rank.
+    """
     stage, modules = parallel_state.get_pipeline_model_parallel_rank(), _named_modules(gpt)
-    sightings: list[_Sighting] = [
-        (_WEIGHT_GRADIENT, -stage, -order, f"the weight gradient of {name}")
+    sightings = [
+        _Sighting(_WEIGHT_GRADIENT, -stage, -order, f"the weight gradient of {name}")
         for order, (name, module) in enumerate(modules.items())
         for weight in module.parameters(recurse=False)
         if not _is_finite(getattr(weight, "main_grad", None))
@@ -28,11 +45,11 @@ def find_first_non_finite(gpt: Any, repeat_step: Callable[[], object]) -> str:
     with _watching(modules, stage, sightings):
         repeat_step()
     firsts = [first for first in gather_objects(min(sightings, default=None)) if first is not None]
-    return min(firsts)[-1] if firsts else "the gradient's norm, which overflows"
+    return min(firsts).description if firsts else "the gradient's norm, which overflows"
 
 
 def _named_modules(gpt: Any) -> dict[str, torch.nn.Module]:
-    """By names that count layers from the start of the model, not of this pipeline stage."""
+    """Return `gpt`'s modules, by names that count layers from the start of the model and not of this stage."""
     layers = {path: module for path, module in gpt.named_modules() if isinstance(module, TransformerLayer)}
     modules = {}
     for path, module in gpt.named_modules():
@@ -54,12 +71,12 @@ def _watching(modules: dict[str, torch.nn.Module], stage: int, sightings: list[_
 
     def check_gradient(name: str, gradient: torch.Tensor) -> None:
         if not _is_finite(gradient):
-            sightings.append((_BACKWARD, -stage, -finished[name], f"the gradient that reaches {name}"))
+            sightings.append(_Sighting(_BACKWARD, -stage, -finished[name], f"the gradient that reaches {name}"))
 
     def check_output(name: str, is_leaf: bool, _module: Any, _inputs: Any, output: Any) -> None:
         order = finished.setdefault(name, len(finished))
         if not _is_finite(output):
-            sightings.append((_FORWARD, stage, order, f"the output of {name}"))
+            sightings.append(_Sighting(_FORWARD, stage, order, f"the output of {name}"))
         first = output[0] if isinstance(output, tuple) else output
         if is_leaf and isinstance(first, torch.Tensor) and first.requires_grad:
             first.register_hook(functools.partial(check_gradient, name))

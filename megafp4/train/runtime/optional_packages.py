@@ -12,7 +12,7 @@ _MAKERS = {"torch": "PyTorch", "apex": "NVIDIA apex", "transformer_engine": "Tra
 
 
 def hide_unusable_apex() -> str | None:
-    """Make `import apex` fail unless it is NVIDIA's and can run. Returns why NVIDIA's was hidden, if it was.
+    """Make `import apex` fail unless it is NVIDIA's and can run, and return why NVIDIA's was hidden, if it was.
 
     Call it before importing Megatron, which takes any package of that name for a working apex.
     """
@@ -26,7 +26,10 @@ def hide_unusable_apex() -> str | None:
 
 
 def hide_unusable_transformer_engine() -> str | None:
-    """The same for TransformerEngine, whose Adam and gradient norm Megatron would also take on the CPU."""
+    """Make `import transformer_engine` fail if there is no GPU, and return that reason if it is installed.
+
+    Call it before importing Megatron, which would use TransformerEngine's Adam and gradient norm on the CPU too.
+    """
     if torch.cuda.is_available() or importlib.util.find_spec("transformer_engine") is None:
         return None
     sys.modules["transformer_engine"] = None  # type: ignore[assignment]
@@ -34,12 +37,16 @@ def hide_unusable_transformer_engine() -> str | None:
 
 
 def describe_adam(optimizer: Any) -> str:
-    """Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first."""
+    """Return the class and the maker of the Adam inside Megatron's `optimizer`, as in "AdamW from PyTorch".
+
+    Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first.
+    """
     adam = _describe(optimizer.chained_optimizers[0].optimizer)
     return f"{adam}, distributed" if optimizer.config.use_distributed_optimizer else adam
 
 
 def describe_norms(gpt: Any) -> str:
+    """Return the class and the maker of the norms in `gpt`, as in "RMSNorm from PyTorch"."""
     return _describe(gpt.decoder.layers[0].input_layernorm)
 
 

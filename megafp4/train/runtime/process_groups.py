@@ -15,6 +15,7 @@ from megafp4.train.config.layout import Layout
 
 
 def choose_device() -> torch.device:
+    """Return this rank's device: its GPU, which becomes the current one, or the CPU if there are no GPUs."""
     local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), usable_gpus()
     if not gpus:
         return torch.device("cpu")
@@ -33,7 +34,14 @@ def barrier() -> None:
 
 
 def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
-    """Make Megatron's process groups and generators, within a default process group that exists."""
+    """Make Megatron's process groups and random generators, within a default process group that exists.
+
+    Args:
+        layout: The sizes of the groups.
+        device: This rank's device. For the CPU, Megatron is first patched to run there.
+        seed: The generators' seed.
+        timeout: How long a collective may wait.
+    """
     if device.type == "cpu":
         run_megatron_on_cpu()
     parallel_state.initialize_model_parallel(
@@ -49,6 +57,10 @@ def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeou
 
 @contextlib.contextmanager
 def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
+    """Join the job's default process group and Megatron's groups for the length of a `with` block.
+
+    The arguments are those of `start_model_parallel`. Without torchrun, the job is this one process.
+    """
     # No `device_id`: with one, NCCL connects every group as it is made, which is slow and can hang.
     backend = "nccl" if device.type == "cuda" else "gloo"
     if "RANK" in os.environ:

@@ -25,12 +25,21 @@ _SECONDS_BETWEEN_REPORTS = 30
 
 
 def cache_folder(config: DataConfig) -> Path:
+    """Return the folder for tokenized corpora: `config.cache_dir`, or megafp4/tokens in the user's cache."""
     if config.cache_dir is not None:
         return Path(config.cache_dir).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megafp4" / "tokens"
 
 
 def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, vocab_size: int) -> TokenFile:
+    """Return the tokens of text files from the cache, where one process puts them first if they are missing.
+
+    Args:
+        files: The corpus's files, in order.
+        tokenizer: Turns their documents into tokens.
+        config: The data settings, for the cache's folder and the text field of JSON Lines.
+        vocab_size: The model's vocabulary size, which every id that is read must be below.
+    """
     folder = cache_folder(config)
     entry = folder / f"{_key(files, tokenizer, config.text_field)}.tokens"
     dtype = np.dtype(np.min_scalar_type(tokenizer.vocab_size - 1)).newbyteorder("<")

@@ -14,16 +14,19 @@ _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class Document(NamedTuple):
+    """One document's text in `chunks` of bounded length, and its `place` (file and line) for error messages."""
+
     place: str
     chunks: Iterable[str]
 
 
 def is_json_lines(path: Path) -> bool:
+    """Return whether the name of `path` marks it as JSON Lines, gzipped or not."""
     return path.name.lower().removesuffix(".gz").endswith(_JSON_LINES_SUFFIXES)
 
 
 def read_documents(path: Path, text_field: str) -> Iterator[Document]:
-    """The file's documents, leaving out empty ones."""
+    """Yield the documents of the file `path` that are not empty. In JSON Lines, `text_field` holds their text."""
     if not is_json_lines(path):
         chunks = _without_final_newlines(read_text(path))
         if first := next(chunks, ""):

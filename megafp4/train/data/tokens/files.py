@@ -7,7 +7,10 @@ from typing import NoReturn
 
 
 def list_files(source: str | None) -> list[Path]:
-    """The file, or a folder's files at any depth in order of name, without hidden ones."""
+    """Return the file `source`, or that folder's files at any depth in order of name, without hidden ones.
+
+    If `source` is None, return the top-level modules of Python's standard library, the default corpus.
+    """
     if source is None:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     root = Path(source).expanduser()

@@ -27,6 +27,8 @@ class _Piece(NamedTuple):
 
 
 class HuggingFaceTokenizer:
+    """A `Tokenizer` around the Hugging Face tokenizer `name`, which is a model's name or a folder."""
+
     def __init__(self, name: str) -> None:
         self._tokenizer = _load(name)
         ids = set(self._tokenizer.get_vocab().values())
@@ -38,6 +40,7 @@ class HuggingFaceTokenizer:
         self.fingerprint = _fingerprint(self._tokenizer)
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        """Yield the ids of `documents` in int64 arrays of shape [tokens], with an end token after each document."""
         batch: list[_Piece] = []
         characters = 0
         for document in documents:
@@ -51,7 +54,10 @@ class HuggingFaceTokenizer:
             yield self._encode_pieces(batch)
 
     def _cut(self, document: Document) -> Iterator[_Piece]:
-        """Pieces overlap, since many tokenizers treat the start of a text specially, as by adding a space."""
+        """Yield `document` in pieces of bounded length.
+
+        They overlap, since many tokenizers treat the start of a text specially, as by adding a space.
+        """
         text = ""
         overlap: list[int] = []
         for chunk in document.chunks:
@@ -68,7 +74,11 @@ class HuggingFaceTokenizer:
         yield _Piece(document.place, text, overlap, ends_document=True)
 
     def _find_cut(self, text: str) -> tuple[int, list[int]] | None:
-        """A late word end whose tokens the text after it does not change, and the tokens of the context before it."""
+        """Find a word end late in `text` where the text that follows does not change the tokens before it.
+
+        Returns:
+            Its position and the tokens of the context before it, or None if there is none.
+        """
         matches = _WORD_END.finditer(text, len(text) - CHUNK_SIZE // 4, len(text) - _CONTEXT)
         for cut in [match.start() for match in matches][::-1][:_CUTS_TO_TRY]:
             before, across = self._ids([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
@@ -104,7 +114,7 @@ def _load(name: str) -> Any:
 
 
 def _fingerprint(tokenizer: Any) -> str:
-    """A digest of the contents, since a name or a folder can come to hold another tokenizer."""
+    """Return a digest of the tokenizer's contents, since a name or a folder can come to hold another tokenizer."""
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

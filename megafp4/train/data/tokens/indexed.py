@@ -18,7 +18,10 @@ _INTEGER_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def find_pair(source: Path) -> tuple[Path, Path] | None:
-    """The .bin and the .idx that `source` names, by either's name or by their prefix. None: it names something else."""
+    """Return the .bin and the .idx that `source` names, by either's name or by their prefix.
+
+    Return None if it names something else, and raise `ValueError` if only one of the two exists.
+    """
     by_name = source.suffix.lower() in (".bin", ".idx") and source.is_file()
     if source.exists() and not by_name:
         return None
@@ -32,7 +35,10 @@ def find_pair(source: Path) -> tuple[Path, Path] | None:
 
 
 def open_pair(data: Path, index: Path, vocab_size: int) -> TokenFile:
-    """The sequences lie end to end in the .bin, so the index is needed only for their type and total length."""
+    """Return the tokens of the .bin file `data`, checked against its .idx file `index` and against `vocab_size`.
+
+    The sequences lie end to end in the .bin, so the index is needed only for their type and total length.
+    """
     dtype, expected = _read_index(index)
     size = data.stat().st_size
     if size != expected:
@@ -47,7 +53,7 @@ def _with_extension(prefix: Path, extension: str) -> Path | None:
 
 
 def _read_index(path: Path) -> tuple[np.dtype, int]:
-    """The tokens' type, and the size that the .bin must have."""
+    """Return the tokens' type, and the size in bytes that the .bin must have."""
     with path.open("rb") as file:
 
         def integer(offset: int, size: int) -> int:

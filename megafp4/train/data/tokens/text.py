@@ -22,7 +22,7 @@ _BYTE_ORDER_MARKS = {
 
 
 def read_text(path: Path) -> Iterator[str]:
-    """The text in chunks, without its compression or byte-order mark, and with newlines as LF."""
+    """Yield the text of the file `path` in chunks, without compression or byte-order mark, and with LF newlines."""
     chunks = _read_bytes(path)
     raw = next(chunks, b"")
     mark = next(mark for mark in _BYTE_ORDER_MARKS if raw.startswith(mark))

@@ -6,6 +6,16 @@ import numpy as np
 
 
 class TokenFile:
+    """A file of token ids, mapped into memory.
+
+    Args:
+        path: The file.
+        dtype: The integer type of its ids.
+        count: How many ids it holds.
+        vocab_size: The model's vocabulary size, which every id that is read must be below.
+        offset: The bytes before the first id.
+    """
+
     def __init__(self, path: Path, dtype: np.dtype, count: int, vocab_size: int, offset: int = 0) -> None:
         self._path = path
         self._vocab_size = vocab_size
@@ -16,7 +26,10 @@ class TokenFile:
         return len(self._tokens)
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Up to `count` tokens as int64. They are checked here, because a check of them all would read the corpus."""
+        """Return `count` ids from position `start`, or fewer at the file's end, as int64 of shape [count].
+
+        They are checked against the vocabulary here, because a check of them all would read the whole corpus.
+        """
         tokens = np.array(self._tokens[start : start + count], dtype=np.int64)
         outside = (tokens < 0) | (tokens >= self._vocab_size)
         if outside.any():

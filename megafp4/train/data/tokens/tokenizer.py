@@ -9,20 +9,23 @@ from megafp4.train.data.tokens.documents import Document
 
 
 class Tokenizer(Protocol):
+    """What the token cache needs of a tokenizer."""
+
     vocab_size: int
     fingerprint: str  # differs between tokenizers that give different tokens
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        """The documents' tokens in runs of bounded length, with an end token after each document."""
+        """Yield the ids of `documents` in 1-D arrays of bounded length, with an end token after each document."""
 
 
 class ByteTokenizer:
-    """A token is a UTF-8 byte. 0xFF, which UTF-8 never uses, ends a document."""
+    """The default `Tokenizer`, whose tokens are UTF-8 bytes. 0xFF, which UTF-8 never uses, ends a document."""
 
     vocab_size = 256
     fingerprint = "bytes"
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        """Yield the bytes of `documents` in uint8 arrays of shape [tokens], with 0xFF after each document."""
         end = np.array([0xFF], dtype=np.uint8)
         for document in documents:
             for chunk in document.chunks:
