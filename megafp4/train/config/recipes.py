@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from megafp4.format import QuantSpec
@@ -29,7 +30,8 @@ def configs_with_complete_recipes() -> Iterator[Path]:
         folder = Path(name)
         (folder / "recipe").mkdir()
         for recipe in _COMPLETED_RECIPES:
-            OmegaConf.save(dataclasses.asdict(load_recipe(recipe)), folder / "recipe" / f"{recipe}.yaml")
+            complete = dataclasses.asdict(load_recipe(recipe))
+            (folder / "recipe" / f"{recipe}.yaml").write_text(yaml.safe_dump(complete, sort_keys=False))
         for source in (*config_dir().iterdir(), *(config_dir() / "recipe").iterdir()):
             if not (link := folder / source.relative_to(config_dir())).exists():
                 link.symlink_to(source)
