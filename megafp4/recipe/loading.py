@@ -16,13 +16,18 @@ from megafp4.recipe.recipe import OPERANDS, Recipe
 def _check_keys(where: str, options: object, schema: type) -> None:
     if not isinstance(options, Mapping):
         raise ValueError(f"{where} must be a mapping of options, got {options!r}")
-    known = [field.name for field in dataclasses.fields(schema)]
+    allowed = [field.name for field in dataclasses.fields(schema)]
     for key in options:
-        if key not in known:
-            raise ValueError(f"unknown key {where}.{key}; the keys are {', '.join(known)}")
+        if key not in allowed:
+            raise ValueError(f"unknown key {where}.{key}; the keys are {', '.join(allowed)}")
 
 
 def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
+    """Return the `Recipe` that `options` describes, in the shape of a recipe file.
+
+    Each operand is a mapping of `QuantSpec` options, or None. A key that is left out takes its default, and an unknown
+    key or a bad value raises `ValueError`.
+    """
     _check_keys("recipe", options, Recipe)
     fields = dict(options)
     for operand in OPERANDS:
@@ -39,9 +44,18 @@ def recipe_from_dict(options: Mapping[str, Any]) -> Recipe:
 
 
 def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
-    """A shipped recipe by name, or a YAML file by path, with overrides such as "weight.scale_rule=4over6"."""
+    """Read a recipe from its YAML file, and return it with `overrides` applied.
+
+    Args:
+        name: A shipped recipe's name, such as "fast", or the path of a YAML file.
+        overrides: Strings such as "weight.scale_rule=4over6", whose values are YAML. The trainer's spellings,
+            "recipe.weight.scale_rule=4over6" with or without "+", work too.
+
+    Raises:
+        ValueError: If there is no such recipe, a key is unknown or repeated, or a value is not allowed.
+    """
     # Imported here to keep `import megafp4` quick, and usable where only PyTorch is installed.
-    import yaml
+    from megafp4.recipe.yaml_parsing import parse_yaml
 
     if not isinstance(name, str | Path):
         raise TypeError(f"name must be a recipe's name or a path, got {type(name).__name__}")
@@ -52,20 +66,24 @@ def load_recipe(name: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     if not path.is_file():
         raise ValueError(f"unknown recipe {str(name)!r}: give a YAML file, or one of {', '.join(sorted(shipped))}")
     try:
-        options = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:
+            options = parse_yaml(file)
         _check_keys("recipe", options, Recipe)
-        for override in overrides:
-            key, equals, value = override.partition("=")
-            if not equals:
-                raise ValueError(f"an override must look like 'weight.scale_rule=4over6', got {override!r}")
-            operand, dot, option = key.lstrip("+").removeprefix("recipe.").partition(".")
-            parsed = yaml.safe_load(value)
-            if dot:
-                spec = options.get(operand)
-                parsed = {**(spec if isinstance(spec, Mapping) else {}), option: parsed}
-            options[operand] = parsed
-    except yaml.YAMLError as error:
-        raise ValueError(f"the recipe {str(name)!r} or an override of it is not valid YAML: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ValueError(f"an override must look like 'weight.scale_rule=4over6', got {override!r}")
+        try:
+            value = parse_yaml(text)
+        except ValueError as error:
+            raise ValueError(f"the override {override!r} is {error}") from None
+        field, dot, option = key.lstrip("+").removeprefix("recipe.").partition(".")
+        if dot:
+            spec = options.get(field)
+            value = {**(spec if isinstance(spec, Mapping) else {}), option: value}
+        options[field] = value
     return recipe_from_dict({"name": path.stem, **options})
 
 
@@ -75,6 +93,7 @@ def _shipped_recipe(name: str) -> Recipe:
 
 
 def as_recipe(recipe: Recipe | str | Path) -> Recipe:
+    """Return `recipe` itself if it is a `Recipe`, or else load the one of that name or path."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str | Path):

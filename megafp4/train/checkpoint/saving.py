@@ -1,0 +1,180 @@
+"""Megatron distributed checkpoints. One appears under its final name only when it is whole."""
+
+import dataclasses
+import pickle
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from torch.distributed.checkpoint import CheckpointException
+
+from megafp4.megatron.compat import InProcessSaveStrategy
+from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
+from megafp4.parallel import gather_objects
+from megafp4.paths import sync
+from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
+from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
+from megafp4.train.checkpoint.optimizer_state import restore_state, state_to_load, state_to_save
+from megafp4.train.config.schema import Config
+from megafp4.train.data.sources import tokenizer_name
+from megafp4.train.logs import console
+from megafp4.train.runtime.process_groups import barrier
+
+_PARTIAL = ".partial"
+_SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
+
+
+def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
+    """Save the model and the optimizer in a new checkpoint, and return its path. Every rank must call it.
+
+    Args:
+        directory: The folder of the run's checkpoints.
+        gpt: This rank's part of the model, without its wrappers.
+        optimizer: Megatron's optimizer.
+        progress: Where the run stands. Its step names the checkpoint.
+        config: The run's settings, of which the checkpoint keeps those that an export needs.
+    """
+    final = directory / f"step_{progress.step:08d}"
+    partial, is_first_rank = final.with_suffix(_PARTIAL), dist.get_rank() == 0
+    try:
+        if is_first_rank:
+            for abandoned in directory.glob(f"step_*{_PARTIAL}"):
+                shutil.rmtree(abandoned)
+            partial.mkdir(parents=True)
+        barrier()
+        _write(partial, gpt, optimizer, progress, config)
+        if is_first_rank:
+            partial.rename(final)
+            sync(directory)
+    except (OSError, RuntimeError, CheckpointException) as error:
+        if (cause := _disk_error(error)) is None:
+            raise
+        if is_first_rank:
+            shutil.rmtree(partial, ignore_errors=True)
+        earlier = list_checkpoints(directory)
+        advice = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
+        raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {advice}") from None
+    barrier()
+    return final
+
+
+def remove_old_checkpoints(directory: Path, keep: int) -> None:
+    """Remove all but the `keep` newest checkpoints in `directory`. It does nothing on ranks other than 0."""
+    for old in list_checkpoints(directory)[:-keep] if dist.get_rank() == 0 else []:
+        # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
+        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
+
+
+def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> None:
+    model = _model_state(gpt)
+    state = {"model": model, "optimizer": state_to_save(optimizer, model)}
+    dist_checkpointing.save(state, str(folder), sharded_strategy=InProcessSaveStrategy())
+    # Each rank reads back its own file, which is still in its node's cache.
+    own = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
+    if dist.get_rank() == 0:
+        own += [path for path in folder.iterdir() if path.suffix != ".distcp"]
+    by_rank = gather_objects({path.name: size_and_checksum(path) for path in own})
+    amaxes = gather_input_amaxes(gpt)
+    if dist.get_rank() == 0:
+        settings = {key: value for key, value in dataclasses.asdict(config).items() if key in _SAVED_SETTINGS}
+        files = {name: summary for files in by_rank for name, summary in files.items()}
+        Manifest(progress, _dtype_name(gpt), settings, tokenizer_name(config.data), amaxes, files).write(folder)
+        for path in (*folder.iterdir(), folder):
+            sync(path)
+
+
+def _disk_error(error: BaseException | None) -> str | None:
+    """Return the system's message from under PyTorch's wrappers, or None if `error` is not a failed write."""
+    if isinstance(error, CheckpointException):
+        return next(filter(None, (_disk_error(inner) for inner, _ in error.failures.values())), None)
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if error is not None and "inline_container" in str(error):
+        return _disk_error(error.__context__) or "a write failed, as on a full disk"
+    return None if error is None else _disk_error(error.__context__)
+
+
+def newest_sound_checkpoint(directory: Path) -> Path | None:
+    """Return the newest checkpoint in `directory` whose checksums hold, or None if there is no checkpoint.
+
+    Newer, damaged ones are reported and renamed. If all are damaged, it raises `ValueError`. Every rank must call it.
+    """
+    damaged: list[DamagedCheckpoint] = []
+    for path in reversed(gather_objects(list_checkpoints(directory))[0]):
+        try:
+            _on_all_ranks(_check_contents, path)
+        except DamagedCheckpoint as error:
+            damaged.append(error)
+            continue
+        for each in damaged if dist.get_rank() == 0 else []:
+            kept = each.path.with_suffix(".damaged")
+            while kept.exists():
+                kept = kept.with_name(f"{kept.name}_")
+            console.say_fact("WARNING", f"{each}; it is kept as {each.path.rename(kept).name}")
+        return path
+    if damaged:
+        raise ValueError(f"{damaged[0]}, and there is no sound one before it: to start over, remove {directory}")
+    return None
+
+
+def _check_contents(path: Path, rank: int, ranks: int) -> None:
+    check_contents(path, read_manifest(path), rank, ranks)
+
+
+def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
+    """Call `check(path, rank, ranks)` on each rank for its share of the files, and raise on all what any found."""
+    found = None
+    try:
+        check(path, dist.get_rank(), dist.get_world_size())
+    except (ValueError, OSError) as error:
+        found = error
+    for error_of_rank in filter(None, gather_objects(found)):
+        raise error_of_rank
+
+
+def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Progress:
+    """Restore `gpt` and `optimizer` from the checkpoint `path` of any layout, and return where its run stood.
+
+    If its model, dtype or seed is not that of `config`, it raises `ValueError`. Every rank must call it.
+    """
+    manifest = read_manifest(path)
+    progress, saved = manifest.progress, manifest.settings["model"]
+    for key, value in dataclasses.asdict(config.model).items():
+        if saved.get(key, value) != value:
+            raise ValueError(
+                f"{path} is of another model (model.{key} was {saved[key]}, now {value}): choose another run.dir"
+            )
+    if manifest.dtype != _dtype_name(gpt):
+        raise ValueError(f"{path} was trained in {manifest.dtype}: resume it with train.dtype={manifest.dtype}")
+    if progress.seed != config.train.seed:
+        raise ValueError(
+            f"{path} has seed {progress.seed}, which keys its data order and noise: "
+            f"resume it with train.seed={progress.seed}, or choose another run.dir"
+        )
+    _on_all_ranks(lambda path, *share: CheckpointFiles(path).check_pickles(*share), path)
+    model = _model_state(gpt)
+    wanted = {"model": model, "optimizer": state_to_load(optimizer, model)}
+    # That check has the first data-parallel rank read every tensor. Here a rank reads those it holds a share of.
+    try:
+        state = dist_checkpointing.load(wanted, str(path), validate_access_integrity=False)
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, pickle.UnpicklingError):
+            raise ValueError(f"{path} holds more than plain data, and is not loaded") from None
+        raise ValueError(f"{path} cannot be loaded: {cause}") from None
+    gpt.load_state_dict(state["model"])
+    restore_state(optimizer, _model_state(gpt), state["optimizer"], progress.updates)
+    restore_input_amaxes(gpt, manifest.input_amaxes)
+    return progress
+
+
+def _model_state(gpt: Any) -> dict[str, Any]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return gpt.sharded_state_dict(metadata={"dp_cp_group": group})
+
+
+def _dtype_name(gpt: Any) -> str:
+    return str(gpt.config.params_dtype).removeprefix("torch.")

@@ -1,0 +1,151 @@
+"""The types of the trainer's settings. Their values are in configs/, and docs/training.md describes them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class ModelConfig:
+    """The `model` settings: the sizes and features of a GPT model, which is dense if `num_experts` is 0."""
+
+    name: str
+    num_layers: int
+    hidden_size: int
+    ffn_hidden_size: int
+    num_attention_heads: int
+    num_query_groups: int
+    head_dim: int
+    qk_norm: bool
+    vocab_size: int
+    rope_base: int
+    norm_eps: float
+    init_std: float
+    num_experts: int
+    top_k: int
+    load_balancing_weight: float
+    shared_expert_hidden_size: int
+    tie_embeddings: bool = False
+    rope_scaling_factor: float | None = None
+    normalize_top_k: bool | None = None
+    context_length: int | None = None
+
+    @property
+    def normalizes_top_k(self) -> bool:
+        """Whether the weights of a token's chosen experts are scaled to add up to 1."""
+        # A softmax over one chosen expert is constant, and would leave the router without a gradient.
+        return self.top_k > 1 if self.normalize_top_k is None else self.normalize_top_k
+
+
+@dataclass
+class ParallelConfig:
+    """The `parallel` settings: the sizes of tensor, pipeline, expert, context and data parallelism."""
+
+    tp: int
+    pp: int
+    ep: int
+    cp: int
+    dp: int | None
+    expert_tp: int | None
+    sequence_parallel: bool | None
+    timeout_seconds: int
+
+
+@dataclass
+class DataConfig:
+    """The `data` settings: the corpus, its tokenizer, and how it is cut into sequences."""
+
+    path: str | None
+    text_field: str
+    tokenizer: str | None
+    cache_dir: str | None
+    sequence_length: int
+    validation_share: float
+
+
+@dataclass
+class OptimizerConfig:
+    """The `optimizer` settings: AdamW, its learning-rate schedule and gradient clipping."""
+
+    lr: float
+    warmup_share: float
+    final_lr_share: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    max_grad_norm: float
+    distributed: bool
+
+
+@dataclass
+class StatsConfig:
+    """The `stats` settings: when quantization statistics are taken, and of which tensors."""
+
+    every: int
+    config: str | None
+    per_expert: bool
+
+
+@dataclass
+class TrainConfig:
+    """The `train` settings: the run's length, seed, batch sizes, precision and starting weights."""
+
+    steps: int
+    seed: int
+    global_batch_size: int
+    micro_batch_size: int | None
+    dtype: str | None
+    backend: str | None
+    recompute: str
+    max_skipped_steps: int
+    from_pretrained: str | None
+
+
+@dataclass
+class ValidationConfig:
+    """The `validation` settings: the steps between validations, and the most global batches that one reads."""
+
+    every: int
+    batches: int
+
+
+@dataclass
+class CheckpointConfig:
+    """The `checkpoint` settings: the steps between saves, and how many of the newest checkpoints are kept."""
+
+    every: int
+    keep: int
+
+
+@dataclass
+class RunConfig:
+    """The `run` settings: the run's folder, and the steps between progress lines."""
+
+    dir: str | None
+    print_every: int
+
+
+@dataclass
+class WandbConfig:
+    """The `wandb` settings: whether metrics go to Weights & Biases, and to which project."""
+
+    mode: str
+    project: str
+    entity: str | None
+
+
+@dataclass
+class Config:
+    """All settings of a run, by section. `load_config` makes one from the command line."""
+
+    model: ModelConfig
+    recipe: Any  # checked by megafp4.recipe, which owns its keys
+    parallel: ParallelConfig
+    data: DataConfig
+    optimizer: OptimizerConfig
+    stats: StatsConfig
+    train: TrainConfig
+    validation: ValidationConfig
+    checkpoint: CheckpointConfig
+    run: RunConfig
+    wandb: WandbConfig
