@@ -19,7 +19,7 @@ from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_GROUP, LARGE_SIDE, Gemm
 from megafp4.gpus import driver_version, usable_gpus
 
 
-def _say(label: str, value: object) -> None:
+def _print_row(label: str, value: object) -> None:
     print(f"{label:<25} {value}", flush=True)
 
 
@@ -38,15 +38,17 @@ def _apex_version() -> str:
     return ", ".join([apex.version, *(f"{name} {'built' if built else 'not built'}" for name, built in parts.items())])
 
 
-def _say_versions() -> None:
-    _say("megafp4", megafp4.__version__)
-    _say("Python", platform.python_version())
-    _say("PyTorch", f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"))
-    _say("Megatron-Core", _version("megatron-core"))
-    _say("NVIDIA apex", _apex_version())
-    _say("TransformerEngine", _version("transformer-engine"))
-    _say("CUDA kernels built for", ", ".join(f"sm_{sm}" for sm in built_architectures()) or "none")
-    _say("NVIDIA driver", driver_version() or "none")
+def _print_versions() -> None:
+    _print_row("megafp4", megafp4.__version__)
+    _print_row("Python", platform.python_version())
+    _print_row(
+        "PyTorch", f"{torch.__version__}, " + (f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA")
+    )
+    _print_row("Megatron-Core", _version("megatron-core"))
+    _print_row("NVIDIA apex", _apex_version())
+    _print_row("TransformerEngine", _version("transformer-engine"))
+    _print_row("CUDA kernels built for", ", ".join(f"sm_{sm}" for sm in built_architectures()) or "none")
+    _print_row("NVIDIA driver", driver_version() or "none")
 
 
 def _count_gpus() -> tuple[int, bool]:
@@ -54,9 +56,9 @@ def _count_gpus() -> tuple[int, bool]:
     try:
         count = usable_gpus()
     except ValueError as error:
-        _say("GPUs", f"FAILED: {error}")
+        _print_row("GPUs", f"FAILED: {error}")
         return 0, False
-    _say("GPUs", count)
+    _print_row("GPUs", count)
     return count, True
 
 
@@ -70,21 +72,22 @@ def _devices(backend: str | None, gpu_count: int) -> list[torch.device]:
 def _examine(device: torch.device, name: str | None) -> bool:
     """Prints one device's paths and self-checks, and says whether all passed."""
     backend = get_backend(device, name or "")
-    _say("  backend", backend.describe(device))
+    _print_row("  backend", backend.describe(device))
     if not isinstance(backend, CudaBackend):
         return True
-    paths, outcomes, _ = backend.findings(device)
-    _say("  quantizers", "specialised for the shipped recipes" if paths.specialised else "general")
-    _say(f"  GEMM, a side < {LARGE_SIDE}", paths.small_dense.value)
-    _say("  GEMM, larger", paths.large_dense.value)
-    _say("  grouped GEMM", paths.grouped.value)
+    findings = backend.findings(device)
+    paths, outcomes = findings.paths, findings.outcomes
+    _print_row("  quantizers", "specialised for the shipped recipes" if paths.specialised else "general")
+    _print_row(f"  GEMM, a side < {LARGE_SIDE}", paths.small_dense.value)
+    _print_row("  GEMM, larger", paths.large_dense.value)
+    _print_row("  grouped GEMM", paths.grouped.value)
     if paths.writes_values and paths.grouped_floats is Gemm.GROUPED_MM:
-        _say(f"  groups of >= {LARGE_GROUP} rows", paths.grouped_floats.value)
-    _say("  experts in bfloat16", paths.grouped_floats.value)
-    _say(f"  nvfp4_gemm, <= {FEW_ROWS} rows", Gemm.FEW_ROWS.value)
-    _say("  nvfp4_gemm, more rows", paths.many_float_rows.value)
+        _print_row(f"  groups of >= {LARGE_GROUP} rows", paths.grouped_floats.value)
+    _print_row("  experts in bfloat16", paths.grouped_floats.value)
+    _print_row(f"  nvfp4_gemm, <= {FEW_ROWS} rows", Gemm.FEW_ROWS.value)
+    _print_row("  nvfp4_gemm, more rows", paths.many_float_rows.value)
     for outcome in outcomes:
-        _say("  FAILED", outcome) if outcome.problem else _say("  passed", outcome.name)
+        _print_row("  FAILED", outcome) if outcome.problem else _print_row("  passed", outcome.name)
     return all(outcome.problem is None for outcome in outcomes)
 
 
@@ -92,18 +95,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m megafp4.doctor", description=__doc__)
     parser.add_argument("--backend", metavar="NAME", help="examine this one instead of each device's own, as cuda:safe")
     name = parser.parse_args(arguments).backend
-    _say_versions()
+    _print_versions()
     gpu_count, healthy = _count_gpus()
     devices = _devices(name, gpu_count)
     if not devices:
-        _say("FAILED", f"the {name!r} backend needs a GPU, and PyTorch sees none")
+        _print_row("FAILED", f"the {name!r} backend needs a GPU, and PyTorch sees none")
         return 1
     for device in devices:
         print(f"\ndevice {device}", flush=True)
         try:
             healthy &= _examine(device, name)
         except (RuntimeError, ValueError, ImportError) as error:
-            _say("  FAILED", error)
+            _print_row("  FAILED", error)
             healthy = False
     return 0 if healthy else 1
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from megafp4.conversion.converted import Converted, ConvertedLinear, convert_weight, core_of, is_wrapped, restore
-from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, obstacle
+from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, why_not_convertible
 from megafp4.nn.core import LinearCore
 from megafp4.ops.checks import check_type
 from megafp4.recipe import Recipe, as_recipe
@@ -61,7 +61,7 @@ def _check_exclude(exclude: Sequence[str], names: list[str]) -> None:
         Recipe(exclude=tuple(exclude)).check_patterns(names)
 
 
-def _exclusion(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
+def _why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
     """Why the caller wants this layer left, if so."""
     if is_native(layer.module):
         return "already a megafp4 layer"
@@ -78,7 +78,7 @@ def _exclusion(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | No
     return None
 
 
-def _close_fused_paths(model: torch.nn.Module) -> None:
+def _disable_fused_paths(model: torch.nn.Module) -> None:
     for module in model.modules():
         for kind, switch in _FUSED_PATHS.items():
             if isinstance(module, kind) and any(isinstance(part, ConvertedLinear) for part in module.modules()):
@@ -111,14 +111,16 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
             "of them: name the layers in exclude instead"
         )
 
-    excluded = {layer.name: why for layer in layers if (why := _exclusion(layer, recipe, exclude))}
-    unfit = {layer.name: why for layer in layers if layer.name not in excluded and (why := obstacle(layer))}
-    left = excluded | unfit
+    excluded = {layer.name: why for layer in layers if (why := _why_excluded(layer, recipe, exclude))}
+    unconvertible = {
+        layer.name: why for layer in layers if layer.name not in excluded and (why := why_not_convertible(layer))
+    }
+    left = excluded | unconvertible
     if len(left) == len(layers):
         raise ValueError("\n".join(["nothing to convert, since every layer is left:", *_summary(left)]))
-    if unfit:
+    if unconvertible:
         heading = "mf.convert leaves these layers in high precision; name them in exclude to accept that:"
-        warnings.warn("\n".join([heading, *_summary(unfit)]), stacklevel=2)
+        warnings.warn("\n".join([heading, *_summary(unconvertible)]), stacklevel=2)
 
     unconvert(model)
     changing = {id(layer.module) for layer in layers if layer.name not in left}
@@ -132,7 +134,7 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
             core.input_scale.tracking = True
             convert_weight(layer.module, layer.weight, core)
     _share_tensor_scales(model)
-    _close_fused_paths(model)
+    _disable_fused_paths(model)
     return model
 
 

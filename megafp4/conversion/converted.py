@@ -30,9 +30,11 @@ class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
     fused_with: tuple[ConvertedLinear, ...] = ()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.core(input, self.weight, self.bias, fused_with=[self._beside(other) for other in self.fused_with])
+        return self.core(
+            input, self.weight, self.bias, fused_with=[self._weight_for_amax(other) for other in self.fused_with]
+        )
 
-    def _beside(self, other: ConvertedLinear) -> torch.Tensor:
+    def _weight_for_amax(self, other: ConvertedLinear) -> torch.Tensor:
         weight = other.weight.detach()
         if hasattr(weight, "full_tensor"):  # FSDP2 shards it apart from this layer, and only its amax matters
             return weight.abs().amax().full_tensor().reshape(1, 1).to(self.weight)  # type: ignore[attr-defined]

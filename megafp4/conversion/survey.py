@@ -163,7 +163,7 @@ def _read_but_never_called(owner: type) -> frozenset[str]:
     return frozenset(name for name, parts in uses.items() if "weight" in parts and parts <= {"weight", "bias"})
 
 
-def _linear_obstacle(layer: Layer, kind: type) -> str | None:
+def _why_not_linear(layer: Layer, kind: type) -> str | None:
     if not issubclass(kind, torch.nn.Linear):
         return f"{kind.__name__} is not a torch.nn.Linear"
     if kind.forward is not torch.nn.Linear.forward:
@@ -177,16 +177,16 @@ def _linear_obstacle(layer: Layer, kind: type) -> str | None:
     return None
 
 
-def _experts_obstacle(layer: Layer, kind: type) -> str | None:
+def _why_not_experts(layer: Layer, kind: type) -> str | None:
     variants = [variant for flag, variant in _EXPERT_VARIANTS.items() if getattr(layer.module, flag, False)]
     return f"{kind.__name__} has {' and '.join(variants)}" if variants else None
 
 
-def obstacle(layer: Layer) -> str | None:
+def why_not_convertible(layer: Layer) -> str | None:
     """Why the layer cannot be converted, if it cannot."""
     module = layer.module
     kind = module.original_class if isinstance(module, Converted) else type(module)
-    if why := (_linear_obstacle if layer.weight == "weight" else _experts_obstacle)(layer, kind):
+    if why := (_why_not_linear if layer.weight == "weight" else _why_not_experts)(layer, kind):
         return why
     if "forward" in vars(module):
         return "its forward has been replaced"

@@ -178,8 +178,11 @@ class GroupedNVFP4Tensor:
             if part.shape != shape or not part.is_contiguous() or part.device != offsets.device:
                 raise ValueError(f"{name} must be contiguous on {offsets.device} with shape {list(shape)}")
         if offsets.device.type == "cpu":
-            sizes, rooms = offsets.diff()
-            ordered = bool(((sizes >= 0) & (sizes <= rooms) & (rooms % BLOCK == 0)).all()) and (offsets >= 0).all()
+            sizes, padded_sizes = offsets.diff()
+            ordered = (
+                bool(((sizes >= 0) & (sizes <= padded_sizes) & (padded_sizes % BLOCK == 0)).all())
+                and (offsets >= 0).all()
+            )
             if not ordered or offsets[:, 0].any() or offsets[:, -1].tolist() != [rows, padded_rows]:
                 raise ValueError("offsets must be those that split_quantize gave")
 

@@ -75,14 +75,14 @@ def export(
             writer.ignored += [head] * (hasattr(model, "lm_head") and head not in writer.ignored + writer.quantized)
             writer.ignored += _other_layers(model, layers)
             _warn_of_other_names(model, writer.names)
-            _save_companions(model, tokenizer, folder)
+            _save_generation_config_and_tokenizer(model, tokenizer, folder)
             writer.finish(_config(model, untie=head in writer.quantized))
     if sharded:
         dist.barrier()
     return Path(directory)
 
 
-def _spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
+def _weight_spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
     core = core_of(module, weight)
     return None if core is None else core.current_recipe().weight
 
@@ -91,17 +91,17 @@ def _check_layers(model: torch.nn.Module, layers: list[Layer]) -> None:
     for layer in layers:
         if is_native(layer.module):
             raise ValueError(f"{layer.name} is one of megafp4's own layers, which transformers would not rebuild")
-        if spec := _spec(layer.module, layer.weight):
+        if spec := _weight_spec(layer.module, layer.weight):
             check_servable(layer.name, spec, getattr(layer.module, layer.weight).shape[-1])
-    if not any(_spec(layer.module, layer.weight) for layer in layers):
+    if not any(_weight_spec(layer.module, layer.weight) for layer in layers):
         raise ValueError(
             "no layer's forward pass has an NVFP4 weight, so there is nothing to export: "
             "call mf.convert(model, 'qat') to quantize the model as it is"
         )
-    together = [{name: _spec(module) for name, module in group.items()} for group in fused_groups(model)]
+    together = [{name: _weight_spec(module) for name, module in group.items()} for group in fused_groups(model)]
     for path, module in model.named_modules():
         if isinstance(module, ConvertedExperts):
-            together.append({f"{path}.{weight}": _spec(module, weight) for weight in module.CORES})
+            together.append({f"{path}.{weight}": _weight_spec(module, weight) for weight in module.CORES})
     for specs in together:
         if len({spec and (spec.ceiling, spec.tensor_scale) for spec in specs.values()}) > 1:
             raise ValueError(
@@ -114,7 +114,7 @@ def _input_amaxes(model: torch.nn.Module, layers: list[Layer], sharded: bool) ->
     recorded, amaxes = gather_input_amaxes(model) if sharded else {}, {}
     for layer in layers:
         core = core_of(layer.module, layer.weight)
-        if core is not None and _spec(layer.module, layer.weight):
+        if core is not None and _weight_spec(layer.module, layer.weight):
             amaxes[layer.name] = _input_amax(core, recorded)
     return amaxes
 
@@ -136,7 +136,7 @@ def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
     )
 
 
-def _whole(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
+def _unsharded(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
     if not hasattr(tensor, "full_tensor"):
         return tensor
     # FSDP2 may hand the forward pass a narrower copy of the weight.
@@ -154,22 +154,22 @@ def _contents(
         for place in layer.places
     }
     for key, (converted, _) in by_key.items():
-        if key not in state and _spec(converted.module, converted.weight):
+        if key not in state and _weight_spec(converted.module, converted.weight):
             raise ValueError(f"{key} is not in the model's state_dict: remove what wraps that layer")
     for key, tensor in state.items():
         layer, place = by_key.get(key, (None, None))
-        spec = None if layer is None else _spec(layer.module, layer.weight)
+        spec = None if layer is None else _weight_spec(layer.module, layer.weight)
         if spec is None and state.get(model.all_tied_weights_keys.get(key)) is tensor:
             continue
         if tensor.is_meta:
             raise ValueError(f"{key} is on the meta device, so it has no values to export")
         if layer is None or place is None or not _is_stored_as_linears(layer):
-            yield stored_name(kind, key), _whole(tensor)
+            yield stored_name(kind, key), _unsharded(tensor)
             continue
         core, amax = core_of(layer.module, layer.weight), amaxes.get(layer.name)
-        whole = _whole(tensor, core)
+        whole = _unsharded(tensor, core)
         if layer.weight == "weight":
-            others = [_whole(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
+            others = [_unsharded(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
             largest = torch.stack([each.abs().amax().float() for each in (whole, *others)]).amax() if others else None
             yield _Linear({stored_name(kind, place.name): slice(None)}, whole, spec, amax, largest)
             continue
@@ -221,7 +221,7 @@ def _config(model: Any, untie: bool) -> dict[str, Any]:
     return config | {old: config[new] for old, new in model.config.attribute_map.items() if new in config}
 
 
-def _save_companions(model: Any, tokenizer: Any, folder: Path) -> None:
+def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
     try:

@@ -23,27 +23,29 @@ INPUT_RANGE = 6 * 448.0
 
 @dataclass(frozen=True)
 class Format:
-    """`divides` says that the stored tensor scales are the reciprocals of ours."""
+    """`stores_reciprocals` says that the stored tensor scales are the reciprocals of ours."""
 
     name: str
     codes: str
     weight_scale: str
     input_scale: str
-    divides: bool
+    stores_reciprocals: bool
 
     def tensors(self, layer: str, weight: NVFP4Tensor, input_amax: float | None) -> dict[str, torch.Tensor]:
         tensors = {self.codes: weight.codes, BLOCK_SCALES: weight.scales}
         multiplier = weight.tensor_scale
-        tensors[self.weight_scale] = _finite(multiplier.reciprocal()) if self.divides else multiplier.reshape(())
+        tensors[self.weight_scale] = (
+            _finite(multiplier.reciprocal()) if self.stores_reciprocals else multiplier.reshape(())
+        )
         if input_amax is not None:
             # An input that was only ever zero takes a scale of 1, as the quantizer gives it.
             stored = self._input_scales(torch.tensor([input_amax or INPUT_RANGE], dtype=torch.float32))
-            tensors[self.input_scale] = stored if self.divides else stored.reshape(())
+            tensors[self.input_scale] = stored if self.stores_reciprocals else stored.reshape(())
         return {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
 
     def _input_scales(self, amaxes: torch.Tensor) -> torch.Tensor:
         encode = _finite(torch.full_like(amaxes, INPUT_RANGE) / amaxes)
-        return encode if self.divides else encode.reciprocal()
+        return encode if self.stores_reciprocals else encode.reciprocal()
 
     def input_amax(self, stored: torch.Tensor) -> float:
         """The amax that gives this scale. Its last bit decides ties, so the shortest one that fits exactly is taken."""
@@ -52,15 +54,23 @@ class Format:
         return (fitting[(fitting & -fitting).argmax()] if len(fitting) else near[3]).view(torch.float32).item()
 
     def multiplier(self, stored: torch.Tensor) -> torch.Tensor:
-        return stored.float().reciprocal().flatten() if self.divides else stored.float().flatten()
+        return stored.float().reciprocal().flatten() if self.stores_reciprocals else stored.float().flatten()
 
 
 def _finite(scale: torch.Tensor) -> torch.Tensor:
     return scale.clamp(max=torch.finfo(torch.float32).max)
 
 
-COMPRESSED_TENSORS = Format("compressed-tensors", "weight_packed", "weight_global_scale", "input_global_scale", True)
-MODELOPT = Format("modelopt", "weight", "weight_scale_2", "input_scale", False)
+COMPRESSED_TENSORS = Format(
+    "compressed-tensors",
+    codes="weight_packed",
+    weight_scale="weight_global_scale",
+    input_scale="input_global_scale",
+    stores_reciprocals=True,
+)
+MODELOPT = Format(
+    "modelopt", codes="weight", weight_scale="weight_scale_2", input_scale="input_scale", stores_reciprocals=False
+)
 FORMATS = {each.name: each for each in (COMPRESSED_TENSORS, MODELOPT)}
 
 
@@ -72,13 +82,13 @@ def find_format(name: str) -> Format:
 
 def check_servable(layer: str, weight: QuantSpec, in_features: int) -> None:
     """Refuse a weight whose bytes in the forward pass are not something that a server can hold."""
-    for unfit, why in (
+    for refused, why in (
         (weight.hadamard, "its recipe rotates the weight, and a server does not rotate its input"),
         (weight.tensor_scale == "row", "its recipe has a tensor scale for each row of the weight"),
         (weight.random, "its recipe rounds the weight at random, so the forward pass has no fixed bytes"),
         (in_features % BLOCK, f"its {in_features} input features are no multiple of {BLOCK}"),
     ):
-        if unfit:
+        if refused:
             raise ValueError(f"{layer} cannot be exported: {why}")
 
 

@@ -22,7 +22,7 @@ if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
     warnings.warn(f"megafp4 is tested with Megatron-Core {' and '.join(TESTED_VERSIONS)}, not {VERSION}", stacklevel=1)
 
 
-def mend_router_without_transformer_engine() -> None:
+def patch_router_without_transformer_engine() -> None:
     """In 0.16.1 the router reads a name that is defined only where TransformerEngine is installed."""
     vars(moe_utils).setdefault("te_general_gemm", None)
 

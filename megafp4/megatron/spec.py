@@ -47,7 +47,7 @@ def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None
         raise ValueError("context parallelism is not supported yet: set context_parallel_size=1")
     if config.moe_shared_expert_overlap:
         raise ValueError("NVFP4 shared experts do their own communication: set moe_shared_expert_overlap=False")
-    compat.mend_router_without_transformer_engine()
+    compat.patch_router_without_transformer_engine()
     provider = provider or NVFP4SpecProvider()
     rms_norm = config.normalization == "RMSNorm"
     norm = provider.layer_norm(rms_norm=rms_norm)

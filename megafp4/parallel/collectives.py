@@ -101,12 +101,12 @@ def gather_packed(shard: Packed, group: Group, transposed: bool, per_row: bool) 
 
     def finish() -> Packed:
         pieces = gathered.wait().split([part.numel() for part in parts], dim=1)
-        whole = [
+        codes, scales, *row_scales = [
             torch.cat([piece.view(part.shape) for piece in by_rank], dim=int(transposed))
             for part, by_rank in zip(parts, pieces, strict=True)
         ]
         if gather_tensor_scale:
-            return Packed(whole[0], whole[1], whole[2].view(torch.float32).view(1, ranks * len(shard.codes)))
-        return Packed(whole[0], whole[1], shard.tensor_scale)
+            return Packed(codes, scales, row_scales[0].view(torch.float32).view(1, ranks * len(shard.codes)))
+        return Packed(codes, scales, shard.tensor_scale)
 
     return Pending(finish)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,14 +39,22 @@ def swatch(run: int) -> Markup:
     return tag("svg", tag("path", d="M0 5H22", stroke_width=3, **_stroke(run)), width=28, height=10)
 
 
-def _thin(values: dict[int, float]) -> np.ndarray:
-    """Rows of step, mean, least and greatest finite value, and whether any other value was logged."""
+class _Point(NamedTuple):
+    step: float
+    mean: float
+    least: float
+    greatest: float
+    any_not_finite: bool
+
+
+def _thin(values: dict[int, float]) -> list[_Point]:
     points = []
     for part in np.array_split(np.array(list(values.items())), min(len(values), MAX_POINTS)):
-        finite = part[np.isfinite(part[:, 1]), 1]
-        summary = (finite.mean(), finite.min(), finite.max()) if len(finite) else (np.nan,) * 3
-        points.append((part[:, 0].mean(), *summary, len(finite) < len(part)))
-    return np.array(points)
+        steps, logged = part.T
+        finite = logged[np.isfinite(logged)]
+        mean, least, greatest = (finite.mean(), finite.min(), finite.max()) if len(finite) else (np.nan,) * 3
+        points.append(_Point(steps.mean(), mean, least, greatest, any_not_finite=len(finite) < len(part)))
+    return points
 
 
 def _ticks(low: float, high: float, whole: bool) -> list[float]:
@@ -71,22 +80,24 @@ def _vertical_axis(values: np.ndarray) -> tuple[Axis, list[float]]:
     return place, [10**tick if logarithmic else tick for tick in _ticks(low, high, whole=logarithmic)]
 
 
-def _draw(curve: Curve, points: np.ndarray, x: Axis, y: Axis, band: bool) -> Markup:
-    def path(rows: list[np.ndarray], column: int) -> str:
-        return " ".join(f"{x(row[0]):.1f},{y(row[column]):.1f}" for row in rows)
+def _draw(curve: Curve, points: list[_Point], x: Axis, y: Axis, band: bool) -> Markup:
+    def path(stretch: list[_Point], field: str) -> str:
+        return " ".join(f"{x(point.step):.1f},{y(getattr(point, field)):.1f}" for point in stretch)
 
     stroke, parts = _stroke(curve.run), [tag("title", curve.name)]
-    for finite, group in itertools.groupby(points, key=lambda row: math.isfinite(row[1])):
-        rows = list(group)
+    for finite, group in itertools.groupby(points, key=lambda point: math.isfinite(point.mean)):
+        stretch = list(group)
         if not finite:
             continue
         if band and len(curve.values) > MAX_POINTS:
-            outline = f"{path(rows, 2)} {path(rows[::-1], 3)}"
+            outline = f"{path(stretch, 'least')} {path(stretch[::-1], 'greatest')}"
             parts.append(tag("polygon", points=outline, fill=stroke["stroke"], stroke=stroke["stroke"]))
-        parts.append(tag("polyline", points=path(rows, 1), **stroke))
-        if len(points) <= 40 or len(rows) == 1:
-            parts += [tag("circle", cx=x(row[0]), cy=y(row[1]), r=2.5, fill=stroke["stroke"]) for row in rows]
-    if crosses := "".join(f"M{x(row[0]) - 3:.1f} 4l6 6m0-6l-6 6" for row in points if row[4]):
+        parts.append(tag("polyline", points=path(stretch, "mean"), **stroke))
+        if len(points) <= 40 or len(stretch) == 1:
+            parts += [
+                tag("circle", cx=x(point.step), cy=y(point.mean), r=2.5, fill=stroke["stroke"]) for point in stretch
+            ]
+    if crosses := "".join(f"M{x(point.step) - 3:.1f} 4l6 6m0-6l-6 6" for point in points if point.any_not_finite):
         parts.append(tag("path", d=crosses, stroke=stroke["stroke"], class_="not-finite"))
     return tag("g", *parts, class_="curve")
 
@@ -98,7 +109,8 @@ def chart(title: str, curves: Sequence[Curve], gap: bool = False) -> Markup:
         return tag("figure", tag("figcaption", title), tag("p", "None was logged."))
     thinned = [_thin(curve.values) for curve in curves]
     first, last = min(0, *(min(curve.values) for curve in curves)), max(1, *(max(curve.values) for curve in curves))
-    means, least = np.concatenate(thinned).T[1:3]
+    means = [point.mean for points in thinned for point in points]
+    least = [point.least for points in thinned for point in points]
     # The band is cut off at the top, so that a spike does not flatten the curves.
     y, ticks = _vertical_axis(np.append(means, 0 if gap else least))
 

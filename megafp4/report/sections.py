@@ -6,6 +6,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -119,14 +120,20 @@ def worst_layers(runs: Sequence[Run]) -> list[Markup]:
     return [tag("h2", "Worst layers"), tag("p", note), *parts] if parts else []
 
 
-def _by_step(statistics: Statistics, name: str) -> tuple[list[str], dict[str, tuple[np.ndarray, np.ndarray]]]:
+class _Grid(NamedTuple):
+    means: np.ndarray
+    not_finite: np.ndarray
+
+
+def _by_step(statistics: Statistics, name: str) -> tuple[list[str], dict[str, _Grid]]:
     """The layers that log `name`, and for each tensor their means and where they were not finite."""
     keys = [key for key in statistics.index if key.statistic == name and key.expert is None and key.tensor]
     layers, grids = sorted({key.layer for key in keys}, key=layer_order), {}
     for tensor in TENSORS:
         rows = np.array([statistics.index.get(Key(layer, None, tensor, name), -1) for layer in layers], dtype=int)
         if (logged := rows[:, None] >= 0).any():
-            grids[tensor] = np.where(logged, statistics.means[rows], np.nan), logged & statistics.not_finite[rows]
+            means = np.where(logged, statistics.means[rows], np.nan)
+            grids[tensor] = _Grid(means, logged & statistics.not_finite[rows])
     return layers, grids
 
 
@@ -136,7 +143,7 @@ def layers_by_step(runs: Sequence[Run]) -> list[Markup]:
     for name in _in_order(names):
         by_run = [_by_step(run.statistics, name) for run in runs]
         scales = {
-            tensor: Scale.covering((grids[tensor][0] for _, grids in by_run if tensor in grids), name == "snr_db")
+            tensor: Scale.covering((grids[tensor].means for _, grids in by_run if tensor in grids), name == "snr_db")
             for tensor in TENSORS
             if any(tensor in grids for _, grids in by_run)
         }
@@ -144,7 +151,8 @@ def layers_by_step(runs: Sequence[Run]) -> list[Markup]:
         for position, (run, (layers, grids)) in enumerate(zip(runs, by_run, strict=True)):
             steps = run.statistics.steps
             panels = [
-                Panel(tensor, means, scales[tensor], "step", steps, bad) for tensor, (means, bad) in grids.items()
+                Panel(tensor, grid.means, scales[tensor], "step", steps, grid.not_finite)
+                for tensor, grid in grids.items()
             ]
             if panels:
                 figures.append(heat_maps(_label(position, run), layers, panels))

@@ -47,7 +47,8 @@ class _Column:
 
 
 def _mean(sums: np.ndarray) -> np.ndarray:
-    return np.divide(sums[0], sums[1], out=np.full_like(sums[0], np.nan), where=sums[1] > 0)
+    total, count, _ = sums
+    return np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
 
 
 class Accumulator:
@@ -75,7 +76,8 @@ class Accumulator:
         for number, column in enumerate(self._columns):
             sums[:, : column.sums.shape[1], number] = column.sums
         # Each key has its own last fifth, since a layer's logging may end before the run does.
-        logged = sums[1] + sums[2] > 0
+        _, finite_count, other_count = sums
+        logged = finite_count + other_count > 0
         from_the_end = logged[:, ::-1].cumsum(1)[:, ::-1]
         is_late = logged & (from_the_end <= np.ceil(LATE_SHARE * logged.sum(1, keepdims=True)))
         late = sums.sum(2, where=is_late)
@@ -85,7 +87,7 @@ class Accumulator:
                 layer, expert, tensor, statistic = match.groups()
                 index[Key(layer, None if expert is None else int(expert), tensor, statistic)] = position
         steps = [column.last for column in self._columns]
-        return Statistics(index, steps, _mean(sums), sums[2] > 0, _mean(late))
+        return Statistics(index, steps, means=_mean(sums), not_finite=other_count > 0, late=_mean(late))
 
 
 def layer_order(name: str) -> tuple[list[str], list[int]]:

@@ -73,11 +73,13 @@ def combine(parts: Iterable[HostLedger]) -> Ledger:
 
 
 def _row_values(ledger: Ledger, key: Key, row: list[float]) -> Iterator[tuple[str, float]]:
+    count = row[0]  # of the tokens or the elements, which every kind of table holds first
     if key.subject == TOKENS:
-        yield TOKENS, round(row[0])
-    elif row[0] and key.subject == ZERO_GRADIENTS:
-        yield ZERO_GRADIENTS, 100 * row[1] / row[0]
-    elif row[0]:
+        yield TOKENS, round(count)
+    elif count and key.subject == ZERO_GRADIENTS:
+        _, zeros = row
+        yield ZERO_GRADIENTS, 100 * zeros / count
+    elif count:
         found, wanted = statistics(row), ledger.wanted[key.layer, key.subject]
         yield from ((f"{key.subject}/{name}", found[name]) for name in STATISTICS if name in wanted)
 

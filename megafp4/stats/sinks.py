@@ -117,7 +117,7 @@ class WandbSink(Sink):
                 with _deadline(4 * _WANDB_CALL_SECONDS):
                     self._run = self._start(options)
             except Exception as error:
-                self._step_down("offline" if self.mode == "online" else "disabled", error)
+                self._fall_back("offline" if self.mode == "online" else "disabled", error)
         self._first_new_step = self._run.step if self._run is not None and self.mode == "online" else 0
         if history is not None and self._run is not None:
             for row in history:
@@ -148,7 +148,7 @@ class WandbSink(Sink):
             return wandb.init(mode="online", resume="allow", reinit="create_new", settings=settings, **options)
         return wandb.init(mode="offline", reinit="create_new", settings=settings, **options)
 
-    def _step_down(self, mode: str, error: Exception) -> None:
+    def _fall_back(self, mode: str, error: Exception) -> None:
         warnings.warn(without_wandb_key(f"wandb failed, and is now {mode}: {error}"), RuntimeWarning, stacklevel=3)
         self.mode = mode
         self._run = None
@@ -161,7 +161,7 @@ class WandbSink(Sink):
                 values = {key: value for key, value in row.items() if key != "step"}
                 self._run.log(values, step=row["step"], commit=True)
         except Exception as error:
-            self._step_down("disabled", error)
+            self._fall_back("disabled", error)
 
     def close(self, failed: bool = False) -> None:
         if self._run is None:
@@ -171,7 +171,7 @@ class WandbSink(Sink):
                 self._run.finish(exit_code=int(failed))
             self._run = None
         except Exception as error:
-            self._step_down("disabled", error)
+            self._fall_back("disabled", error)
 
     def __str__(self) -> str:
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
@@ -200,10 +200,10 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 def choose_wandb_mode(mode: str) -> str:
     if mode == "auto":
-        wish = os.environ.get("WANDB_MODE") or "online"
+        requested = os.environ.get("WANDB_MODE") or "online"
         # A stray variable must not cost a run, and the mode that comes of it is printed.
-        online = wish in ("online", "run") and has_wandb_login()
-        return "online" if online else "disabled" if wish == "disabled" else "offline"
+        online = requested in ("online", "run") and has_wandb_login()
+        return "online" if online else "disabled" if requested == "disabled" else "offline"
     if mode not in ("online", "offline", "disabled"):
         raise ValueError(f"the wandb mode must be auto, online, offline or disabled, not {mode!r}")
     if mode == "online" and not has_wandb_login():

@@ -46,15 +46,15 @@ class GpuBackend(CudaBackend):
 
     def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
         other = copy.copy(self)
-        other._findings = {self._index(device): Findings(paths, [], {})}
+        other._findings = {self._index(device): Findings(paths, outcomes=[], unusable={})}
         return other
 
     def describe(self, device: torch.device) -> str:
         major, minor = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
-        paths, outcomes, _ = self.findings(device)
-        failed = "".join(f"; {outcome.name} FAILED" for outcome in outcomes if outcome.problem)
-        return f"cuda ({name}, sm_{major}{minor}; {paths.large_dense.value}{failed})"
+        findings = self.findings(device)
+        failed = "".join(f"; {outcome.name} FAILED" for outcome in findings.outcomes if outcome.problem)
+        return f"cuda ({name}, sm_{major}{minor}; {findings.paths.large_dense.value}{failed})"
 
     def fuses_tensor_scales(self, device: torch.device) -> bool:
         # PyTorch copies their product to one buffer for the whole process, on the first device that asks. A second
@@ -89,9 +89,10 @@ class GpuBackend(CudaBackend):
                 warnings.warn(f"megafp4 on {device}: {outcome}", RuntimeWarning, stacklevel=2)
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
-        index, (paths, _, unusable) = self._index(device), self.findings(device)
-        if kernel in unusable:
-            raise RuntimeError(f"megafp4 on {device}: {unusable[kernel]}")
+        index, findings = self._index(device), self.findings(device)
+        if kernel in findings.unusable:
+            raise RuntimeError(f"megafp4 on {device}: {findings.unusable[kernel]}")
+        paths = findings.paths
         target = (index, torch.cuda.current_stream(index).cuda_stream, paths.specialised, paths.general)
         if index == torch.cuda.current_device():
             getattr(self._extension, kernel)(args, target)

@@ -22,18 +22,18 @@ KERNELS = {
     Gemm.FEW_ROWS: "gemm_few_rows",
     Gemm.FLOATS: "gemm_floats",
 }
-_NO_WAY_OUT = "What needs it raises this error; mf.use_backend('reference') or train.backend=reference avoids it"
+_NO_FALLBACK = "What needs it raises this error; mf.use_backend('reference') or train.backend=reference avoids it"
 
 
 class Outcome(NamedTuple):
-    """`problem` is None where the path agrees with the reference. `way_out` says what happens instead."""
+    """`problem` is None where the path agrees with the reference. `consequence` says what happens instead."""
 
     name: str
     problem: str | None
-    way_out: str
+    consequence: str
 
     def __str__(self) -> str:
-        return f"the self-check of {self.name} failed: {self.problem}. {self.way_out}"
+        return f"the self-check of {self.name} failed: {self.problem}. {self.consequence}"
 
 
 class Findings(NamedTuple):
@@ -60,34 +60,36 @@ def _grouped(trials: Trials, paths: Paths) -> Results:
 
 # Later checks rely on the quantizers, so those come first.
 _CHECKS = (
-    _Check("the general quantizer", lambda t, _: t.general_quantizer(), "general", exact=True),
-    _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), "specialised", exact=True),
-    _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), "writes_values", exact=True),
+    _Check("the general quantizer", lambda t, _: t.general_quantizer(), field="general", exact=True),
+    _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), field="specialised", exact=True),
+    _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), field="writes_values", exact=True),
     _Check(
         "decoding and padding",
         lambda t, _: t.decoding_and_padding(),
-        None,
-        ("dequantize", "decode_operand", "pad_rows"),
-        True,
+        kernels=("dequantize", "decode_operand", "pad_rows"),
+        exact=True,
     ),
-    _Check("statistics", lambda t, _: t.statistics(), None, ("statistics",)),
-    _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), "small_dense"),
-    _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), "large_dense"),
-    _Check("grouped GEMM", _grouped, "grouped"),
+    _Check("statistics", lambda t, _: t.statistics(), kernels=("statistics",)),
+    _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), field="small_dense"),
+    _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), field="large_dense"),
+    _Check("grouped GEMM", _grouped, field="grouped"),
     _Check(
         "floating-point GEMM, few rows",
         lambda t, _: t.dense_products(False, FEW_ROWS - 3, 40),
-        None,
-        ("gemm_few_rows",),
+        kernels=("gemm_few_rows",),
     ),
-    _Check("floating-point GEMM, many rows", lambda t, _: t.dense_products(False, FEW_ROWS + 8, 40), "many_float_rows"),
-    _Check("adding to a gradient in cuBLAS", lambda t, _: t.added_float_product(), "adds_in_cublas"),
+    _Check(
+        "floating-point GEMM, many rows",
+        lambda t, _: t.dense_products(False, FEW_ROWS + 8, 40),
+        field="many_float_rows",
+    ),
+    _Check("adding to a gradient in cuBLAS", lambda t, _: t.added_float_product(), field="adds_in_cublas"),
     _Check(
         "experts in bfloat16",
         lambda t, paths: t.grouped_float_products(paths.grouped_floats is Gemm.GROUPED_MM),
-        "grouped_floats",
+        field="grouped_floats",
     ),
-    _Check("experts in float16 and float32", lambda t, _: t.own_float_products(), None, ("gemm_floats",)),
+    _Check("experts in float16 and float32", lambda t, _: t.own_float_products(), kernels=("gemm_floats",)),
 )
 
 
@@ -127,16 +129,16 @@ def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Fin
             continue
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
             problem = _problem(backend, device, paths, check)
-        name, way_out = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_WAY_OUT
+        name, consequence = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_FALLBACK
         replaced = problem is not None and check.field is not None and paths.without(check.field) != paths
         if replaced and check.field is not None:
             paths = paths.without(check.field)
             other = getattr(paths, check.field)
             # Without the general quantizer, the extension itself refuses what no specialised kernel serves.
             if check.field != "general":
-                way_out = f"That work now takes a slower path{f', {other.value}' if other else ''}"
+                consequence = f"That work now takes a slower path{f', {other.value}' if other else ''}"
             pending.insert(0, check)
-        outcomes.append(Outcome(name, problem, way_out))
+        outcomes.append(Outcome(name, problem, consequence))
         if problem and not replaced:
             unusable |= dict.fromkeys([KERNELS[path]] if path else check.kernels, outcomes[-1])
     return Findings(paths, outcomes, unusable)

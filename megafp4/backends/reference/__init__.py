@@ -29,7 +29,7 @@ def _oriented(matrix: torch.Tensor, operand: Operand, transposed: bool) -> torch
     return rotate(matrix) if operand.spec.hadamard else matrix.float()
 
 
-def _own_amax(operand: Operand, transposed: bool, group: int, padded: slice) -> torch.Tensor:
+def _group_amax(operand: Operand, transposed: bool, group: int, padded: slice) -> torch.Tensor:
     by_padded_row = operand.spec.tensor_scale == "row" and not transposed
     return operand.amax[0, padded] if by_padded_row else operand.amax[group]
 
@@ -49,14 +49,14 @@ class ReferenceBackend(Backend):
         return "reference (plain PyTorch)"
 
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
-        for operand, turn in ((rowwise, False), (transposed, True)):
+        for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
             operand.amax.zero_()
             for group, padded, matrix in _padded_groups(x, groups):
-                of_rows = _oriented(matrix, operand, turn).abs().amax(dim=1)
-                amax = _own_amax(operand, turn, group, padded)
-                amax.copy_((of_rows[: len(amax)] if operand.spec.tensor_scale == "row" else of_rows.amax()).abs())
+                row_amaxes = _oriented(matrix, operand, is_transposed).abs().amax(dim=1)
+                amax = _group_amax(operand, is_transposed, group, padded)
+                amax.copy_((row_amaxes[: len(amax)] if operand.spec.tensor_scale == "row" else row_amaxes.amax()).abs())
 
     def encode(
         self,
@@ -67,23 +67,24 @@ class ReferenceBackend(Backend):
         draw: torch.Tensor | None,
         placement: Placement,
     ) -> None:
-        for operand, turn in ((rowwise, False), (transposed, True)):
+        for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
             if operand.spec.power_of_two:
-                self.amax(x, groups, *((None, operand) if turn else (operand, None)))
-            self._encode_operand(x, groups, operand, turn, draw, placement)
+                self.amax(x, groups, *((None, operand) if is_transposed else (operand, None)))
+            self._encode_operand(x, groups, operand, is_transposed, draw, placement)
 
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
-        for operand, turn in ((rowwise, False), (transposed, True)):
+        for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
             spec, out, wide_scales = operand.spec, operand.out, operand.wide_scales
             assert isinstance(out, Packed) and wide_scales is not None
             out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
             for group, (_, padded) in enumerate(groups.extents()):
-                own = (slice(None), slice(padded.start // BLOCK, block_count(padded.stop))) if turn else (padded,)
-                out.scales[own] = narrow(wide_scales[own], out.tensor_scale[group], spec.random)
+                blocks = slice(padded.start // BLOCK, block_count(padded.stop))
+                region = (slice(None), blocks) if is_transposed else (padded,)
+                out.scales[region] = narrow(wide_scales[region], out.tensor_scale[group], spec.random)
 
     def _encode_operand(
         self,
@@ -98,12 +99,13 @@ class ReferenceBackend(Backend):
         assert out is not None
         if isinstance(out, Packed):
             out.tensor_scale.copy_(tensor_scale(spec, operand.amax).decode)
-        # Without the rotation both layouts hold the same tiles, so they are quantized as they lie and then turned.
-        turn_codes = transposed and spec.tiled and not spec.hadamard
-        turn_values = transposed and not turn_codes
+        # Without the rotation both layouts hold the same tiles, so they are quantized as they lie and then
+        # transposed.
+        transpose_codes = transposed and spec.tiled and not spec.hadamard
+        transpose_values = transposed and not transpose_codes
         for group, padded, matrix in _padded_groups(x, groups):
-            values = _oriented(matrix, operand, turn_values)
-            amax = _own_amax(operand, transposed, group, padded)
+            values = _oriented(matrix, operand, transpose_values)
+            amax = _group_amax(operand, transposed, group, padded)
             if spec.tensor_scale == "row":
                 amax = F.pad(amax, (0, len(values) - len(amax)))
             noise = None
@@ -111,10 +113,10 @@ class ReferenceBackend(Backend):
                 rows = placement.rows.indices(matrix.shape[0], x.device)
                 cols = placement.cols.indices(matrix.shape[1], x.device)
                 key = operand.key if draw is None else draw + operand.key
-                lines, along = (cols, rows) if turn_values else (rows, cols)
-                noise = draw_noise(spec, key, placement.first_group + group, lines, along)
+                noise_rows, noise_cols = (cols, rows) if transpose_values else (rows, cols)
+                noise = draw_noise(spec, key, placement.first_group + group, noise_rows, noise_cols)
             codes, scales = quantize_matrix(values, spec, amax, noise)
-            if turn_codes:
+            if transpose_codes:
                 codes, scales = codes.t(), scales[::BLOCK].t().repeat_interleave(BLOCK, dim=0)
             if transposed:
                 first, end = padded.start // BLOCK, block_count(padded.stop)
@@ -134,13 +136,13 @@ class ReferenceBackend(Backend):
             if not rows or not cols:
                 continue
             values = _oriented(F.pad(x[plain], (0, -cols % BLOCK, 0, -rows % BLOCK)), scaled, transposed)
-            real = slice(padded.start, padded.start + rows)
+            unpadded = slice(padded.start, padded.start + rows)
             if transposed:
-                first, end = real.start // BLOCK, block_count(real.stop)
+                first, end = unpadded.start // BLOCK, block_count(unpadded.stop)
                 codes, scales = operand.codes[:, first * BLOCK // 2 : end * BLOCK // 2], operand.scales[:, first:end]
             else:
-                codes, scales = operand.codes[real], operand.scales[real]
-            scale = _own_amax(scaled, transposed, group, real).unsqueeze(1)
+                codes, scales = operand.codes[unpadded], operand.scales[unpadded]
+            scale = _group_amax(scaled, transposed, group, unpadded).unsqueeze(1)
             sums[group] = matrix_sums(values, codes, scales, scale, rows if transposed else cols, spec.tiled)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
@@ -155,16 +157,16 @@ class ReferenceBackend(Backend):
         out: torch.Tensor,
         accumulate: bool,
     ) -> None:
-        every = slice(None)
+        whole = slice(None)
         for group, (plain, padded) in enumerate(groups.extents()):
             if over_contraction:
                 first = padded.start // BLOCK
                 blocks = slice(first, first + block_count(plain.stop - plain.start))
                 code_bytes = slice(blocks.start * BLOCK // 2, blocks.stop * BLOCK // 2)
-                rows, target = every, out[group]
+                rows, target = whole, out[group]
                 right = decode_values(b.codes[:, code_bytes], b.scales[:, blocks])
             else:
-                blocks = code_bytes = every
+                blocks = code_bytes = whole
                 rows, target = slice(padded.start, padded.start + plain.stop - plain.start), out[plain]
                 right = (
                     decode_values(b.codes[group], b.scales[group])
@@ -178,14 +180,14 @@ class ReferenceBackend(Backend):
             product = (left.double() @ right.double().t()).float()
             if isinstance(a, Packed):
                 product = product * _scale_column(a, group, rows)
-            product = product * _scale_column(b, group, every).t()
+            product = product * _scale_column(b, group, whole).t()
             target.copy_(product + target if accumulate else product)
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
         out.zero_()
         for plain, padded in groups.extents():
-            real = slice(padded.start, padded.start + plain.stop - plain.start)
-            out[real if to_padded else plain] = source[plain if to_padded else real]
+            unpadded = slice(padded.start, padded.start + plain.stop - plain.start)
+            out[unpadded if to_padded else plain] = source[plain if to_padded else unpadded]
 
 
 def create(name: str, variant: str | None) -> Backend:

@@ -26,7 +26,7 @@ def matrix_sums(
     # tie both neighbours pass for the max rule's scale.
     ideal = largest / largest.new_full((), E2M1_MAX) / tensor_scale.abs()
     byte = scales & 0x7F
-    moved = (byte < e4m3_byte(ideal * CLIP_TOLERANCE)) | (byte > e4m3_byte(ideal * (2 - CLIP_TOLERANCE)))
+    rescaled = (byte < e4m3_byte(ideal * CLIP_TOLERANCE)) | (byte > e4m3_byte(ideal * (2 - CLIP_TOLERANCE)))
 
     terms = (
         torch.ones_like(values),
@@ -34,7 +34,7 @@ def matrix_sums(
         (values != 0) & (decoded == 0),
         clipped,
         byte == 0,
-        moved & (byte != E4M3_NAN_BYTE),
+        rescaled & (byte != E4M3_NAN_BYTE),
         values.double().square(),
         (decoded - values).square(),
     )
