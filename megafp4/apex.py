@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 
 class Apex(NamedTuple):
-    """A Python-only install has the fused classes but not their extensions, and fails once they are used."""
+    """What an installation of NVIDIA's apex offers.
+
+    A Python-only install has the fused classes but not their extensions, and fails once they are used.
+
+    Attributes:
+        version: The installed version.
+        fused_adam: Whether the extension behind `FusedAdam` is built.
+        fused_norms: Whether the extension behind the fused norms is built.
+    """
 
     version: str
     fused_adam: bool
@@ -17,7 +25,7 @@ class Apex(NamedTuple):
 
 
 def find_apex() -> Apex | None:
-    """NVIDIA's apex, or None. Nothing is imported, since importing the web toolkit raises."""
+    """Return what NVIDIA's apex offers, or None without it. It imports nothing, since the web toolkit would raise."""
     spec = importlib.util.find_spec("apex")
     folders = (spec.submodule_search_locations or []) if spec else []
     if not any(Path(folder, "optimizers", "fused_adam.py").is_file() for folder in folders):

@@ -52,7 +52,7 @@ def _print_versions() -> None:
 
 
 def _count_gpus() -> tuple[int, bool]:
-    """Prints and returns how many GPUs PyTorch can use, and says whether those are all that it should."""
+    """Print how many GPUs PyTorch can use. Return that number, and False if the machine has GPUs that it cannot."""
     try:
         count = usable_gpus()
     except ValueError as error:
@@ -70,7 +70,7 @@ def _devices(backend: str | None, gpu_count: int) -> list[torch.device]:
 
 
 def _examine(device: torch.device, name: str | None) -> bool:
-    """Prints one device's paths and self-checks, and says whether all passed."""
+    """Print the paths and self-checks of the backend `name` on `device`, and return whether all checks passed."""
     backend = get_backend(device, name or "")
     _print_row("  backend", backend.describe(device))
     if not isinstance(backend, CudaBackend):
@@ -92,6 +92,7 @@ def _examine(device: torch.device, name: str | None) -> bool:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, by default those of the command line. Return 0 if all is well, and else 1."""
     parser = argparse.ArgumentParser(prog="python -m megafp4.doctor", description=__doc__)
     parser.add_argument("--backend", metavar="NAME", help="examine this one instead of each device's own, as cuda:safe")
     name = parser.parse_args(arguments).backend

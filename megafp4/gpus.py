@@ -21,9 +21,10 @@ _ROOT = Path("/")
 
 
 def usable_gpus() -> int:
-    """How many GPUs PyTorch can use. It is 0 only if there are none, or if CUDA_VISIBLE_DEVICES hides them all.
+    """Return how many GPUs PyTorch can use. It is 0 only if there are none, or if CUDA_VISIBLE_DEVICES hides them all.
 
-    Otherwise it raises a ValueError with the cause: PyTorch itself would just report no GPU.
+    If the machine has GPUs that PyTorch cannot use, this raises a ValueError with the cause. PyTorch itself would just
+    report that there is no GPU.
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
@@ -38,7 +39,7 @@ def usable_gpus() -> int:
 
 
 def driver_version() -> str | None:
-    """Of NVIDIA's driver, as in "580.65.06"."""
+    """Return the version of NVIDIA's driver, such as "580.65.06", or None if no driver is loaded."""
     return next(iter(_drivers_of_listed_gpus()), None) or _read(_ROOT / "sys/module/nvidia/version") or None
 
 
@@ -59,7 +60,10 @@ def _drivers_of_listed_gpus() -> list[str]:
 
 
 def _has_gpus() -> bool:
-    """The bus shows them even without a driver, or in a container that was not given them."""
+    """Return whether the machine has an NVIDIA GPU.
+
+    The PCI bus shows one even without a driver, or in a container that was not given it.
+    """
     on_the_bus = any(
         _read(device / "vendor") == _NVIDIA_VENDOR and _read(device / "class").startswith(_DISPLAY_CLASS)
         for device in _ROOT.glob("sys/bus/pci/devices/*")
@@ -98,7 +102,10 @@ def _start_error() -> str:
 
 
 def _missing_kernels() -> str | None:
-    """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+    """Return a message if PyTorch has no kernels for one of the GPUs, and None otherwise.
+
+    Machine code runs on later GPUs of its major version, and PTX on all later ones.
+    """
     built = torch.cuda.get_arch_list()
     targets = [(kind, int(sm)) for kind, sm in re.findall(r"(sm|compute)_(\d+)", " ".join(built))]
     for index in range(torch.cuda.device_count() if targets else 0):

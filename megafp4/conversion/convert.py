@@ -31,7 +31,12 @@ _FUSED_PATHS = {
 
 @dataclass(frozen=True)
 class ConversionReport:
-    """By layer name, the recipe of each converted layer and the reason why each other one was left."""
+    """What `convert` did to each layer of a model. Printing it gives a summary.
+
+    Attributes:
+        converted: The recipe of each converted layer, by the layer's name.
+        left: The reason why each other layer was left as it was, by the layer's name.
+    """
 
     converted: dict[str, Recipe]
     left: dict[str, str]
@@ -44,7 +49,7 @@ class ConversionReport:
 
 
 def _summary(labels: Mapping[str, str]) -> list[str]:
-    """One line for each label, with the first few layers that have it."""
+    """Return one line for each distinct label, with the first few layers that have it. `labels` is by layer name."""
     groups = defaultdict(list)
     for name, label in labels.items():
         groups[label].append(name or "the model itself")
@@ -62,7 +67,7 @@ def _check_exclude(exclude: Sequence[str], names: list[str]) -> None:
 
 
 def _why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
-    """Why the caller wants this layer left, if so."""
+    """Return why `layer` should be left on purpose, as when `exclude` or `recipe` names it, or None to convert it."""
     if is_native(layer.module):
         return "already a megafp4 layer"
     for place in layer.places:
@@ -94,9 +99,24 @@ def _share_tensor_scales(model: torch.nn.Module) -> None:
 
 
 def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAULT_EXCLUDE) -> Model:
-    """Run the model's linears and fused experts in NVFP4, but for those that `exclude` or the recipe leaves out.
+    """Make a model's `torch.nn.Linear` layers, and the fused experts of transformers' MoE models, run in NVFP4.
 
-    It works in place, replaces an earlier conversion, and changes nothing if it raises.
+    It works in place: parameters, hooks and the `state_dict` stay as they are, so an existing optimizer goes on
+    working. A second call replaces the first, and a call that raises changes nothing. One warning lists the layers that
+    cannot be converted.
+
+    Args:
+        model: Any PyTorch model.
+        recipe: A `Recipe` or its name, which says how to quantize and can leave layers out too.
+        exclude: Shell-style patterns of layers to leave in high precision, matched against whole dot-separated parts of
+            a layer's path. Your list replaces the default, so repeat "lm_head" in it.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        ValueError: If a pattern matches no layer, if nothing would be converted, or if the recipe counts transformer
+            blocks and the model has no stack of them.
     """
     check_type("model", model, torch.nn.Module)
     recipe, layers = as_recipe(recipe), find_layers(model)
@@ -139,7 +159,14 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
 
 
 def unconvert(model: Model) -> Model:
-    """Undo `convert`, in place. The weights keep what training has made of them."""
+    """Undo `convert`, in place. The weights keep the values that training has given them.
+
+    Args:
+        model: A model that may hold converted layers.
+
+    Returns:
+        `model` itself.
+    """
     check_type("model", model, torch.nn.Module)
     for name, module in model.named_modules():
         if isinstance(module, Converted) and is_wrapped(module):
@@ -153,7 +180,15 @@ def unconvert(model: Model) -> Model:
 
 
 def conversion_report(model: torch.nn.Module) -> ConversionReport:
-    """What `convert` did to the model. Print it for a summary."""
+    """Describe what `convert` did to a model.
+
+    Args:
+        model: The model, or any part of it.
+
+    Returns:
+        A report with the recipe of each converted layer, and the reason why each other one was left. Print it for a
+        summary.
+    """
     check_type("model", model, torch.nn.Module)
     report = ConversionReport({}, {})
     for layer in find_layers(model):

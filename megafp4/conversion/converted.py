@@ -12,6 +12,8 @@ from megafp4.nn.core import HasCore, LinearCore
 
 
 class Converted(torch.nn.Module):
+    """The base of every converted module. Its class is made at run time, and also derives from `original_class`."""
+
     #: The attribute that holds each weight's core.
     CORES: ClassVar[dict[str, str]]
     original_class: ClassVar[type]
@@ -24,28 +26,38 @@ class Converted(torch.nn.Module):
 
 
 class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
-    """`fused_with` holds the layers that a server stacks with this one, under one tensor scale."""
+    """A `torch.nn.Linear` that computes in NVFP4.
+
+    `fused_with` holds the sibling layers that a server stacks with this one into a single matrix. Their weights share
+    one tensor scale.
+    """
 
     CORES: ClassVar = {"weight": "core"}
     fused_with: tuple[ConvertedLinear, ...] = ()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Return the output, [..., out_features], for `input`, [..., in_features]."""
         return self.core(
             input, self.weight, self.bias, fused_with=[self._weight_for_amax(other) for other in self.fused_with]
         )
 
     def _weight_for_amax(self, other: ConvertedLinear) -> torch.Tensor:
+        """Return a tensor whose largest magnitude is that of the weight of `other`."""
         weight = other.weight.detach()
         if hasattr(weight, "full_tensor"):  # FSDP2 shards it apart from this layer, and only its amax matters
             return weight.abs().amax().full_tensor().reshape(1, 1).to(self.weight)  # type: ignore[attr-defined]
         return weight
 
     def extra_repr(self) -> str:
+        """Return the linear's usual description with the recipe's name added, for printing."""
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
 
 
 class ConvertedExperts(Converted):
-    """The fused experts of transformers' MoE models, on two grouped GEMMs."""
+    """The fused experts of a transformers MoE layer, computed as two grouped matrix multiplications in NVFP4.
+
+    `gate_up_proj` is [experts, 2 * ffn, hidden], and `down_proj` is [experts, hidden, ffn].
+    """
 
     CORES: ClassVar = {"gate_up_proj": "gate_up_core", "down_proj": "down_core"}
     gate_up_core: LinearCore
@@ -57,12 +69,18 @@ class ConvertedExperts(Converted):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        """Return the weighted sum of each token's experts, [tokens, hidden].
+
+        `hidden_states` is [tokens, hidden]. `top_k_index` and `top_k_weights`, both [tokens, top_k], are each token's
+        chosen experts and their weights.
+        """
         dispatch = Dispatch(top_k_index, len(self.gate_up_proj), None)
         gate_up = self.gate_up_core(dispatch.to_experts(hidden_states), self.gate_up_proj, m_splits=dispatch.m_splits)
         rows = self.down_core(self._apply_gate(gate_up), self.down_proj, m_splits=dispatch.m_splits)
         return (dispatch.from_experts(rows) * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
+        """Return the recipe's name, for printing."""
         return f"recipe={self.gate_up_core.recipe.name}"
 
 
@@ -77,15 +95,17 @@ def _empty_module(original: type) -> Converted:
 
 
 def is_wrapped(module: Converted) -> bool:
-    """Whether something else, such as a parametrization, has changed the module's class since its conversion."""
+    """Return whether something else, such as a parametrization, has changed the class of `module` since conversion."""
     return type(module) is not _converted_class(module.original_class)
 
 
 def core_of(module: torch.nn.Module, weight: str) -> LinearCore | None:
+    """Return the core that multiplies by the parameter named `weight`, or None if `module` is not converted."""
     return getattr(module, module.CORES[weight]) if isinstance(module, Converted) else None
 
 
 def convert_weight(module: Any, weight: str, core: LinearCore) -> None:
+    """Give `module` its converted class, and have `core` multiply by its parameter named `weight`."""
     if not isinstance(module, Converted):
         kind: Any = type(module)
         module.__class__ = _converted_class(kind)
@@ -93,6 +113,7 @@ def convert_weight(module: Any, weight: str, core: LinearCore) -> None:
 
 
 def restore(module: Converted) -> None:
+    """Remove the cores of `module`, and give it back its original class."""
     for attribute in (*module.CORES.values(), "fused_with"):
         vars(module).pop(attribute, None)
     module.__class__ = module.original_class

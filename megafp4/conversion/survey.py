@@ -40,7 +40,15 @@ FUSED_LAYERS = (
 
 @dataclass(frozen=True)
 class Place:
-    """A layer's path, and its transformer block's `index` in a stack of `depth`."""
+    """One position at which a model holds a module.
+
+    Attributes:
+        name: The dotted path from the model.
+        parent: The module that holds it, or None for the model itself.
+        index: The number of the transformer block that it lies in, or None outside a stack of blocks.
+        depth: The number of blocks in that stack.
+        in_router: Whether it is an MoE router, or a part of one.
+    """
 
     name: str
     parent: Module | None = None
@@ -51,7 +59,13 @@ class Place:
 
 @dataclass
 class Layer:
-    """A module that the model holds under two names has two places. Fused experts are a layer for each weight."""
+    """One weight that `convert` considers. A module of fused experts has two, and so counts as two layers.
+
+    Attributes:
+        module: The module that owns the weight.
+        weight: The name of the weight's parameter.
+        places: Where the model holds the module. One that is shared has several places.
+    """
 
     module: Module
     weight: str = "weight"
@@ -59,21 +73,23 @@ class Layer:
 
     @property
     def name(self) -> str:
+        """The layer's path at its first place."""
         return self.places[0].name
 
 
 def is_native(module: Module) -> bool:
-    """Whether the module is one of megafp4's own layers."""
+    """Return whether `module` is one of megafp4's own layers, as opposed to a converted or an ordinary one."""
     return isinstance(getattr(module, "core", None), LinearCore) and not isinstance(module, Converted)
 
 
 def is_fused_experts(module: Module) -> bool:
+    """Return whether `module` holds all experts of an MoE layer in two stacked weights, as transformers' models do."""
     stacks = (getattr(module, weight, None) for weight in ConvertedExperts.CORES)
     return hasattr(module, "_apply_gate") and all(isinstance(stack, torch.Tensor) for stack in stacks)
 
 
 def fused_groups(model: Module) -> Iterator[dict[str, Module]]:
-    """Each set of siblings that a server stacks, by their paths."""
+    """Yield each set of sibling linears in `model` that a server stacks into one matrix, as modules by their paths."""
     for path, parent in model.named_modules():
         for names in FUSED_LAYERS:
             children = {f"{path}.{name}".lstrip("."): parent._modules.get(name) for name in names}
@@ -94,7 +110,7 @@ def _children(module: Module) -> dict[str, Module]:
 
 
 def _blocks(name: str, module: Module) -> list[str]:
-    """The keys of the module's transformer blocks, if it is a stack of them."""
+    """Return the keys of the transformer blocks in `module`, whose path is `name`, if it is a stack of them."""
     if not isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential):
         return []
     if name.endswith("experts"):
@@ -127,7 +143,7 @@ def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
 
 
 def find_layers(model: Module) -> list[Layer]:
-    """Every linear, and every other module with a weight matrix that a user may expect to see converted."""
+    """Return every linear of `model`, and every other weight matrix that a user may expect to see converted."""
     layers: dict[tuple[int, str], Layer] = {}
     for module, place in _walk(model, Place("")):
         for weight in ConvertedExperts.CORES if is_fused_experts(module) else ["weight"]:
@@ -138,7 +154,7 @@ def find_layers(model: Module) -> list[Layer]:
 
 @functools.cache
 def _read_but_never_called(owner: type) -> frozenset[str]:
-    """The attributes `a` that `owner.forward`, and the methods that it names, use only as `a.weight` and `a.bias`."""
+    """Return the attributes `a` that `owner.forward`, and the methods it names, use only as `a.weight` and `a.bias`."""
     uses: defaultdict[str, set[str | None]] = defaultdict(set)
     seen: set[object] = set()
 
@@ -183,7 +199,7 @@ def _why_not_experts(layer: Layer, kind: type) -> str | None:
 
 
 def why_not_convertible(layer: Layer) -> str | None:
-    """Why the layer cannot be converted, if it cannot."""
+    """Return the reason why `layer` cannot be converted, or None if it can."""
     module = layer.module
     kind = module.original_class if isinstance(module, Converted) else type(module)
     if why := (_why_not_linear if layer.weight == "weight" else _why_not_experts)(layer, kind):

@@ -21,7 +21,26 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class QuantSpec:
-    """How to quantize one tensor. docs/format.md defines each option."""
+    """How to quantize one tensor to NVFP4. docs/format.md gives the exact arithmetic of each option.
+
+    Args:
+        scale_rule: How a block's scale is chosen. "max" takes the block's largest magnitude to 6, the largest code.
+            "4over6", "search4" and "search" try 2, 4 and 9 scales, and keep the one with the least error.
+        error: What those three rules minimise under nearest rounding: "mse", "mae", or "integer_mse", a squared error
+            in whole numbers that is cheaper to compute.
+        fast_math: Whether "mse" and "mae" are measured on the scaled values, which needs no division.
+        block: The elements that share a scale: (1, 16), or (16, 16) so that a matrix and its transpose decode alike.
+        rounding: "nearest", or at random. "stochastic" keeps the max rule's scale, which may clip a little. "unbiased"
+            takes a scale that does not clip, and "unbiased_fast" does that with half as many random bits.
+        hadamard: Whether each block is rotated by a 16×16 Hadamard matrix first, which spreads its outliers.
+        tensor_scale: The scale above those of the blocks: "tensor" for one in all, "row" for one a row, "none" for a
+            fixed 1, or "pow2" for one power of two, which lets the input be read only once.
+        scale_ceiling: The block scale that the tensor's largest value gets: 256 or 448. None means 448 under the "max"
+            rule, and 256 under the others.
+
+    Raises:
+        ValueError: If a value is unknown, or if two options do not go together.
+    """
 
     scale_rule: str = "max"
     error: str = "mse"
@@ -60,38 +79,43 @@ class QuantSpec:
 
     @property
     def ceiling(self) -> float:
-        """The block scale that the tensor's largest value gets."""
+        """The block scale that the tensor's largest value gets: `scale_ceiling`, or else the scale rule's default."""
         return float(self.scale_ceiling or (448 if self.scale_rule == "max" else 256))
 
     @property
     def tiled(self) -> bool:
+        """Whether each 16×16 tile shares a scale, instead of each 16 elements of a row."""
         return self.block == (16, 16)
 
     @property
     def one_scale(self) -> bool:
-        """Whether a matrix has one tensor scale, which follows from its amax."""
+        """Whether a matrix has a single tensor scale, which is made from its largest magnitude."""
         return self.tensor_scale in ("tensor", "pow2")
 
     @property
     def power_of_two(self) -> bool:
+        """Whether the tensor scale is rounded up to a power of two."""
         return self.tensor_scale == "pow2"
 
     @property
     def unbiased(self) -> bool:
+        """Whether rounding is random and the block scales are raised so that nothing clips."""
         return self.rounding in ("unbiased", "unbiased_fast")
 
     @property
     def random(self) -> bool:
+        """Whether rounding needs random numbers."""
         return self.rounding != "nearest"
 
     @property
     def code(self) -> int:
-        """The spec as one integer, which can pass through a `torch.library` op."""
+        """The spec as one integer, which can pass through a `torch.library` op. `from_code` turns it back."""
         return self.__dict__["_code"]
 
     @staticmethod
     @functools.cache
     def from_code(code: int) -> QuantSpec:
+        """Return the spec whose `code` property is the integer `code`."""
         options = {}
         for name, choices in CHOICES.items():
             code, index = divmod(code, len(choices))

@@ -1,4 +1,4 @@
-"""The tensor containers."""
+"""The classes that hold quantized tensors, and the checks that make their memory safe to hand to a kernel."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ def _check_dtype(name: str, value: object, *dtypes: torch.dtype) -> None:
 
 
 def as_flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, or raise a TypeError about the argument `name` unless it is True, False, 1 or 0."""
     if not isinstance(value, int) or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
     return bool(value)
 
 
 def as_device(device: torch.device | str | int) -> torch.device:
+    """Return `device` as a `torch.device`, or raise a ValueError if PyTorch does not know it."""
     try:
         return torch.device(device)
     except RuntimeError:
@@ -36,7 +38,10 @@ def as_device(device: torch.device | str | int) -> torch.device:
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """Kernels get a bare address, so the tensor must be an ordinary one whose memory is there."""
+    """Raise an error about the argument `name` unless `tensor` is dense, local, aligned and has all its memory.
+
+    A kernel gets only a bare address, so it could not tell.
+    """
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
     if torch.compiler.is_compiling():
@@ -57,9 +62,16 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
 
 class NVFP4Tensor:
-    """value = code × block scale × tensor scale, blocked along the last dimension.
+    """A tensor in NVFP4, as `mf.quantize` returns it. Each value is code × block scale × tensor scale.
 
-    `shape` is needed only where the last dimension is no multiple of 16. `hadamard` says that the values are rotated.
+    A block is 16 consecutive elements of the last dimension. The arguments become attributes of the same names.
+
+    Args:
+        codes: The 4-bit E2M1 elements, two to a byte with the first in the low bits, as uint8 [..., blocks * 8].
+        scales: The scale of each block, as float8_e4m3fn or its uint8 bits, [..., blocks].
+        tensor_scale: A number, or a float32 tensor with one element or with one for each row.
+        shape: The shape of the values. It is needed only where the last dimension is not a multiple of 16.
+        hadamard: Whether each block was rotated by the Hadamard matrix before it was quantized.
     """
 
     def __init__(
@@ -115,10 +127,16 @@ class NVFP4Tensor:
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the codes and the scales."""
         return self.codes.device
 
     def packed(self) -> Packed:
-        """As kernels take it: two-dimensional, with contiguous rows."""
+        """Return the tensor as kernels take it, with all leading dimensions flattened into rows.
+
+        Returns:
+            Contiguous uint8 `codes`, [rows, blocks * 8], and `scales`, [rows, blocks], with the `tensor_scale` as [1,
+            1] or [1, rows].
+        """
         # The attributes can be assigned to, and a kernel trusts the sizes.
         self._check()
         rows = math.prod(self.shape[:-1])
@@ -129,13 +147,21 @@ class NVFP4Tensor:
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The decoded values; after a Hadamard rotation, the rotated ones."""
+        """Decode the tensor to floating point.
+
+        Args:
+            dtype: The result's dtype: float32, bfloat16, float16 or float64.
+
+        Returns:
+            The values, with the shape `self.shape`. A Hadamard rotation is not undone.
+        """
         if dtype not in (*FLOAT_DTYPES, torch.float64):
             raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype!r}")
         direct = dtype if dtype in FLOAT_DTYPES else torch.float32
         return torch.ops.megafp4.dequantize(*self.packed()[:3], self.shape[-1], direct, "").view(self.shape).to(dtype)
 
     def to(self, device: torch.device | str) -> NVFP4Tensor:
+        """Return the same quantized tensor on `device`. It shares this one's memory if that is there already."""
         device = as_device(device)
         return NVFP4Tensor(
             self.codes.to(device), self.scales.to(device), self.tensor_scale.to(device), self.shape, self.hadamard
@@ -147,7 +173,19 @@ class NVFP4Tensor:
 
 @dataclass(frozen=True, eq=False)
 class GroupedNVFP4Tensor:
-    """What `split_quantize` returns: every group in one buffer. `groups[i]` is a view of group i."""
+    """Groups of rows, such as the tokens of each expert, quantized separately into one buffer.
+
+    `mf.split_quantize` makes it, and `mf.grouped_gemm` multiplies it. `len` gives the number of groups, and indexing or
+    iterating gives each group as an `NVFP4Tensor` that views the buffer.
+
+    Attributes:
+        packed: The codes, block scales and tensor scales of all groups, with padding after each group.
+        groups: Where each group starts, with and without the padding.
+        width: The number of columns of the original matrix.
+        transposed: Whether each group was quantized as its transpose, [width, rows].
+        per_row: Whether each row of a quantized group has its own tensor scale, instead of each group.
+        hadamard: Whether each block was rotated by the Hadamard matrix before it was quantized.
+    """
 
     packed: Packed
     groups: RowGroups
@@ -157,7 +195,10 @@ class GroupedNVFP4Tensor:
     hadamard: bool
 
     def check(self) -> None:
-        """Whether the parts still fit each other, since a kernel trusts the sizes. Offsets on a GPU are not read."""
+        """Raise a TypeError or a ValueError unless the parts still fit each other, since a kernel trusts their sizes.
+
+        Offsets that are on a GPU are not read, because that would wait for the device.
+        """
         (offsets, rows, padded_rows), (codes, scales, tensor_scale, swizzled) = self.groups, self.packed
         _check_dtype("offsets", offsets, torch.int64)
         assert offsets is not None
@@ -188,11 +229,12 @@ class GroupedNVFP4Tensor:
 
     @functools.cached_property
     def extents(self) -> list[tuple[slice, slice]]:
+        """Each group's rows in the original matrix and in the padded buffer. The first use waits for the device."""
         return self.groups.extents()
 
     @property
     def m_splits(self) -> list[int]:
-        """The rows of each group. Like indexing, this waits for the device the first time."""
+        """The number of rows in each group. Like indexing, the first use waits for the device."""
         return [plain.stop - plain.start for plain, _ in self.extents]
 
     def __len__(self) -> int:

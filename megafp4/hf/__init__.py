@@ -1,4 +1,7 @@
-"""NVFP4 checkpoints in Hugging Face folders, in the two formats that servers load."""
+"""Exporting and loading NVFP4 models as Hugging Face folders, in the two formats that inference servers load.
+
+W4A4 means that weights and activations are both in 4 bits, and W4A16 that only the weights are.
+"""
 
 try:
     import safetensors  # noqa: F401

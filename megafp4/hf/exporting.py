@@ -1,4 +1,4 @@
-"""From a converted transformers model to a folder that a server loads."""
+"""Exporting a converted transformers model as a folder that an inference server loads."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from megafp4.ops.checks import as_integer, check_type
 
 
 class _Linear(NamedTuple):
+    """One weight matrix to store. The fields are the arguments of `Writer.add_linear`, in their order."""
+
     parts: Parts
     weight: torch.Tensor
     spec: QuantSpec | None
@@ -44,10 +46,27 @@ def export(
     tokenizer: Any = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
-    """Write a model that `mf.convert` has converted: W4A4, or W4A16 without `activations`.
+    """Write a model that `mf.convert` has converted to a Hugging Face folder, with its weights packed in NVFP4.
 
-    The weights are the bytes that its forward pass uses. `tokenizer` defaults to the one that lies where the model
-    came from. Under FSDP2 every rank must call this, and rank 0 writes.
+    The stored weights are the very bytes that the model's forward pass uses. The folder appears only once it is
+    complete. Under FSDP2 every rank must call this, and rank 0 writes.
+
+    Args:
+        model: The converted transformers model, which may be wrapped by `torch.compile`.
+        directory: The folder to write. It must be new or empty.
+        format: "compressed-tensors" or "modelopt".
+        activations: Whether a server should quantize the activations too (W4A4), or only the weights (W4A16). W4A4
+            stores a scale for each layer's input, so the model must have been trained or calibrated since its
+            conversion.
+        tokenizer: The transformers tokenizer to save. The default is the one stored where the model came from.
+        max_shard_bytes: The most tensor bytes in one safetensors file. A single larger layer gets a file to itself.
+
+    Returns:
+        `directory`, as a path.
+
+    Raises:
+        ValueError: If `directory` is in use, if no weight is in NVFP4, if a server could not run a layer's recipe, or
+            if W4A4 lacks a layer's input scale.
     """
     model = getattr(model, "_orig_mod", model)
     check_type("model", model, transformers.PreTrainedModel)
@@ -83,6 +102,7 @@ def export(
 
 
 def _weight_spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
+    """Return how the forward pass quantizes the module's parameter named `weight`, or None for high precision."""
     core = core_of(module, weight)
     return None if core is None else core.current_recipe().weight
 
@@ -137,6 +157,7 @@ def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
 
 
 def _unsharded(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
+    """Return the whole of a tensor that FSDP2 may have sharded, in the dtype in which `core` last saw it."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
     # FSDP2 may hand the forward pass a narrower copy of the weight.
@@ -146,6 +167,7 @@ def _unsharded(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
 def _contents(
     model: Any, layers: list[Layer], amaxes: Mapping[str, float]
 ) -> Iterator[_Linear | tuple[str, torch.Tensor]]:
+    """Yield everything to store, one at a time: a `_Linear` for a weight matrix, or else a name and a tensor."""
     kind = model.config.model_type
     state = {unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
     by_key = {
@@ -186,14 +208,17 @@ def _is_stored_as_linears(layer: Layer) -> bool:
 
 
 def _other_layers(model: Any, layers: list[Layer]) -> list[str]:
-    """Routers, and experts of a form that stays as it is."""
+    """Return the stored names of the layers that are not stored as linears: routers, and experts of other forms."""
     others = (layer for layer in layers if not _is_stored_as_linears(layer))
     paths = (layer.name if layer.weight == "weight" else layer.name.rpartition(".")[0] for layer in others)
     return sorted({stored_name(model.config.model_type, path) for path in paths})
 
 
 def _warn_of_other_names(model: Any, written: set[str]) -> None:
-    """transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only."""
+    """Warn if the `written` tensor names lack some that this model family's checkpoints usually have.
+
+    transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only.
+    """
     state = {unwrapped(key): torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()}
     usual = revert_weight_conversion(model, {key: state[key] for key in state.keys() - model.all_tied_weights_keys})
     if missing := sorted(usual.keys() - written):

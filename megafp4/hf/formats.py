@@ -1,4 +1,4 @@
-"""The two file formats: their tensor names, which way their scales point, and their configs."""
+"""The two NVFP4 file formats: what they call a layer's tensors, how they store its scales, and their configs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,15 @@ INPUT_RANGE = 6 * 448.0
 
 @dataclass(frozen=True)
 class Format:
-    """`stores_reciprocals` says that the stored tensor scales are the reciprocals of ours."""
+    """How one file format stores an NVFP4 linear.
+
+    Attributes:
+        name: The format's name, as `export` takes it.
+        codes: The name, within a layer, of the packed 4-bit codes.
+        weight_scale: The name of the weight's tensor scale.
+        input_scale: The name of the input's tensor scale, which only W4A4 has.
+        stores_reciprocals: Whether a stored tensor scale divides the values. megafp4's own multiplies them.
+    """
 
     name: str
     codes: str
@@ -32,6 +40,11 @@ class Format:
     stores_reciprocals: bool
 
     def tensors(self, layer: str, weight: NVFP4Tensor, input_amax: float | None) -> dict[str, torch.Tensor]:
+        """Return the tensors to store for the linear named `layer`, by their full names.
+
+        `weight` is [out_features, in_features]. `input_amax` is the largest input magnitude that the input's scale
+        should cover, or None to store no such scale.
+        """
         tensors = {self.codes: weight.codes, BLOCK_SCALES: weight.scales}
         multiplier = weight.tensor_scale
         tensors[self.weight_scale] = (
@@ -48,12 +61,17 @@ class Format:
         return encode if self.stores_reciprocals else encode.reciprocal()
 
     def input_amax(self, stored: torch.Tensor) -> float:
-        """The amax that gives this scale. Its last bit decides ties, so the shortest one that fits exactly is taken."""
+        """Return the input amax from which this format makes `stored`, a one-element input scale.
+
+        Several neighbouring floats can give the same scale, and the amax's last bit decides ties in rounding. Of those
+        that give the scale exactly, this takes the one with the most trailing zero bits.
+        """
         near = (INPUT_RANGE * self.multiplier(stored)).view(torch.int32) + torch.arange(-3, 4, dtype=torch.int32)
         fitting = near[self._input_scales(near.view(torch.float32)) == stored.flatten()]
         return (fitting[(fitting & -fitting).argmax()] if len(fitting) else near[3]).view(torch.float32).item()
 
     def multiplier(self, stored: torch.Tensor) -> torch.Tensor:
+        """Return the tensor scale `stored` as a flat float32 tensor that multiplies the values."""
         return stored.float().reciprocal().flatten() if self.stores_reciprocals else stored.float().flatten()
 
 
@@ -75,13 +93,17 @@ FORMATS = {each.name: each for each in (COMPRESSED_TENSORS, MODELOPT)}
 
 
 def find_format(name: str) -> Format:
+    """Return the format called `name`, or raise a ValueError that lists the formats."""
     if not isinstance(name, str) or name not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(map(repr, FORMATS))}, got {name!r}")
     return FORMATS[name]
 
 
 def check_servable(layer: str, weight: QuantSpec, in_features: int) -> None:
-    """Refuse a weight whose bytes in the forward pass are not something that a server can hold."""
+    """Raise a ValueError if a server could not hold the weight of `layer` as the forward pass quantizes it.
+
+    `weight` is the spec that quantizes it, and `in_features` is its number of columns.
+    """
     for refused, why in (
         (weight.hadamard, "its recipe rotates the weight, and a server does not rotate its input"),
         (weight.tensor_scale == "row", "its recipe has a tensor scale for each row of the weight"),
@@ -93,7 +115,11 @@ def check_servable(layer: str, weight: QuantSpec, in_features: int) -> None:
 
 
 def config_files(format: Format, model: dict[str, Any], activations: bool, ignored: Sequence[str]) -> dict[str, Any]:
-    """The JSON files by name. `model` is the content of a plain config.json."""
+    """Return the content of each JSON file that describes an export in `format`, by file name.
+
+    `model` is the content of the plain model's config.json. `activations` is true for W4A4, and `ignored` names the
+    layers that stay in high precision.
+    """
     stacks = sorted({found[0] for name in ignored if (found := re.match(r".*\.experts\b", name))})
     four_bits = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
     section: dict[str, Any]

@@ -1,4 +1,4 @@
-"""From an NVFP4 folder to a transformers model that runs on the packed weights."""
+"""Loading an NVFP4 folder as a transformers model that runs on the packed weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,14 @@ from megafp4.ops.checks import check_float_dtype, check_type
 
 
 class PackedLinear(torch.nn.Module):
-    """A linear for inference. With an `input_amax`, it quantizes its input as a W4A4 server does."""
+    """A linear layer for inference, whose weight stays packed in NVFP4.
+
+    Args:
+        weight: The quantized weight, [out_features, in_features].
+        bias: The bias, [out_features], or None.
+        input_amax: The input magnitude from which the input's fixed tensor scale is made. With it, the layer quantizes
+            its input as a W4A4 server does. With None, the input stays in floating point.
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor
@@ -39,28 +46,47 @@ class PackedLinear(torch.nn.Module):
 
     @property
     def weight(self) -> NVFP4Tensor:
+        """The quantized weight, [out_features, in_features], as a view of the layer's buffers."""
         shape = self.out_features, self.in_features
         return NVFP4Tensor(self.codes, self.scales, self.tensor_scale_bits.view(torch.float32), shape)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Apply the layer.
+
+        Args:
+            x: The input, [..., in_features]. It must not need a gradient, since the layer has no backward pass.
+
+        Returns:
+            The output, [..., out_features].
+        """
         if x.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("a packed layer has no gradient: run it under torch.no_grad()")
         out = gemm(x if self.input_amax is None else quantize(x, amax=self.input_amax), self.weight, x.dtype)
         return out if self.bias is None else out + self.bias
 
     def extra_repr(self) -> str:
+        """Return the layer's sizes, and whether it is W4A4 or W4A16, for printing."""
         bits = "W4A16" if self.input_amax is None else "W4A4"
         return f"in_features={self.in_features}, out_features={self.out_features}, {bits}"
 
 
 class PackedExperts(torch.nn.ModuleList):
-    """Each expert's gate, up and down projections, kept apart since other writers give each its own scales."""
+    """The experts of one MoE layer, for inference. Each is a list of three `PackedLinear`s: gate, up and down.
+
+    The projections are kept apart because other tools give each its own scales. `apply_gate` is the model's gated
+    activation, which takes the outputs of gate and up side by side.
+    """
 
     apply_gate: Any
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        """Return the weighted sum of each token's experts, [tokens, hidden].
+
+        `hidden_states` is [tokens, hidden]. `top_k_index` and `top_k_weights`, both [tokens, top_k], are each token's
+        chosen experts and their weights.
+        """
         outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
         for index in top_k_index.unique().tolist():
             (gate, up, down), (tokens, slots) = self[index].children(), torch.where(top_k_index == index)
@@ -70,6 +96,8 @@ class PackedExperts(torch.nn.ModuleList):
 
 
 class _Loader:
+    """Fills an uninitialized `model` from `checkpoint`, and keeps the names of the tensors that were not needed."""
+
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self.checkpoint, self.model, self.kind = checkpoint, model, model.config.model_type
         self.unused = set(checkpoint)
@@ -137,9 +165,18 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
 
 
 def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None) -> transformers.PreTrainedModel:
-    """The model in a folder of either format, or under a name on the Hub, for inference on megafp4's GEMM.
+    """Load an NVFP4 model for inference. Its weights stay packed, and run on megafp4's matrix multiplication.
 
-    `dtype` is that of its activations and its high-precision weights; the default is the stored one.
+    Args:
+        source: A folder in the compressed-tensors or the ModelOpt format, or a model's name on the Hugging Face Hub.
+        dtype: The dtype of the activations and of the weights that are not quantized. The default is the stored one.
+
+    Returns:
+        A transformers model in evaluation mode, whose quantized linears are `PackedLinear`s. It cannot be trained or
+        saved.
+
+    Raises:
+        ValueError: If the folder is damaged or not in NVFP4, or if its architecture is not part of transformers.
     """
     if dtype is not None:
         check_float_dtype("dtype", dtype)

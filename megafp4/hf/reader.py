@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder, plain or in either NVFP4 format. Only JSON and safetensors are opened."""
+"""Reading a Hugging Face folder, plain or in either NVFP4 format. Only JSON and safetensors files are opened."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from megafp4.hf.writer import INDEX
 
 
 def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
-    """A folder, or the download of a model on the Hub."""
+    """Return the local folder of `source`, which is a folder or the name of a model to download from the Hub.
+
+    Without `weights`, a download fetches only the JSON files.
+    """
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a folder or a model's name, got {type(source).__name__}")
     folder = Path(source).expanduser()
@@ -35,6 +38,7 @@ def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in the file `path`, or raise a ValueError that names the file."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -61,9 +65,17 @@ def _format_of(folder: Path, config: dict[str, Any]) -> formats.Format | None:
 
 
 class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
-    """A model's tensors by their stored names, each read when it is asked for.
+    """A read-only mapping from the stored names of a model's tensors to the tensors, each read when it is asked for.
 
-    A quantized layer is one `NVFP4Tensor` under "<layer>.weight". `format` is None for a plain model.
+    A quantized layer's codes and scales appear together, as one `NVFP4Tensor` under "<layer>.weight".
+
+    Args:
+        source: A Hugging Face folder, plain or in either NVFP4 format, or a model's name on the Hub.
+
+    Attributes:
+        folder: The local folder that holds the files.
+        config: The content of config.json.
+        format: "compressed-tensors" or "modelopt", or None for a model that is not quantized.
     """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
@@ -139,21 +151,37 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
         return len(self._names)
 
     def is_quantized(self, layer: str) -> bool:
+        """Return whether the layer whose stored name is `layer`, without ".weight", is in NVFP4."""
         return layer in self._quantized
 
     def input_amax(self, layer: str) -> float | None:
-        """The amax behind a layer's static activation scale. A W4A16 layer has none."""
+        """Return the input magnitude from which a layer's fixed activation scale was made.
+
+        Args:
+            layer: The layer's stored name, without ".weight".
+
+        Returns:
+            The amax, or None if the layer has no activation scale, as in W4A16.
+        """
         if self._format is None or (name := f"{layer}.{self._format.input_scale}") not in self._files:
             return None
         self._multiplier(name)  # for its check
         return self._format.input_amax(self._read(name))
 
     def decoded(self, name: str) -> torch.Tensor:
-        """A tensor's values, whether or not it is quantized."""
+        """Read a tensor's values, whether or not it is quantized.
+
+        Args:
+            name: The tensor's stored name, such as "lm_head.weight".
+
+        Returns:
+            A quantized weight decoded to float32, or any other tensor as it is stored.
+        """
         if name not in self:
             raise ValueError(f"{self.folder} has no tensor {name}")
         value = self[name]
         return value.dequantize() if isinstance(value, NVFP4Tensor) else value
 
     def wrong_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> ValueError:
+        """Return the error to raise when the tensor `name` has the shape `found`, and the config implies `expected`."""
         return ValueError(f"{self.folder}: {name} has shape {list(found)}, and config.json asks for {list(expected)}")

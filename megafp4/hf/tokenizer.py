@@ -11,6 +11,10 @@ _END = "<|endoftext|>"
 
 
 def load_tokenizer(name: str) -> Any:
+    """Return the transformers tokenizer in the folder `name`, or under that name on the Hub.
+
+    A tokenizer's own code is never run. Any failure is a ValueError that gives the reason.
+    """
     folder = Path(name).expanduser()
     if folder.is_file():
         raise ValueError(f"{name} is a file; name the folder that holds the tokenizer")
@@ -31,7 +35,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """In a form that servers on transformers 4 read too."""
+    """Save `tokenizer` into `folder`, in a form that servers built on transformers 4 can read too."""
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
@@ -43,7 +47,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def byte_tokenizer() -> Any:
-    """The trainer's default: a token is a UTF-8 byte, and 0xFF ends a document."""
+    """Return a transformers tokenizer like the trainer's default: a token is a UTF-8 byte, and 0xFF ends a document."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(255)} | {_END: 255}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])

@@ -1,4 +1,4 @@
-"""Writes a Hugging Face folder shard by shard. It appears under its name only when it is whole."""
+"""Writing a Hugging Face folder, one safetensors file at a time."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ Parts = Mapping[str, slice | torch.Tensor]
 
 
 def check_unused(directory: Path) -> None:
+    """Raise a ValueError unless `directory` is an empty folder or does not exist."""
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty folder: remove it, or choose another")
 
 
 @contextlib.contextmanager
 def new_folder(directory: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder to fill, which takes the name `directory` if the block ends well, and is removed if not."""
+    """Yield a hidden folder to fill. It is renamed to `directory` if the block succeeds, and removed if it raises."""
     final = Path(directory).expanduser().resolve()
     check_unused(final)
     partial = final.with_name(f".{final.name}.partial-{uuid.uuid4().hex[:8]}")
@@ -50,11 +51,23 @@ def new_folder(directory: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 class Writer:
-    """Takes a model's tensors one at a time, and holds at most a shard of them. Without a `format`, none is NVFP4."""
+    """Writes a model's tensors to safetensors files as they are added, and holds at most one file's worth in memory.
+
+    Args:
+        folder: An existing folder to write into.
+        format: The NVFP4 format, or None to write a plain model in which nothing is quantized.
+        activations: Whether to store the scales of the layers' inputs, for W4A4.
+        max_shard_bytes: The most tensor bytes in one file. A single larger layer gets a file to itself.
+
+    Attributes:
+        names: The tensors added so far, by the names that a plain model gives them.
+        quantized: The linears that were stored in NVFP4.
+        ignored: The layers that the config will list as being in high precision.
+    """
 
     def __init__(self, folder: Path, format: Format | None, activations: bool, max_shard_bytes: int) -> None:
         self.folder, self.format, self.activations = folder, format, activations
-        self.names: set[str] = set()  # as a plain model has them
+        self.names: set[str] = set()
         self.quantized: list[str] = []
         self.ignored: list[str] = []
         self._max_shard_bytes = max_shard_bytes
@@ -63,6 +76,7 @@ class Writer:
         self._shards: list[list[str]] = []
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        """Store `tensor` as it is, under `name`."""
         self.names.add(name)
         self._add({name: tensor})
 
@@ -74,7 +88,15 @@ class Writer:
         input_amax: float | None = None,
         weight_amax: torch.Tensor | None = None,
     ) -> None:
-        """Quantize `weight` whole, as its forward pass did, and store its parts. No `spec` leaves it as it is."""
+        """Quantize a weight matrix as a whole, as its forward pass did, and store its rows as one or more layers.
+
+        Args:
+            parts: The rows of `weight` that each stored layer gets, by the layer's name.
+            weight: The matrix, [out_features, in_features].
+            spec: How to quantize it, or None to store it as it is.
+            input_amax: The input magnitude from which to make the activation scale of W4A4.
+            weight_amax: The amax to use in place of the weight's own, where several layers share a tensor scale.
+        """
         first = next(iter(parts))
         self.names.update(f"{layer}.weight" for layer in parts)
         if not weight.isfinite().all():
@@ -91,7 +113,7 @@ class Writer:
         self.quantized += parts
 
     def _add(self, tensors: dict[str, torch.Tensor]) -> None:
-        """They go into one shard, since some loaders want a layer's tensors together."""
+        """Queue `tensors` for one and the same file, since some loaders want a layer's tensors together."""
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + size > self._max_shard_bytes:
             self._write_shard()
@@ -110,6 +132,10 @@ class Writer:
         self._pending, self._pending_bytes = {}, 0
 
     def finish(self, model_config: dict[str, Any]) -> None:
+        """Write the last tensors, give the files their final names, and write the configs and the index.
+
+        `model_config` is the content of the plain model's config.json.
+        """
         self._write_shard()
         files = {"config.json": model_config}
         if self.format is not None:

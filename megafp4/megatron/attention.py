@@ -11,7 +11,13 @@ from megatron.core.transformer.enums import AttnMaskType
 
 
 class CausalAttention(torch.nn.Module):
-    """Causal `scaled_dot_product_attention` with grouped queries, in Megatron's [sequence, batch, head, dim] layout."""
+    """Megatron's core attention on `scaled_dot_product_attention`: causal, and with grouped queries.
+
+    Args:
+        config: The model's configuration.
+        attn_mask_type: It must be causal.
+        softmax_scale: The factor on the attention scores. None means one over the square root of a head's size.
+    """
 
     def __init__(
         self, config: TransformerConfig, attn_mask_type: AttnMaskType, softmax_scale: float | None = None, **_: Any
@@ -34,6 +40,18 @@ class CausalAttention(torch.nn.Module):
         attention_bias: torch.Tensor | None = None,
         packed_seq_params: Any = None,
     ) -> torch.Tensor:
+        """Return the attention's output, [sequence, batch, heads * head size].
+
+        Args:
+            query: The queries, [sequence, batch, heads, head size].
+            key: The keys, [sequence, batch, query groups, head size].
+            value: The values, with the shape of `key`.
+            attention_mask: True where attention is forbidden, [batch or 1, 1, sequence, sequence], or None. Later
+                positions are forbidden in either case.
+            attn_mask_type: Ignored, since the mask is always causal.
+            attention_bias: It must be None.
+            packed_seq_params: It must be None.
+        """
         if attention_bias is not None or packed_seq_params is not None or len(query) != len(key):
             raise ValueError("CausalAttention supports no attention bias, packed sequences or key-value cache")
         # Megatron's mask is True where attention is forbidden. It can forbid more than the future.

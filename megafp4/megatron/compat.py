@@ -23,33 +23,44 @@ if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
 
 
 def patch_router_without_transformer_engine() -> None:
-    """In 0.16.1 the router reads a name that is defined only where TransformerEngine is installed."""
+    """Define a name that the router of Megatron-Core 0.16.1 reads, but lacks unless TransformerEngine is installed."""
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def import_deferred_modules() -> None:
-    """0.19 imports its checkpoint writer at the first save, which is too late for `run_megatron_on_cpu` to reach it."""
+    """Import Megatron's checkpoint writer now, so that `run_megatron_on_cpu` can reach it.
+
+    Megatron-Core 0.19 would import it only at the first save.
+    """
     for name in ("filesystem_async", "state_dict_saver"):
         importlib.import_module(f"megatron.core.dist_checkpointing.strategies.{name}")
 
 
 def experts_for_spec(experts_class: type) -> Any:
-    """What a spec provider's `grouped_mlp_modules` returns for an experts class that has no submodule specs."""
+    """Return `experts_class` in the form that this Megatron version expects of a provider's `grouped_mlp_modules`."""
     return functools.partial(experts_class) if _RELEASE >= (0, 17) else (experts_class, None)
 
 
 class OptimizerShare(NamedTuple):
-    """The part of a model parameter that this rank's Adam updates."""
+    """The part of a model parameter that this rank's Adam updates.
+
+    Attributes:
+        parameter: The model's parameter.
+        adam: The optimizer that holds the state.
+        main: The float32 tensor that Adam updates, or None if other ranks hold all of the parameter.
+        elements: The elements of the flattened parameter that `main` stands for.
+        group: The ranks that divide the parameter among them, or None without the distributed optimizer.
+    """
 
     parameter: torch.Tensor
     adam: torch.optim.Optimizer
-    main: torch.Tensor | None  # what Adam updates, in float32; None if other ranks hold it all
-    elements: slice  # of the flattened parameter
-    group: Any  # the ranks that share the parameter out; None under the plain optimizer
+    main: torch.Tensor | None
+    elements: slice
+    group: Any
 
 
 def optimizer_shares(optimizer: Any) -> Iterator[OptimizerShare]:
-    """One for each parameter of the model, in an order that data-parallel ranks agree on."""
+    """Yield this rank's share of each parameter of Megatron's `optimizer`, in the same order on data-parallel ranks."""
     for part in optimizer.chained_optimizers:
         adam = part.optimizer
         if not part.config.use_distributed_optimizer:
@@ -89,6 +100,7 @@ class InProcessSaveStrategy(torch_strategy.TorchDistSaveShardedStrategy):
         super().__init__("torch_dist", 1)
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> None:
+        """Write this rank's part of `sharded_state_dict` into `checkpoint_dir`. Every rank must call it."""
         by_key, _, _ = torch_strategy._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
         torch_checkpoint.save(
             torch_strategy.mcore_to_pyt_state_dict(by_key, False),

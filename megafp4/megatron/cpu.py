@@ -32,7 +32,7 @@ class _ModuleView(ModuleType):
 
 
 class _ImmediateStream:
-    """Stands for a CUDA stream and its events. CPU work is done when its call returns, so nothing has to wait."""
+    """A stand-in for a CUDA stream and its events. CPU work is done when its call returns, so nothing has to wait."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -57,7 +57,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _all_gather_uneven(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None) -> None:
-    """`all_gather` for tensors that differ in their number of rows, which gloo refuses."""
+    """Do an `all_gather` of tensors that differ in their number of rows, which gloo refuses."""
     rows = [len(output) for output in outputs]
     padded = tensor.new_zeros(max(rows), *tensor.shape[1:])
     padded[: len(tensor)] = tensor
@@ -120,9 +120,10 @@ def _install() -> ModuleType:
 
 
 def run_megatron_on_cpu() -> None:
-    """Make the Megatron-Core modules imported so far use the CPU, for the rest of the process.
+    """Make the Megatron-Core modules imported so far use the CPU in place of CUDA, for the rest of the process.
 
-    Call it after your imports and before `initialize_model_parallel`. A second call covers modules imported since.
+    Call it after your imports and before `initialize_model_parallel`, and use the gloo backend of `torch.distributed`.
+    A second call covers the modules that were imported since the first.
     """
     compat.import_deferred_modules()
     torch_view = _install()

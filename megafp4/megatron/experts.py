@@ -17,7 +17,17 @@ ShardOffsets = tuple[tuple[int, int, int], ...]
 
 
 class ExpertsLinear(RecipeLinear, torch.nn.Module):
-    """One projection of all local experts. `weight` is [experts, out, in], sharded over the expert-TP group."""
+    """One projection of all the experts on this rank, with their weights stacked as [experts, out, in].
+
+    Args:
+        num_local_experts: How many experts this rank holds.
+        in_features: An expert's input width, before sharding.
+        out_features: An expert's output width, before sharding.
+        plan: Which of those two the experts' tensor-parallel group shards, and the number of the first expert.
+        init_method: A function that fills the weight in place.
+        config: The model's configuration.
+        groups: Megatron's collection of process groups.
+    """
 
     def __init__(
         self,
@@ -50,10 +60,18 @@ class ExpertsLinear(RecipeLinear, torch.nn.Module):
                 init_method(self.weight)
 
     def forward(self, x: torch.Tensor, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+        """Return [tokens, out] for `x`, [tokens, in], whose rows are sorted by expert.
+
+        `tokens_per_expert`, [local experts], gives each expert's number of rows.
+        """
         return self.multiply(x, self.weight, m_splits=tokens_per_expert)
 
     def sharded_entries(self, prefix: str, checkpoint_prefix: str, layer_offsets: ShardOffsets) -> dict[str, Any]:
-        """State under `prefix`, stored under `checkpoint_prefix` as [layers, experts, out, in]."""
+        """Return this linear's entries for Megatron's sharded state dict.
+
+        Their keys start with `prefix`. The checkpoint stores the weight under `checkpoint_prefix`, as [layers, experts,
+        out, in], and `layer_offsets` gives this layer's place on the first of those axes.
+        """
         num_local_experts, segments = len(self.weight), self.plan.segments
         tp_rank, tp_size = self.groups.expt_tp.rank(), self.groups.expt_tp.size()
         dp_rank = self.groups.expt_dp.rank()
@@ -99,7 +117,16 @@ class ExpertsLinear(RecipeLinear, torch.nn.Module):
 
 
 class GroupedExperts(MegatronModule):
-    """The experts of one MoE layer. Megatron's dispatcher moves the tokens, so only amaxes are reduced here."""
+    """This rank's experts of one Megatron MoE layer, as two grouped NVFP4 linears with the activation between them.
+
+    Megatron's dispatcher moves the tokens between ranks, so these linears communicate only their amaxes.
+
+    Args:
+        num_local_experts: How many experts this rank holds.
+        config: The model's configuration.
+        submodules: Ignored. Megatron passes it to every class of experts.
+        pg_collection: Megatron's collection of process groups.
+    """
 
     def __init__(
         self, num_local_experts: int, config: TransformerConfig, submodules: Any = None, *, pg_collection: Any, **_: Any
@@ -136,6 +163,11 @@ class GroupedExperts(MegatronModule):
     def forward(
         self, x: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
+        """Return the experts' weighted outputs, [tokens, hidden], and None where Megatron expects a bias.
+
+        `x` is [tokens, hidden], sorted by expert, and `tokens_per_expert`, [local experts], gives each expert's number
+        of rows. `probs`, [tokens], is the router's weight for each row.
+        """
         hidden = self.linear_fc1(x, tokens_per_expert)
         if self.config.gated_linear_unit:
             gate, up = hidden.chunk(2, dim=-1)
@@ -149,6 +181,11 @@ class GroupedExperts(MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: ShardOffsets = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
+        """Return the checkpoint entries of both linears, which are stored under the keys of `SequentialMLP`.
+
+        The entries' own keys start with `prefix`, `sharded_offsets` gives the layer's place among all layers, and
+        `metadata` holds Megatron's checkpoint options.
+        """
         if (metadata or {}).get("singleton_local_shards"):
             raise ValueError("NVFP4 experts do not support checkpoints with singleton_local_shards")
         entries: dict[str, Any] = {}

@@ -13,13 +13,17 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 _RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
 
 
-#: From a checkpoint key, a layer or a layer and an expert, and a shape, to that whole tensor; None leaves it.
+#: A function that gives unsharded tensors; see `fill_weights`.
 WholeTensors = Callable[[str, tuple[int, ...], tuple[int, ...]], torch.Tensor | None]
 
 
 @torch.no_grad()
 def fill_weights(model: Any, whole_tensors: WholeTensors) -> None:
-    """Give each parameter of a Megatron model this rank's shard of its whole tensor."""
+    """Set each parameter of the Megatron `model` to this rank's shard of an unsharded tensor.
+
+    `whole_tensors(key, index, shape)` gives that tensor, or None to leave the parameter as it is. `key` is the name in
+    a checkpoint, and `index` is (layer,), (layer, expert), or empty outside the transformer layers.
+    """
     shards = model.sharded_state_dict()
     apply_factories(shards)
     for shard in nested_values(shards):
@@ -34,10 +38,16 @@ def fill_weights(model: Any, whole_tensors: WholeTensors) -> None:
 
 
 def initialize_weights(model: Any, seed: int) -> None:
-    """Draw every matrix of a Megatron model from a normal distribution of width `config.init_method_std`.
+    """Give a Megatron model initial weights that are the same in every parallel layout and on every device.
 
-    Megatron seeds a generator for each rank, so its weights change with the layout. Here each whole matrix has a
-    generator of its own, keyed by its place in a checkpoint, and a rank keeps its shard.
+    Megatron seeds a generator for each rank, so its own weights change with the layout. Here each unsharded matrix has
+    its own generator, keyed by its place in a checkpoint, and a rank keeps its shard. The values are normal with
+    standard deviation `config.init_method_std`, divided by sqrt(2 * layers) for the projections that add to the
+    residual stream. Norms and biases are left as they are.
+
+    Args:
+        model: This rank's part of the model, which is changed in place.
+        seed: The seed, which must be the same on every rank.
     """
 
     def draw(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor | None:

@@ -9,9 +9,9 @@ from megafp4.nn import LinearCore, Plan
 
 
 class RecipeLinear:
-    """A linear that computes through a `LinearCore`.
+    """A mixin for Megatron linears that compute through a `LinearCore`, sharded as their `plan` says.
 
-    Megatron does not tell a linear its name or its layer, so `apply_recipe` makes the core after the build.
+    Megatron does not tell a linear its name or its layer, so `apply_recipe` makes the core after the model is built.
     """
 
     plan: Plan
@@ -20,6 +20,11 @@ class RecipeLinear:
     def multiply(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, m_splits: Any = None
     ) -> torch.Tensor:
+        """Return `x @ weight.T + bias`, [..., out], computed as the layer's recipe says.
+
+        `x` is [..., in], and `weight` is [out, in]. For experts, `weight` is [experts, out, in], and `m_splits` gives
+        each expert's number of rows in `x`.
+        """
         if self.core is None:
             raise RuntimeError("this layer has no recipe: call megafp4.megatron.apply_recipe(model, recipe) first")
         return self.core(x, weight, bias, m_splits)
@@ -33,7 +38,10 @@ def _refuse_unsupported(layer: Any) -> None:
 
 
 class ColumnParallelLinear(RecipeLinear, tensor_parallel.ColumnParallelLinear):
-    """Output features are sharded. The core gathers the input and reduces its gradient."""
+    """Megatron's linear whose output features are sharded, in NVFP4. It takes the same arguments as Megatron's.
+
+    The core does the communication: it gathers a sequence-parallel input, and sums the input's gradient over ranks.
+    """
 
     def __init__(self, input_size: int, output_size: int, *, stride: int = 1, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, stride=stride, **kwargs)
@@ -46,6 +54,11 @@ class ColumnParallelLinear(RecipeLinear, tensor_parallel.ColumnParallelLinear):
     def forward(
         self, input_: torch.Tensor, weight: torch.Tensor | None = None, runtime_gather_output: bool | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return this rank's output, [sequence, batch, out / ranks], and the bias if the caller is to add it, or None.
+
+        `input_` is [sequence, batch, in], or this rank's part of the sequence under sequence parallelism. `weight`
+        stands in for the layer's own, and `runtime_gather_output` overrides whether all output features are gathered.
+        """
         weight = self.weight if weight is None else weight
         output = self.multiply(input_, weight, None if self.skip_bias_add else self.bias)
         if self.gather_output if runtime_gather_output is None else runtime_gather_output:
@@ -54,7 +67,10 @@ class ColumnParallelLinear(RecipeLinear, tensor_parallel.ColumnParallelLinear):
 
 
 class RowParallelLinear(RecipeLinear, tensor_parallel.RowParallelLinear):
-    """Input features are sharded. The core reduces the output and gathers its gradient."""
+    """Megatron's linear whose input features are sharded, in NVFP4. It takes the same arguments as Megatron's.
+
+    The core does the communication: it sums the output over ranks, and gathers a sequence-parallel gradient.
+    """
 
     def __init__(self, input_size: int, output_size: int, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, **kwargs)
@@ -62,6 +78,11 @@ class RowParallelLinear(RecipeLinear, tensor_parallel.RowParallelLinear):
         self.plan = Plan(split="row", group=self.tp_group, sequence_parallel=self.sequence_parallel)
 
     def forward(self, input_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the output, [sequence, batch, out], and the bias if the caller is to add it, or None.
+
+        `input_` is [sequence, batch, in / ranks], or has all input features unless `input_is_parallel` is set. Under
+        sequence parallelism, the output is this rank's part of the sequence.
+        """
         if not self.input_is_parallel:
             input_ = tensor_parallel.scatter_to_tensor_model_parallel_region(input_, group=self.tp_group)
         output = self.multiply(input_, self.weight)

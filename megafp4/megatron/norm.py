@@ -9,9 +9,10 @@ from megafp4.apex import find_apex
 
 
 class TorchNorm:
-    """Builds the norm that `config.normalization` names. A class, because Megatron calls only classes in a spec."""
+    """Builds PyTorch's norms. It is a class and not a function, because Megatron calls only classes in a spec."""
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
+        """Return the norm that `config.normalization` names, over `hidden_size` features and with epsilon `eps`."""
         if config.layernorm_zero_centered_gamma:
             raise ValueError("these norms do not support layernorm_zero_centered_gamma: give the provider your own")
         device = None if config.use_cpu_initialization else torch.cuda.current_device()
@@ -23,19 +24,22 @@ class TorchNorm:
 
     @staticmethod
     def classes() -> dict[str, type]:
+        """Return the class to build for each value of `config.normalization`."""
         return {"RMSNorm": torch.nn.RMSNorm, "LayerNorm": torch.nn.LayerNorm}
 
 
 class ApexNorm(TorchNorm):
-    """The same parameters and checkpoint keys, on the fused kernels of NVIDIA's apex."""
+    """Builds the fused norms of NVIDIA's apex, which have the same parameters and checkpoint keys as PyTorch's."""
 
     @staticmethod
     def classes() -> dict[str, type]:
+        """Import apex, and return its fused class for each value of `config.normalization`."""
         from apex.normalization import FusedLayerNorm, FusedRMSNorm
 
         return {"RMSNorm": FusedRMSNorm, "LayerNorm": FusedLayerNorm}
 
 
 def default_norm() -> type:
+    """Return `ApexNorm` if apex's fused norms are built and there is a GPU, and `TorchNorm` otherwise."""
     apex = find_apex()
     return ApexNorm if apex is not None and apex.fused_norms and torch.cuda.is_available() else TorchNorm

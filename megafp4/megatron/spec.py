@@ -1,4 +1,4 @@
-"""Plugs the NVFP4 layers into Megatron-Core's GPT model, and gives each its recipe."""
+"""Building Megatron-Core's GPT model from NVFP4 layers, and giving each layer its recipe."""
 
 from typing import Any
 
@@ -19,26 +19,55 @@ from megafp4.recipe import Recipe
 
 
 class NVFP4SpecProvider(LocalSpecProvider):
-    """The classes that a transformer layer is built from. Subclass it to keep your own attention or norms."""
+    """Chooses the classes from which `gpt_block_spec` builds a transformer layer.
+
+    To keep your own attention or norms, subclass it and override `core_attention` or `layer_norm`.
+    """
 
     def column_parallel_linear(self) -> type:
+        """Return the class of the NVFP4 linear whose output features are sharded."""
         return ColumnParallelLinear
 
     def row_parallel_linear(self) -> type:
+        """Return the class of the NVFP4 linear whose input features are sharded."""
         return RowParallelLinear
 
     def layer_norm(self, rms_norm: bool = False, for_qk: bool = False, **_: Any) -> type:
+        """Choose the norm. The class given here reads its kind from the config, so only overrides need the arguments.
+
+        Args:
+            rms_norm: Whether the model uses RMSNorm instead of LayerNorm.
+            for_qk: Whether this is the norm on each head's query and key.
+
+        Returns:
+            A class that builds apex's fused norm where that is built and there is a GPU, and PyTorch's otherwise.
+        """
         return default_norm()
 
     def core_attention(self) -> type:
+        """Return the class of the attention itself, which runs on PyTorch's `scaled_dot_product_attention`."""
         return CausalAttention
 
     def grouped_mlp_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the class of the NVFP4 experts in the form that Megatron expects, whatever options it passes."""
         return compat.experts_for_spec(GroupedExperts)
 
 
 def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None = None) -> TransformerBlockSubmodules:
-    """The `transformer_layer_spec` for a `GPTModel`: this pipeline stage's layers and the final norm."""
+    """Describe a stack of transformer layers whose linears and experts can run in NVFP4.
+
+    Build a `GPTModel` from the result, and then call `apply_recipe` on it.
+
+    Args:
+        config: The model's configuration: dense, or MoE with or without shared experts.
+        provider: Chooses the class of each part. The default is an `NVFP4SpecProvider`.
+
+    Returns:
+        The `transformer_layer_spec` for a `GPTModel`, with this pipeline stage's layers and the final norm.
+
+    Raises:
+        ValueError: If `config` asks for something unsupported, such as latent attention or context parallelism.
+    """
     if config.multi_latent_attention or config.moe_layer_freq != 1 or config.virtual_pipeline_model_parallel_size:
         raise ValueError("gpt_block_spec supports no latent attention, moe_layer_freq or virtual pipeline stages")
     if config.qk_l2_norm or config.experimental_attention_variant:
@@ -66,10 +95,18 @@ def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None
 
 
 def apply_recipe(model: torch.nn.Module, recipe: Recipe, fuse_main_grad: bool = False) -> dict[str, bool]:
-    """Name the model's linears and give each its part of `recipe`. Every rank must call it.
+    """Name the linears of a Megatron model, and give each its part of a recipe. Every rank must call it.
 
-    With `fuse_main_grad`, weight gradients go straight into the buffers of Megatron's `DistributedDataParallel`.
-    Returns, for the linears of all pipeline stages, whether each is in NVFP4.
+    Args:
+        model: This rank's part of a model that was built from `gpt_block_spec`. It is changed in place.
+        recipe: How to quantize, and which layers to leave in high precision.
+        fuse_main_grad: Whether weight gradients go straight into the buffers of Megatron's `DistributedDataParallel`.
+
+    Returns:
+        Whether each linear of every pipeline stage is in NVFP4, by names such as "decoder.layers.5.mlp.linear_fc1".
+
+    Raises:
+        ValueError: If the model has none of megafp4's linears, or if a pattern of the recipe matches no layer.
     """
     local: dict[str, bool] = {}
     for layer in model.modules():

@@ -14,9 +14,18 @@ def _inverse(permutation: torch.Tensor) -> torch.Tensor:
 
 
 class Dispatch:
-    """One batch's routes. Rows only ever move by permutation, so gradients are deterministic on any device.
+    """Moves one batch's tokens to their experts, and the experts' outputs back.
 
-    `load` counts every rank's tokens for each expert, and `m_splits` those of this rank's experts.
+    Rows only ever move by permutation, so gradients are deterministic on any device.
+
+    Args:
+        experts: Each token's chosen experts, [tokens, top_k].
+        num_experts: The number of experts on all ranks together.
+        ep_group: The ranks that divide the experts evenly among them, or None. All of them must take part.
+
+    Attributes:
+        load: How many tokens of all ranks chose each expert, [num_experts].
+        m_splits: The part of `load` that belongs to this rank's experts, [local experts].
     """
 
     def __init__(self, experts: torch.Tensor, num_experts: int, ep_group: Group) -> None:
@@ -40,6 +49,10 @@ class Dispatch:
         self._arrivals_by_expert = arrivals.argsort(stable=True)
 
     def to_experts(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Send `tokens`, [tokens, features], to their experts, and return the rows for this rank's, sorted by expert.
+
+        The result is [sum(m_splits), features].
+        """
         copies = tokens.unsqueeze(1).expand(*self._shape, tokens.shape[1]).flatten(0, 1)
         rows = copies.index_select(0, self._by_expert)
         if self._ranks == 1:
@@ -50,7 +63,7 @@ class Dispatch:
         return all_to_all(rows, self._send, self._receive, self._group).index_select(0, self._arrivals_by_expert)
 
     def from_experts(self, rows: torch.Tensor) -> torch.Tensor:
-        """[tokens, top_k, features]"""
+        """Send the experts' output `rows`, [sum(m_splits), features], back, and return [tokens, top_k, features]."""
         if self._ranks > 1:
             rows = rows.index_select(0, _inverse(self._arrivals_by_expert))
             rows = all_to_all(rows, self._receive, self._send, self._group)

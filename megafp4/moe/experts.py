@@ -1,4 +1,4 @@
-"""SwiGLU experts on the grouped GEMM."""
+"""SwiGLU experts, computed together with grouped matrix multiplications."""
 
 from __future__ import annotations
 
@@ -15,9 +15,22 @@ from megafp4.recipe import Recipe
 
 
 class SwiGLUExperts(torch.nn.Module):
-    """`linear_fc1.weight` is [experts, gate then up, hidden], and `linear_fc2.weight` [experts, hidden, ffn].
+    """A set of SwiGLU experts in NVFP4, each of which computes `down(silu(gate(x)) * up(x))`.
 
-    `tp_group` shards gate, up and the second layer's input.
+    `linear_fc1.weight` is [count, 2 * ffn_hidden_size, hidden_size], with the rows of gate before those of up.
+    `linear_fc2.weight` is [count, hidden_size, ffn_hidden_size].
+
+    Args:
+        count: How many experts this rank holds.
+        hidden_size: The width of the input and of the output.
+        ffn_hidden_size: The width inside each expert, before sharding.
+        recipe: A `Recipe` or its name, which says how to quantize.
+        name: The prefix of the two linears' names, which label their statistics and key their rounding noise.
+        first_expert: The number of this rank's first expert among those of all ranks.
+        total_experts: The number of experts on all ranks together. With it, ranks that start from one seed get the
+            initial weights that a single rank would.
+        tp_group: The ranks that each hold a part of every expert's `ffn_hidden_size`, or None.
+        **factory: The `device` and `dtype` of the weights.
     """
 
     def __init__(
@@ -44,5 +57,14 @@ class SwiGLUExperts(torch.nn.Module):
         )
 
     def forward(self, rows: torch.Tensor, m_splits: Splits) -> torch.Tensor:
+        """Apply each expert to its own rows.
+
+        Args:
+            rows: The tokens, [rows, hidden_size], sorted by expert.
+            m_splits: Each expert's number of rows, as a list or an integer tensor of length `count`.
+
+        Returns:
+            The outputs in the same order, [rows, hidden_size].
+        """
         gate, up = self.linear_fc1(rows, m_splits).chunk(2, dim=-1)
         return self.linear_fc2(F.silu(gate) * up, m_splits)

@@ -30,14 +30,27 @@ class _Groups:
 
 
 class MoELayer(torch.nn.Module):
-    """A top-k router and SwiGLU experts in NVFP4: [..., hidden_size] in, the same shape out.
+    """A mixture-of-experts layer: a top-k router in float32, and SwiGLU experts in NVFP4. No token is dropped.
 
-    In training, the backward pass adds the gradient of `aux_loss_coeff` × the load-balancing loss by itself; scale
-    the coefficient as you scale your loss. `aux_loss` is the latest value, for logging.
+    Args:
+        hidden_size: The width of the input and of the output.
+        ffn_hidden_size: The width inside each expert, before sharding.
+        num_experts: The number of experts on all ranks together.
+        top_k: How many experts each token goes to.
+        recipe: A `Recipe` or its name, which says how to quantize.
+        ep_group: The expert-parallel ranks, which bring their own tokens and hold different experts. Over this group
+            the router is a data-parallel weight: initialize it alike, and reduce its gradient yourself.
+        tp_group: The tensor-parallel ranks, which bring the same tokens and hold different parts of each expert. They
+            copy their first rank's router at the first call.
+        aux_loss_coeff: The weight of the load-balancing loss. In training, the backward pass adds that loss's gradient
+            by itself, so if you scale your own loss, scale this too.
+        name: The layer's name, which labels its statistics and keys its rounding noise. Unnamed layers are numbered.
+        device: The device of the weights.
+        dtype: The dtype of the weights.
 
-    The ranks of `ep_group` bring their own tokens and hold different experts. Those of `tp_group` bring the same
-    tokens and hold different parts of each expert. They take their first rank's router at the first call. Over
-    `ep_group`, the router is a data-parallel weight: start it alike, and reduce its gradient.
+    Attributes:
+        aux_loss: The latest load-balancing loss, without its coefficient, for logging. Under expert parallelism, it is
+            this rank's share.
     """
 
     def __init__(
@@ -91,6 +104,14 @@ class MoELayer(torch.nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Send each token to its `top_k` experts, and add up their outputs with the router's weights.
+
+        Args:
+            x: The tokens, [..., hidden_size].
+
+        Returns:
+            A tensor with the shape of `x`.
+        """
         check_float_tensor("x", x)
         check_float_tensor("router.weight", self.router.weight)
         check_same_device(x=x, weights=self.router.weight)

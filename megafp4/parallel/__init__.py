@@ -1,4 +1,7 @@
-"""Collectives, on process groups that are passed in. A group of None is this rank alone."""
+"""Collective operations, on process groups that the caller passes in.
+
+A group of None stands for this rank alone, unless a function says otherwise.
+"""
 
 from megafp4.parallel.collectives import (
     Group,

@@ -1,4 +1,4 @@
-"""Amax reduction, and the asynchronous collectives of a tensor-parallel linear."""
+"""Reducing amaxes (largest magnitudes) over ranks, and the asynchronous collectives of a tensor-parallel linear."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def size_of(group: Group) -> int:
+    """Return the number of ranks in `group`, which is 1 for None."""
     if group is None:
         return 1
     if not isinstance(group, dist.ProcessGroup):
@@ -27,11 +28,20 @@ def size_of(group: Group) -> int:
 
 
 def rank_in(group: Group) -> int:
+    """Return this process's rank within `group`, which is 0 for None."""
     return 0 if group is None else group.rank()
 
 
 def gather_objects(own: T, group: Group = None) -> list[T]:
-    """Every rank's, in their order. Here no `group` means all ranks, or this process alone outside a job."""
+    """Gather one Python object from each rank, on every rank.
+
+    Args:
+        own: This rank's object, which must be picklable.
+        group: The process group. Here None means all ranks, or this process alone outside a distributed job.
+
+    Returns:
+        The objects in the order of their ranks.
+    """
     if not dist.is_initialized() or dist.get_world_size(group) <= 1:
         return [own]
     by_rank: list[Any] = [None] * dist.get_world_size(group)
@@ -40,20 +50,31 @@ def gather_objects(own: T, group: Group = None) -> list[T]:
 
 
 class Pending(Generic[T]):
-    """A result that is still being communicated."""
+    """The result of a collective that may still be running.
+
+    Args:
+        finish: A function that gives the result once the communication is done.
+        work: The handle from `torch.distributed` to wait for first, if there is one.
+    """
 
     def __init__(self, finish: Callable[[], T], work: Any = None) -> None:
         self._finish = finish
         self._work = work
 
     def wait(self) -> T:
+        """Wait for the communication, and return the result."""
         if self._work is not None:
             self._work.wait()
         return self._finish()
 
 
 def reduce_amaxes(amaxes: Sequence[torch.Tensor], group: Group) -> None:
-    """Raise each amax to the largest over the group, in place, with one collective for them all."""
+    """Replace each amax by the largest over the ranks, in place, with one collective for them all.
+
+    Args:
+        amaxes: Contiguous float32 tensors of magnitudes, of any shapes. A NaN on one rank reaches all of them.
+        group: The process group to reduce over.
+    """
     distinct = list({id(amax): amax for amax in amaxes}.values())
     if not distinct or size_of(group) == 1:
         return
@@ -66,7 +87,16 @@ def reduce_amaxes(amaxes: Sequence[torch.Tensor], group: Group) -> None:
 
 
 def sizes_agree(size: int, group: Group, device: torch.device) -> bool:
-    """Whether every rank passed the same size. It waits for the device."""
+    """Check that all ranks hold the same number. This waits for the device.
+
+    Args:
+        size: This rank's number.
+        group: The process group to compare over.
+        device: A device whose tensors the group can communicate.
+
+    Returns:
+        Whether every rank passed the same `size`.
+    """
     if size_of(group) == 1:
         return True
     extremes = torch.tensor([size, -size], device=device)
@@ -75,22 +105,59 @@ def sizes_agree(size: int, group: Group, device: torch.device) -> bool:
 
 
 def all_reduce(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
-    """The sum over the group, in place."""
+    """Start summing a tensor over the ranks, in place.
+
+    Args:
+        x: This rank's term, of the same shape on every rank.
+        group: The process group, which must not be None.
+
+    Returns:
+        A handle whose `wait()` gives `x`, which then holds the sum.
+    """
     return Pending(lambda: x, dist.all_reduce(x, group=group, async_op=True))
 
 
 def reduce_scatter_rows(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
+    """Start summing a tensor over the ranks, leaving each rank an equal share of the sum's rows.
+
+    Args:
+        x: This rank's term, [rows, ...], with `rows` a multiple of the number of ranks.
+        group: The process group, which must not be None.
+
+    Returns:
+        A handle whose `wait()` gives this rank's share, [rows / ranks, ...].
+    """
     out = x.new_empty(len(x) // size_of(group), *x.shape[1:])
     return Pending(lambda: out, _reduce_scatter(out, x, group=group, async_op=True))
 
 
 def all_gather_rows(x: torch.Tensor, group: Group) -> Pending[torch.Tensor]:
+    """Start concatenating the ranks' tensors along their first dimension.
+
+    Args:
+        x: This rank's part, [rows, ...], of the same shape on every rank.
+        group: The process group, which must not be None.
+
+    Returns:
+        A handle whose `wait()` gives all parts in the order of their ranks, [ranks * rows, ...].
+    """
     out = x.new_empty(len(x) * size_of(group), *x.shape[1:])
     return Pending(lambda: out, _all_gather(out, x.contiguous(), group=group, async_op=True))
 
 
 def gather_packed(shard: Packed, group: Group, transposed: bool, per_row: bool) -> Pending[Packed]:
-    """Gather the ranks' tokens in 4 bits, with one collective. Tokens are rows, or columns if `transposed`."""
+    """Start gathering the ranks' quantized tokens as they are, in 4 bits, with one collective.
+
+    Args:
+        shard: This rank's part of the operand, of the same shape on every rank.
+        group: The process group, which must not be None.
+        transposed: Whether the tokens are the operand's columns instead of its rows.
+        per_row: Whether each row of the operand has a tensor scale of its own. Where rows are tokens, those scales are
+            gathered too. In every other case, the ranks must already agree on the tensor scale.
+
+    Returns:
+        A handle whose `wait()` gives the operand with every rank's tokens, in the order of the ranks.
+    """
     ranks = size_of(group)
     parts = [shard.codes, shard.scales]
     # Otherwise the ranks reduced their amax, and already agree on the tensor scale.

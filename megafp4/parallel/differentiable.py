@@ -24,7 +24,17 @@ class _AllToAll(torch.autograd.Function):
 
 
 def all_to_all(x: torch.Tensor, send: list[int], receive: list[int], group: Group) -> torch.Tensor:
-    """Send `send[r]` rows to each rank r, and receive `receive[r]` from it."""
+    """Exchange rows between all ranks. The backward pass sends their gradients the opposite way.
+
+    Args:
+        x: The rows to send, [sum(send), ...], ordered by the rank that gets them.
+        send: How many rows go to each rank.
+        receive: How many rows come from each rank.
+        group: The process group, which must not be None.
+
+    Returns:
+        The received rows, [sum(receive), ...], ordered by the rank that sent them.
+    """
     return _AllToAll.apply(x, send, receive, group)
 
 
@@ -42,5 +52,13 @@ class _SumGradient(torch.autograd.Function):
 
 
 def sum_gradient(x: torch.Tensor, group: Group) -> torch.Tensor:
-    """`x` itself, for a replicated tensor that each rank applies to its own tokens."""
+    """Pass a tensor on unchanged, and sum its gradient over the ranks in the backward pass.
+
+    Args:
+        x: A tensor that every rank holds and applies to its own tokens, such as a bias under sequence parallelism.
+        group: The process group, which must not be None.
+
+    Returns:
+        A view of `x`.
+    """
     return _SumGradient.apply(x, group)

@@ -11,6 +11,7 @@ from megafp4.report import read_runs, render
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, by default those of the command line, and return its exit status."""
     parser = argparse.ArgumentParser(prog="python -m megafp4.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="a folder with a metrics.jsonl")
     parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), help="default: report.html")

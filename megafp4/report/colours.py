@@ -1,4 +1,4 @@
-"""From values to colours, and from a grid of them to an inline image."""
+"""Mapping values to colours, and a grid of colours to an inline image."""
 
 from __future__ import annotations
 
@@ -19,7 +19,14 @@ _SPECIAL = ((208, 212, 217), (0, 200, 220))
 
 @dataclass(frozen=True)
 class Scale:
-    """`start` gets the first colour, and `end` the last. Values beyond them get the same."""
+    """A colour scale for a heat map.
+
+    Attributes:
+        start: The value that gets the first colour. So does any value beyond it.
+        end: The value that gets the last colour. So does any value beyond it.
+        logarithmic: Whether the colours are spaced by the values' logarithms.
+        diverging: Whether the colours run from blue through white to red, instead of from light to dark.
+    """
 
     start: float
     end: float
@@ -28,6 +35,10 @@ class Scale:
 
     @classmethod
     def covering(cls, grids: Iterable[np.ndarray], reverse: bool = False) -> Scale:
+        """Return a scale that spans the finite values of all `grids`, and is logarithmic if they are spread widely.
+
+        With `reverse`, the scale is linear and the lowest value is the darkest.
+        """
         values = np.concatenate([grid[np.isfinite(grid)] for grid in grids])
         if not len(values):
             return cls(0, 0)
@@ -37,6 +48,7 @@ class Scale:
         return cls(high, low) if reverse else cls(low, high, logarithmic)
 
     def levels(self, values: np.ndarray) -> np.ndarray:
+        """Return the palette index of each of `values`, as uint8 of the same shape. NaN gets `NOT_LOGGED`."""
         ends = np.array([self.start, self.end])
         clipped = np.nan_to_num(values, nan=self.start).clip(ends.min(), ends.max())
         if self.logarithmic:
@@ -45,7 +57,10 @@ class Scale:
         return np.where(np.isnan(values), NOT_LOGGED, np.rint(share * (LEVELS - 1))).astype(np.uint8)
 
     def image(self, levels: np.ndarray) -> str:
-        """A PNG data address with one pixel a cell, since an SVG rectangle for each would take megabytes."""
+        """Return a `data:` URL of a PNG with one pixel for each palette index in `levels`, [rows, columns].
+
+        An SVG rectangle for each cell would take megabytes.
+        """
         stops = np.array(_DIVERGING if self.diverging else _SEQUENTIAL)
         ramp = [np.interp(np.linspace(0, len(stops) - 1, LEVELS), range(len(stops)), channel) for channel in stops.T]
         chunks = {

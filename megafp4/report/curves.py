@@ -23,7 +23,13 @@ Axis = Callable[[float], float]
 
 @dataclass(frozen=True)
 class Curve:
-    """`run` is the run's position, which picks the line's style."""
+    """One line of a chart.
+
+    Attributes:
+        run: The run's position in the report, which picks the line's colour and dashes.
+        name: The text shown when the pointer is on the line.
+        values: The values by step.
+    """
 
     run: int
     name: str
@@ -36,10 +42,13 @@ def _stroke(run: int) -> dict[str, str]:
 
 
 def swatch(run: int) -> Markup:
+    """Return a short sample of the line of the run at position `run`, to put beside its name."""
     return tag("svg", tag("path", d="M0 5H22", stroke_width=3, **_stroke(run)), width=28, height=10)
 
 
 class _Point(NamedTuple):
+    """A summary of consecutive steps. `mean`, `least` and `greatest` are of the finite values, or NaN without any."""
+
     step: float
     mean: float
     least: float
@@ -48,6 +57,7 @@ class _Point(NamedTuple):
 
 
 def _thin(values: dict[int, float]) -> list[_Point]:
+    """Return `values`, which are by step, summarised in at most `MAX_POINTS` points."""
     points = []
     for part in np.array_split(np.array(list(values.items())), min(len(values), MAX_POINTS)):
         steps, logged = part.T
@@ -103,7 +113,11 @@ def _draw(curve: Curve, points: list[_Point], x: Axis, y: Axis, band: bool) -> M
 
 
 def chart(title: str, curves: Sequence[Curve], gap: bool = False) -> Markup:
-    """A `gap` chart shows zero, and has no band, which would hide a gap far smaller than the noise."""
+    """Return a figure that draws `curves` against the step, under the caption `title`.
+
+    Set `gap` for differences between runs. The axis then includes zero, and a long run gets no band of its extremes,
+    which would hide a difference far smaller than the noise.
+    """
     curves = [curve for curve in curves if curve.values]
     if not curves:
         return tag("figure", tag("figcaption", title), tag("p", "None was logged."))

@@ -1,4 +1,4 @@
-"""Heat maps side by side, with one row a layer."""
+"""Heat maps drawn side by side, with one row for each layer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,16 @@ _LONGEST_LABEL = 50
 
 @dataclass(frozen=True)
 class Panel:
-    """`values` is [layer, column]. `columns` labels each column, and `axis` says what they are."""
+    """One heat map.
+
+    Attributes:
+        title: Its heading.
+        values: The cells, [layers, columns], with NaN where nothing was logged.
+        scale: The colour scale.
+        axis: What the columns are, such as "step" or "expert".
+        columns: Each column's label.
+        not_finite: A mask, [layers, columns], of the cells in which a value was not finite.
+    """
 
     title: str
     values: np.ndarray
@@ -64,6 +73,7 @@ def _tooltip(layer: str, row: int, panels: Sequence[Panel]) -> str:
 
 
 def heat_maps(caption: Sequence[str], layers: Sequence[str], panels: Sequence[Panel]) -> Markup:
+    """Return a figure with `panels` side by side. `layers` names their rows, and the parts of `caption` go above."""
     row_height = min(max(800 // len(layers), 2), 14)
     height, label_every = row_height * len(layers), math.ceil(12 / row_height)
     parts = [

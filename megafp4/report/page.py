@@ -1,4 +1,4 @@
-"""The page around the sections."""
+"""The HTML page that holds the report's sections."""
 
 from __future__ import annotations
 
@@ -52,7 +52,14 @@ text { font-size: 11px; fill: #424a54 }
 
 
 def render(runs: Sequence[Run]) -> str:
-    """The whole page. The first run is the one that the others' losses are compared with."""
+    """Build the report: loss curves, quantization statistics by layer and step, expert load and the worst layers.
+
+    Args:
+        runs: One or more runs from `read_runs`. The losses of the others are compared with those of the first.
+
+    Returns:
+        The text of an HTML page, which has no scripts and needs no other file.
+    """
     if not runs:
         raise ValueError("runs must hold at least one run")
     order = (sections.overview, sections.losses, sections.layers_by_step, sections.expert_load, sections.worst_layers)

@@ -19,7 +19,15 @@ _LARGEST = 1e100
 
 @dataclass(frozen=True)
 class Run:
-    """The losses are by step, and NaN where they were not finite."""
+    """What the report knows of one training run.
+
+    Attributes:
+        name: The name to show.
+        loss: The training loss by step, with NaN where it was not finite.
+        val_loss: The validation loss, in the same form.
+        statistics: The quantization statistics and the experts' load.
+        cut_short: Whether the file's last line was incomplete, and so left out.
+    """
 
     name: str
     loss: dict[int, float]
@@ -81,7 +89,19 @@ def _read(path: Path, name: str) -> Run:
 
 
 def read_runs(folders: Sequence[str | Path]) -> list[Run]:
-    """Each run is named after its folder, with as many parent folders as it takes to tell the runs apart."""
+    """Read the `metrics.jsonl` of each run folder. A run may still be in progress.
+
+    Args:
+        folders: The run folders. One that is given twice is read once.
+
+    Returns:
+        The runs in the order given, for `render`. Each is named after its folder, with as many parent folders as it
+        takes to tell the runs apart.
+
+    Raises:
+        ValueError: If a folder or its file is missing, or if a line is broken. A last line that is cut short is not an
+            error.
+    """
     # All folders are checked first, since reading one can take a while.
     paths = {Path(os.path.abspath(folder)): _metrics_file(Path(folder)) for folder in folders}
     for parts in range(1, max((len(folder.parts) for folder in paths), default=1) + 1):

@@ -1,4 +1,4 @@
-"""What the report says: each function gives one section."""
+"""The report's sections. Each public function takes the runs, and returns the HTML elements of one section."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ def _last(curve: dict[int, float], count: int = 1) -> str:
 
 
 def overview(runs: Sequence[Run]) -> list[Markup]:
+    """Return the table of `runs`, with each one's last step, its final losses and notes on anything amiss."""
     rows = []
     for position, run in enumerate(runs):
         bad = [step for step, loss in run.loss.items() if math.isnan(loss)]
@@ -59,6 +60,7 @@ def overview(runs: Sequence[Run]) -> list[Markup]:
 
 
 def losses(runs: Sequence[Run]) -> list[Markup]:
+    """Return the charts of training and validation loss, and of how far each of `runs` is from the first."""
     charts, gaps = [], []
     for title, curves in (
         ("Training loss", [Curve(position, run.name, run.loss) for position, run in enumerate(runs)]),
@@ -110,6 +112,7 @@ def _worst_table(statistics: Statistics, experts: bool) -> Markup | None:
 
 
 def worst_layers(runs: Sequence[Run]) -> list[Markup]:
+    """Return tables of the worst layers and experts by each statistic, for those `runs` that logged any."""
     parts: list[Markup] = []
     for kind in ("layers", "experts"):
         for position, run in enumerate(runs):
@@ -121,12 +124,14 @@ def worst_layers(runs: Sequence[Run]) -> list[Markup]:
 
 
 class _Grid(NamedTuple):
+    """One statistic of one tensor. Both arrays are [layers, columns of steps]."""
+
     means: np.ndarray
     not_finite: np.ndarray
 
 
 def _by_step(statistics: Statistics, name: str) -> tuple[list[str], dict[str, _Grid]]:
-    """The layers that log `name`, and for each tensor their means and where they were not finite."""
+    """Return the layers that logged the statistic `name`, and its grid for each of the tensors that has one."""
     keys = [key for key in statistics.index if key.statistic == name and key.expert is None and key.tensor]
     layers, grids = sorted({key.layer for key in keys}, key=layer_order), {}
     for tensor in TENSORS:
@@ -138,6 +143,7 @@ def _by_step(statistics: Statistics, name: str) -> tuple[list[str], dict[str, _G
 
 
 def layers_by_step(runs: Sequence[Run]) -> list[Markup]:
+    """Return heat maps of each statistic by layer and step, on colour scales that all `runs` share."""
     names = {key.statistic for run in runs for key in run.statistics.index if key.expert is None and key.tensor}
     parts: list[Markup] = []
     for name in _in_order(names):
@@ -163,7 +169,7 @@ def layers_by_step(runs: Sequence[Run]) -> list[Markup]:
 
 
 def _relative(tokens: np.ndarray) -> np.ndarray:
-    """Tokens [layer, expert, ...] as multiples of an even share among the experts that were logged."""
+    """Return `tokens`, [layers, experts, ...], as multiples of an even share among the experts that were logged."""
     total, experts = np.nansum(tokens, 1, keepdims=True), np.isfinite(tokens).sum(1, keepdims=True)
     return np.divide(tokens * experts, total, out=np.full_like(tokens, np.nan), where=total > 0)
 
@@ -191,6 +197,7 @@ def _expert_panels(statistics: Statistics) -> tuple[list[str], list[Panel]]:
 
 
 def expert_load(runs: Sequence[Run]) -> list[Markup]:
+    """Return heat maps of the experts' tokens and zero gradients, for those `runs` that have experts."""
     figures = []
     for position, run in enumerate(runs):
         layers, panels = _expert_panels(run.statistics)

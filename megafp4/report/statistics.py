@@ -15,6 +15,8 @@ _KEY = re.compile(rf"stats/(.*?)(?:/expert(\d{{1,6}}))?(?:/({'|'.join(TENSORS)})
 
 
 class Key(NamedTuple):
+    """The parts of a logged name, which has the form `stats/<layer>[/expert<i>][/<tensor>]/<statistic>`."""
+
     layer: str
     expert: int | None
     tensor: str | None
@@ -23,7 +25,15 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistics:
-    """`means` is [key, column], and NaN where nothing finite was logged. `late` averages a key's last fifth."""
+    """A run's statistics, with one row for each key and one column for each stretch of logged steps.
+
+    Attributes:
+        index: Each key's row.
+        steps: The last step of each column.
+        means: The mean of the finite values, [keys, columns], or NaN where there were none.
+        not_finite: A mask, [keys, columns], of where a value that was not finite was logged.
+        late: Each key's mean over the last fifth of the columns that logged it, [keys].
+    """
 
     index: dict[Key, int]
     steps: list[int]
@@ -34,7 +44,10 @@ class Statistics:
 
 @dataclass
 class _Column:
-    """`sums` is [3, key]: the total of the finite values, their count, and the count of the others."""
+    """The sums over `rows` consecutive logged steps, the last of which is `last`.
+
+    `sums` is [3, keys]: the total of the finite values, their count, and the count of the other values.
+    """
 
     last: int
     rows: int
@@ -52,7 +65,10 @@ def _mean(sums: np.ndarray) -> np.ndarray:
 
 
 class Accumulator:
-    """Merges neighbouring columns whenever there are too many, so memory does not grow with the steps."""
+    """Builds a run's `Statistics` from its logged steps, one at a time.
+
+    It merges neighbouring columns whenever there are too many, so its memory does not grow with the steps.
+    """
 
     def __init__(self) -> None:
         self._positions: dict[str, int] = {}
@@ -60,6 +76,7 @@ class Accumulator:
         self._rows_a_column = 1
 
     def add(self, step: int, names: list[str], values: np.ndarray) -> None:
+        """Add the `values`, [len(names)], that `step` logged under the keys `names`."""
         where = np.array([self._positions.setdefault(name, len(self._positions)) for name in names])
         finite = np.isfinite(values)
         column, columns = _Column(step, 1, np.zeros((3, len(self._positions)))), self._columns
@@ -72,6 +89,7 @@ class Accumulator:
         columns.append(column)
 
     def finish(self) -> Statistics:
+        """Return the statistics of all the steps that were added."""
         sums = np.zeros((3, len(self._positions), len(self._columns)))
         for number, column in enumerate(self._columns):
             sums[:, : column.sums.shape[1], number] = column.sums
@@ -91,7 +109,7 @@ class Accumulator:
 
 
 def layer_order(name: str) -> tuple[list[str], list[int]]:
-    """Sorts layers of one kind together, by depth."""
+    """Return a sort key for the layer `name`, which puts layers of one kind together and orders them by depth."""
     # The digit of `linear_fc1` is part of its kind.
     parts = re.split(r"(?<![A-Za-z\d])(\d{1,9})", name)
     return parts[::2], [int(part) for part in parts[1::2]]

@@ -1,4 +1,4 @@
-"""What quantization does to a tensor, and to the layers of a run."""
+"""Measuring what quantization does to a tensor, and to the layers of a training run."""
 
 from megafp4.stats.collector import Collector
 from megafp4.stats.measure import tensor_stats

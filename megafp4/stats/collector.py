@@ -35,7 +35,14 @@ class _Period:
 
 @dataclass(frozen=True)
 class Recorder:
-    """Takes what one call of a layer has to report. `wanted` holds the statistics that are due, by tensor."""
+    """Takes the statistics of one call of one layer. `recorder_at` makes it.
+
+    Attributes:
+        collector: The collector that keeps what is recorded.
+        layer: The layer's name.
+        step: The training step, or None outside `mf.step`.
+        wanted: The statistics that are due, for each of "activation", "weight" and "gradient" that has any.
+    """
 
     collector: Collector
     layer: str
@@ -47,12 +54,16 @@ class Recorder:
         return self.collector._period
 
     def wants(self, tensor: str) -> bool:
+        """Return whether the layer should measure `tensor` in this call. A weight is measured only once a step."""
         return tensor in self.wanted and not (
             tensor == "weight" and (self.layer, self.step) in self._period.counted_weights
         )
 
     def add(self, tensor: str, sums: torch.Tensor, first_expert: int | None) -> None:
-        """`sums` is [groups, SUMS]. A layer without experts has no `first_expert`."""
+        """Record the float64 `sums`, [groups, len(SUMS)], that a backend measured of `tensor`.
+
+        `first_expert` is the number of the layer's first expert on this rank, or None for a layer without experts.
+        """
         ledger = self._period.ledger
         ledger.wanted[self.layer, tensor] |= self.wanted[tensor]
         ledger.add(Key(self.layer, tensor), sums if len(sums) == 1 else merge(sums).unsqueeze(0))
@@ -62,19 +73,28 @@ class Recorder:
             self._period.counted_weights.add((self.layer, self.step))
 
     def add_tokens(self, counts: torch.Tensor, first_expert: int) -> None:
+        """Record the `counts` of tokens, [local experts], of the experts numbered from `first_expert` on."""
         self._period.ledger.add(Key(self.layer, TOKENS, first_expert), counts.double().unsqueeze(1))
 
     def watch_gradient(self, weight: torch.Tensor, in_main_grad: bool, first_expert: int) -> None:
-        """It is read at `reduce`, once every microbatch and every replica has added to it."""
+        """Have `reduce` count the zeros in the gradient of `weight`, [local experts, out, in].
+
+        By then, every microbatch and every replica has added to it. `in_main_grad` says that the gradient is
+        `weight.main_grad` instead of `weight.grad`, and `first_expert` is the number of the first expert.
+        """
         self._period.expert_weights[Key(self.layer, ZERO_GRADIENTS, first_expert)] = ExpertWeights(weight, in_main_grad)
 
     def note_unquantized(self, tensor: str) -> None:
+        """Note that `tensor` is in high precision, so that `reduce` can warn a user who asked for its statistics."""
         if tensor in self.wanted:
             self._period.ledger.unquantized[self.layer].add(tensor)
 
 
 def recorder_at(layer: str, position: Position | None) -> Recorder | None:
-    """Where a layer should record to, if anything of it is due. Outside `mf.step`, every call is recorded."""
+    """Return a recorder for a call of the layer named `layer`, or None if no active collector wants anything of it.
+
+    `position` holds the current step. It is None outside `mf.step`, where every call of a selected layer is recorded.
+    """
     collector = _active[-1]
     if collector is None:
         return None
@@ -87,9 +107,14 @@ def recorder_at(layer: str, position: Position | None) -> Recorder | None:
 
 
 class Collector:
-    """Inside `with collector:`, layers record on every `every`-th step; 0 records nothing.
+    """Collects statistics of what quantization does to the layers' activations, weights and gradients.
 
-    `per_expert` adds each expert's own tensor statistics to those of its layer.
+    Layers record inside `with collector:`, and learn the step from `mf.step`. Call `reduce` for the values. Collecting
+    never changes a training result.
+
+    Args:
+        every: Record on the steps that are multiples of this. 0 records nothing.
+        per_expert: Whether to report each expert's own tensor statistics, beside those of its whole layer.
     """
 
     def __init__(self, every: int = 10, per_expert: bool = False) -> None:
@@ -105,7 +130,18 @@ class Collector:
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], per_expert: bool = False) -> Collector:
-        """Record what the `LogNvfp4TensorStats` sections of a TransformerEngine debug configuration select."""
+        """Make a collector from the `LogNvfp4TensorStats` sections of a TransformerEngine debug configuration.
+
+        Args:
+            path: The YAML file, which selects the layers, tensors, statistics and steps.
+            per_expert: Whether to report each expert's own tensor statistics, beside those of its whole layer.
+
+        Returns:
+            A collector that records what the file selects.
+
+        Raises:
+            ValueError: If the file cannot be read or is not valid.
+        """
         collector = cls(per_expert=per_expert)
         collector._sections, collector._chosen_by_user = read_sections(path), True
         return collector
@@ -119,7 +155,7 @@ class Collector:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Record nothing, as for a validation pass."""
+        """Return a context in which nothing is recorded, such as for a validation pass."""
         _active.append(None)
         try:
             yield
@@ -127,11 +163,18 @@ class Collector:
             _active.pop()
 
     def due(self, step: int) -> bool:
-        """Whether anything is recorded on this step. All ranks agree, whichever layers they hold."""
+        """Return whether anything is recorded on `step`. All ranks agree, whichever layers they hold."""
         return any(request.due(step) for section in self._sections for request in section.requests)
 
     def check_layers(self, names: Collection[str]) -> None:
-        """Refuse a section that selects none of the model's layers, since it is most likely misspelt."""
+        """Check that each section of the configuration selects a layer. One that does not is most likely misspelt.
+
+        Args:
+            names: The names of all the model's layers.
+
+        Raises:
+            ValueError: If a section selects none of them.
+        """
         for section in self._sections:
             if not any(map(section.selects, names)):
                 raise ValueError(section.unmatched(names))
@@ -143,10 +186,17 @@ class Collector:
         return self._requests[layer]
 
     def reduce(self, group: Group = None, gradient_shard: GradientShard | None = None) -> dict[str, float]:
-        """{"stats/<layer>/...": value} since the last call. Call it before the gradients are zeroed.
+        """Combine what all ranks have recorded since the last call, and start afresh.
 
-        Every rank of `group` must call it; the default is all ranks. Where ranks hold only a shard of the summed
-        gradient, `gradient_shard(weight)` gives this rank's range of the flattened weight.
+        Every rank of `group` must call it, and before the gradients are zeroed, since it reads those of the experts.
+
+        Args:
+            group: The process group to combine over. None means all ranks.
+            gradient_shard: For an optimizer that leaves each rank only a shard of the summed gradient: a function from
+                a weight to this rank's `range` of its flattened elements.
+
+        Returns:
+            The values by name, such as "stats/<layer>/weight/snr_db". docs/statistics.md lists the names.
         """
         period, self._period = self._period, _Period()
         lost = []

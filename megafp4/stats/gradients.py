@@ -12,19 +12,28 @@ GradientShard = Callable[[torch.Tensor], range]
 
 
 class ExpertWeights(NamedTuple):
-    """A stack of weights, [experts, out, in], whose gradient a recorded backward pass has added to."""
+    """A stack of experts' weights whose gradient a recorded backward pass has added to.
+
+    Attributes:
+        weight: The stack, [experts, out, in].
+        in_main_grad: Whether its gradient is `weight.main_grad`, as under Megatron, instead of `weight.grad`.
+    """
 
     weight: torch.Tensor
     in_main_grad: bool
 
     def gradient(self) -> torch.Tensor | None:
+        """Return the gradient as it stands now, [experts, out, in], or None if there is none."""
         if self.in_main_grad:
             return getattr(self.weight, "main_grad", None)
         return self.weight.grad if self.weight.is_leaf else None
 
 
 def count_zeros(gradient: torch.Tensor, shard: range | None) -> torch.Tensor:
-    """float64 [experts, 2]: the elements within `shard`, and the zeros among them."""
+    """Return each expert's number of elements and of zeros in `gradient`, [experts, out, in], as float64 [experts, 2].
+
+    With a `shard`, only that range of the flattened gradient counts.
+    """
     flat, size = gradient.detach().reshape(-1), gradient.shape[1:].numel()
     shard = range(len(flat)) if shard is None else shard
     # One expert at a time, since a mask of the whole stack would take gigabytes.

@@ -1,4 +1,4 @@
-"""The sums that one rank has recorded, and their way into one row of values for all ranks."""
+"""Keeping the sums that one rank has recorded, and combining those of all ranks into named values."""
 
 from __future__ import annotations
 
@@ -15,7 +15,13 @@ TOKENS, ZERO_GRADIENTS = "tokens", "zero_weight_gradients%"
 
 
 class Key(NamedTuple):
-    """`subject` is a tensor, `TOKENS` or `ZERO_GRADIENTS`. With a `first_expert`, the table has a row an expert."""
+    """Identifies one table of a `Ledger`.
+
+    Attributes:
+        layer: The layer's name.
+        subject: "activation", "weight" or "gradient" for a tensor's sums, or else `TOKENS` or `ZERO_GRADIENTS`.
+        first_expert: The expert that the table's first row belongs to, or None if its one row is the whole layer's.
+    """
 
     layer: str
     subject: str
@@ -28,13 +34,21 @@ def _merge_tables(subject: str, tables: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Ledger:
-    """float64 tables, the statistics wanted of each (layer, tensor), and the selected tensors that are not NVFP4."""
+    """The sums that have been recorded, which can be added over microbatches and ranks.
+
+    Attributes:
+        tables: float64 [rows, columns] for each key. The columns are `SUMS` for a tensor, one count for `TOKENS`, and
+            the elements and the zeros for `ZERO_GRADIENTS`.
+        wanted: The statistics to report for each (layer, tensor).
+        unquantized: For each layer, the tensors that were selected but are not in NVFP4.
+    """
 
     tables: dict[Key, torch.Tensor] = field(default_factory=dict)
     wanted: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     unquantized: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def add(self, key: Key, table: torch.Tensor) -> None:
+        """Merge `table`, [rows, columns], into the one that is kept under `key`."""
         if key in self.tables:
             if self.tables[key].shape != table.shape:
                 raise ValueError(f"two layers with different numbers of experts are both named {key.layer}")
@@ -42,7 +56,7 @@ class Ledger:
         self.tables[key] = table
 
     def to_host(self) -> HostLedger:
-        """This waits for the device, once."""
+        """Return the ledger as plain Python values. This waits for the device once, for all tables together."""
         tables = list(self.tables.values())
         flat = torch.cat([table.flatten().to(tables[0].device) for table in tables]).tolist() if tables else []
         shapes = {key: (table.shape[0], table.shape[1]) for key, table in self.tables.items()}
@@ -50,7 +64,7 @@ class Ledger:
 
 
 class HostLedger(NamedTuple):
-    """A ledger in plain Python, to send to other ranks."""
+    """A `Ledger` as plain Python values, to send to other ranks. `flat` holds all tables, in the order of `shapes`."""
 
     shapes: dict[Key, tuple[int, int]]
     flat: list[float]
@@ -59,6 +73,7 @@ class HostLedger(NamedTuple):
 
 
 def combine(parts: Iterable[HostLedger]) -> Ledger:
+    """Return one ledger, on the CPU, that merges the ranks' ledgers `parts`."""
     total = Ledger()
     for part in parts:
         flat = torch.tensor(part.flat, dtype=torch.float64, device="cpu")
@@ -85,7 +100,7 @@ def _row_values(ledger: Ledger, key: Key, row: list[float]) -> Iterator[tuple[st
 
 
 def values(ledger: Ledger) -> dict[str, float]:
-    """Every value by its name. What has no elements has no value."""
+    """Return every statistic of `ledger` by its "stats/..." name. A tensor without elements has no statistics."""
     found: dict[str, float] = {}
     for key in sorted(ledger.tables, key=lambda key: (key.layer, key.first_expert is not None, key.first_expert or 0)):
         for index, row in enumerate(ledger.tables[key].tolist()):

@@ -16,7 +16,7 @@ STATISTICS = ("underflows%", "mse", "snr_db", "clipped%", "zero_scale_blocks%", 
 
 
 def merge(sums: torch.Tensor) -> torch.Tensor:
-    """[parts, ..., SUMS] without its first dimension."""
+    """Merge `sums`, [parts, ..., len(SUMS)], over its first dimension: the amax by its maximum, the rest by adding."""
     return torch.cat([sums[..., :-1].sum(dim=0), sums[..., -1:].amax(dim=0)], dim=-1)
 
 
@@ -28,7 +28,7 @@ def _decibels(signal: float, noise: float) -> float:
 
 
 def statistics(row: Sequence[float]) -> dict[str, float]:
-    """`STATISTICS` from `SUMS`."""
+    """Return each of `STATISTICS` by name, computed from one `row` of sums in the order of `SUMS`."""
     sums = dict(zip(SUMS, row, strict=True))
     elements, blocks = max(sums["elements"], 1), max(sums["blocks"], 1)
     return {
@@ -43,12 +43,24 @@ def statistics(row: Sequence[float]) -> dict[str, float]:
 
 
 def _shares_scales_in_tiles(scales: torch.Tensor) -> bool:
-    """A tensor does not record its block shape. If rows agree by chance, the max rule gives their tile that too."""
+    """Return whether the block `scales`, [rows, blocks], look like those of 16×16 tiles.
+
+    A tensor does not record its block shape. If rows agree by chance, the max rule gives their tile that scale too.
+    """
     return torch.equal(scales, scales[::BLOCK].repeat_interleave(BLOCK, dim=0)[: len(scales)])
 
 
 def tensor_stats(x: torch.Tensor, q: NVFP4Tensor) -> dict[str, float]:
-    """Every statistic of `q`, which was quantized from `x`. For a transposed `q`, pass `x.T`."""
+    """Measure what quantization did to one tensor.
+
+    Args:
+        x: The original values, with the shape of `q`. If `q` was made with `transpose=True`, pass `x.T`.
+        q: The quantized tensor.
+
+    Returns:
+        The values of "underflows%", "mse", "snr_db", "clipped%", "zero_scale_blocks%", "amax" and "rescaled_blocks%",
+        by name. docs/statistics.md defines them.
+    """
     check_float_tensor("x", x)
     check_type("q", q, NVFP4Tensor)
     check_same_device(x=x, q=q.codes)

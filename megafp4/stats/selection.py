@@ -19,7 +19,14 @@ _FUSED_MODULES = {
 
 @dataclass(frozen=True)
 class Request:
-    """Statistics of one tensor, on the multiples of `freq` that lie in a window. A window includes both its ends."""
+    """A request for some statistics of one tensor, on a schedule.
+
+    Attributes:
+        tensor: "activation", "weight" or "gradient".
+        statistics: The names of the statistics.
+        freq: They are recorded on the steps that are multiples of this.
+        windows: Pairs of a first and a last step, both included. A step must lie in one of them.
+    """
 
     tensor: str
     statistics: tuple[str, ...]
@@ -27,6 +34,7 @@ class Request:
     windows: tuple[tuple[float, float], ...] = ((-math.inf, math.inf),)
 
     def due(self, step: int) -> bool:
+        """Return whether the statistics are recorded on `step`."""
         return step % self.freq == 0 and any(start <= step <= end for start, end in self.windows)
 
 
@@ -36,7 +44,14 @@ def _has_type(layer: str, layer_type: str) -> bool:
 
 @dataclass(frozen=True)
 class Section:
-    """Requests for the layers whose name holds one of `layer_types`, or a match of `pattern`."""
+    """One section of a configuration: some requests, and the layers that they apply to.
+
+    Attributes:
+        name: What messages call the section.
+        requests: What to record of each selected layer.
+        layer_types: A layer is selected if its name contains one of these.
+        pattern: A layer is also selected if this regular expression is found in its name.
+    """
 
     name: str
     requests: tuple[Request, ...]
@@ -47,10 +62,11 @@ class Section:
         return self.pattern is not None and re.search(self.pattern, layer) is not None
 
     def selects(self, layer: str) -> bool:
+        """Return whether the section applies to the layer named `layer`."""
         return any(_has_type(layer, layer_type) for layer_type in self.layer_types) or self._matches_pattern(layer)
 
     def unmatched(self, layers: Collection[str]) -> str | None:
-        """A message that names the types and the pattern which select none of `layers`, if there are any."""
+        """Return a message that names the types and the pattern that select none of `layers`, or None if all do."""
         idle = [kind for kind in self.layer_types if not any(_has_type(layer, kind) for layer in layers)]
         if self.pattern is not None and not any(map(self._matches_pattern, layers)):
             idle.append(self.pattern)

@@ -19,13 +19,15 @@ _WANDB_UPLOAD_SECONDS = 600
 
 
 class Sink(abc.ABC):
-    """Takes rows. As a context manager, it closes itself."""
+    """A destination for rows of metrics. Used as a context manager, it closes itself at the end of the block."""
 
     @abc.abstractmethod
-    def write(self, row: Mapping[str, Any]) -> None: ...
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Log `row`, a flat mapping of names to values that includes "step"."""
 
     @abc.abstractmethod
-    def close(self, failed: bool = False) -> None: ...
+    def close(self, failed: bool = False) -> None:
+        """Finish logging. `failed` says that the run is ending with an error."""
 
     def __enter__(self) -> Self:
         return self
@@ -35,9 +37,15 @@ class Sink(abc.ABC):
 
 
 class JsonLinesSink(Sink):
-    """Appends one JSON object a row, flushed at once. JSON has no NaN or infinity, so those are written as null.
+    """Appends each row to a file as one line of JSON.
 
-    With `keep_through_step`, the file's later rows are dropped first, as a resumed run will write them again.
+    Args:
+        path: The file. If it exists, it is continued, without a last line that was cut short.
+        keep_through_step: If given, the file's rows of later steps are dropped first, since a resumed run will write
+            them again.
+
+    Attributes:
+        dropped_rows: Whether anything was cut from the existing file.
     """
 
     def __init__(self, path: str | os.PathLike[str], keep_through_step: int | None = None) -> None:
@@ -65,11 +73,12 @@ class JsonLinesSink(Sink):
         return size
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """What the file holds so far."""
+        """Yield the rows that the file holds so far."""
         with self.path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.strip())
 
     def write(self, row: Mapping[str, Any]) -> None:
+        """Append `row` and flush it at once. JSON has no NaN or infinity, so those are written as null."""
         finite = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
         }
@@ -80,6 +89,7 @@ class JsonLinesSink(Sink):
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
     def close(self, failed: bool = False) -> None:
+        """Close the file. If the run has `failed`, an error in closing it is ignored."""
         # After a failed write, closing would try it again and bury the first error.
         with contextlib.suppress(*[OSError] * failed):
             self._file.close()
@@ -89,13 +99,21 @@ class JsonLinesSink(Sink):
 
 
 class WandbSink(Sink):
-    """Logs to a wandb run whose files are under `directory`/wandb. The same `run_id` continues a run.
+    """Logs each row to a wandb run.
 
-    A killed job leaves wandb with too few steps or too many. So give a continued run its earlier rows as `history`:
-    it logs those that wandb lacks, and no step twice.
+    It never prompts for a login. A failure in wandb gives a warning and is not raised, since it must not cost a
+    training run.
 
-    `mode` is "online", "offline", "disabled", or "auto": WANDB_MODE if set, else online only with a login. It never
-    prompts. A failure in wandb gives a warning, and is not raised: it must not cost a training run.
+    Args:
+        directory: wandb keeps its files in the folder `wandb` under this one.
+        mode: "online", "offline", "disabled" or "auto". See `choose_wandb_mode`.
+        project: The wandb project.
+        entity: The wandb user or team.
+        name: The name that wandb shows for the run.
+        run_id: The run's identifier. Passing the same one again continues the run.
+        config: The settings to store with the run.
+        history: The earlier rows of a continued run. A killed job leaves wandb with too few steps or too many, so the
+            sink logs those rows that wandb lacks, and no step twice.
     """
 
     def __init__(
@@ -126,7 +144,10 @@ class WandbSink(Sink):
                 self._set_aside_earlier_files()
 
     def _set_aside_earlier_files(self) -> None:
-        """Offline, wandb cannot append. The new files hold the whole run, and the old ones must not be synced too."""
+        """Rename this run's earlier offline folders, so that they are not synced beside the new one.
+
+        Offline, wandb cannot append, so the new folder holds the whole run.
+        """
         if self._run is None:
             return
         current = Path(self._run.dir).parent
@@ -154,6 +175,7 @@ class WandbSink(Sink):
         self._run = None
 
     def write(self, row: Mapping[str, Any]) -> None:
+        """Log `row` at its step, unless wandb has that step already. After a failure, the sink is disabled."""
         if self._run is None or row["step"] < self._first_new_step:
             return
         try:
@@ -164,6 +186,7 @@ class WandbSink(Sink):
             self._fall_back("disabled", error)
 
     def close(self, failed: bool = False) -> None:
+        """Finish the wandb run, marked as a failure if `failed`, and wait a limited time for its upload."""
         if self._run is None:
             return
         try:
@@ -179,7 +202,10 @@ class WandbSink(Sink):
 
 @contextlib.contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """wandb waits for its helper process without limit. Ending that process turns a hang into an error."""
+    """End wandb's helper process if the block takes more than `seconds`, which turns a hang into an error.
+
+    wandb itself waits for that process without limit.
+    """
 
     def end_helper() -> None:
         import psutil
@@ -199,6 +225,11 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 def choose_wandb_mode(mode: str) -> str:
+    """Return "online", "offline" or "disabled" for the requested `mode`, which may also be "auto".
+
+    "auto" is online if there is a login and offline if not, unless WANDB_MODE asks for less. An explicit "online"
+    without a login raises a ValueError.
+    """
     if mode == "auto":
         requested = os.environ.get("WANDB_MODE") or "online"
         # A stray variable must not cost a run, and the mode that comes of it is printed.
@@ -212,12 +243,13 @@ def choose_wandb_mode(mode: str) -> str:
 
 
 def without_wandb_key(text: str) -> str:
+    """Return `text` with the value of WANDB_API_KEY masked, so that it is safe to print."""
     key = os.environ.get("WANDB_API_KEY", "").strip()
     return text.replace(key, "[wandb key]") if key else text
 
 
 def has_wandb_login() -> bool:
-    """Whether wandb would find credentials. Asking wandb itself can prompt, or wait for the network."""
+    """Return whether wandb would find credentials. Asking wandb itself can prompt, or wait for the network."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc

@@ -148,7 +148,10 @@ def _parse(path: Path) -> Any:
 
 
 def read_sections(path: str | os.PathLike[str]) -> tuple[Section, ...]:
-    """The enabled sections that ask for NVFP4 statistics. Anything wrong with the file raises `ValueError`."""
+    """Return the enabled sections that ask for NVFP4 statistics in the YAML file `path`.
+
+    Anything wrong with the file raises a ValueError.
+    """
     try:
         document = _mapping("the file", _parse(Path(path).expanduser()))
         found = [_section(str(name), options) for name, options in document.items()]

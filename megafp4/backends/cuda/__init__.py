@@ -21,7 +21,7 @@ def _extension(name: str) -> ModuleType:
 
 
 def built_architectures() -> list[int]:
-    """The GPU architectures that this build has kernels for, as in 90."""
+    """Return the GPU architectures that this build has kernels for, such as [90, 120]. It is empty without CUDA."""
     try:
         return [int(sm) for sm in _extension("cuda").architectures.split(",")]
     except RuntimeError:
@@ -29,6 +29,7 @@ def built_architectures() -> list[int]:
 
 
 def create(name: str, variant: str | None) -> Backend:
+    """Return a new backend for `name`, "cuda" or "cuda_emulated". `variant` holds its options, separated by commas."""
     extension, options = _extension(name), variant.split(",") if variant else []
     if name == "cuda_emulated":
         from megafp4.backends.cuda.emulated import EmulatedBackend

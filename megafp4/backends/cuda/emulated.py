@@ -21,7 +21,11 @@ from megafp4.format.layout import round_up
 
 
 def _decode(codes: torch.Tensor, swizzled: torch.Tensor, grouped: bool = False) -> torch.Tensor:
-    """One matrix's values. Its scales must be whole atoms, with zeros for the padding of the contraction."""
+    """Return one matrix's code × block scale as float64, from its `codes` and its scales in the tensor cores' order.
+
+    `swizzled` must hold whole tiles of 128 rows and 4 blocks, padded with zeros. If `grouped`, the padding rows may
+    hold anything.
+    """
     rows, blocks = len(codes), codes.shape[1] * 2 // BLOCK
     atoms = swizzled.view(torch.uint8).view(-(-rows // 128), -(-blocks // 4), 32, 4, 4)
     scales = atoms.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
@@ -31,7 +35,7 @@ def _decode(codes: torch.Tensor, swizzled: torch.Tensor, grouped: bool = False) 
 
 
 def _check_grouped(a: torch.Tensor, b: torch.Tensor, arguments: dict[str, Any]) -> None:
-    """What PyTorch's source asks of `scaled_grouped_mm`, which has no meta kernel."""
+    """Raise unless the arguments meet what PyTorch's source asks of `scaled_grouped_mm`, which has no meta kernel."""
     ends = arguments["offs"]
     rules = {
         "a row-major and b column-major": a.is_contiguous() and b.mT.is_contiguous(),
@@ -48,7 +52,13 @@ def _check_grouped(a: torch.Tensor, b: torch.Tensor, arguments: dict[str, Any]) 
 
 
 class EmulatedBackend(CudaBackend):
-    """Options: an architecture such as "sm_120" (sm_90 by default), "reversed" thread order, and "safe"."""
+    """The CUDA backend on CPU tensors, which runs the kernels' own source in an emulator.
+
+    Args:
+        extension: The kernels, compiled for the CPU.
+        options: Any of an architecture such as "sm_120" (the default is sm_90), "reversed" to run the threads in the
+            opposite order, and "safe" to take the paths of "cuda:safe".
+    """
 
     device_type = "cpu"
 
@@ -64,14 +74,17 @@ class EmulatedBackend(CudaBackend):
         self._paths = choose_paths(self._sm, [binary_for(self._sm)], "safe" in options)
 
     def paths(self, device: torch.device) -> Paths:
+        """Return the paths of the emulated architecture, without running the self-checks."""
         return self._paths
 
     def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
+        """Return a copy of the backend that takes `paths`."""
         other = copy.copy(self)
         other._paths = paths
         return other
 
     def describe(self, device: torch.device) -> str:
+        """Return the emulated architecture, and its path for large products."""
         return f"cuda_emulated (sm_{self._sm}; {self._paths.large_dense.value})"
 
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
@@ -79,12 +92,18 @@ class EmulatedBackend(CudaBackend):
         getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised, self._paths.general))
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Return `a @ b` in float32, by widening both matrices first."""
         return a.float() @ b.float()
 
     def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        """Add `a @ b` to the float32 `total` in place, by widening both matrices first, and return `total`."""
         return total.addmm_(a.float(), b.float())
 
     def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Return PyTorch's CPU `grouped_mm` of `a` and `b`, whose groups end at `ends`, under a GPU's alignment rules.
+
+        What a GPU may leave unwritten is filled with 1e30, so that code which relies on it fails.
+        """
         # PyTorch's CPU product makes the GPU's other checks.
         sizes = ends.diff(prepend=ends.new_zeros(1))
         if b.dim() == 2 and (a.stride(1) == 1 or b.stride(0) == 1) and (sizes[:-1] % 8).any():
@@ -95,6 +114,8 @@ class EmulatedBackend(CudaBackend):
         return result
 
     def scaled_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        """Return what `F.scaled_mm` gives for the NVFP4 matrices `a` and `b`, by decoding and multiplying them."""
+
         # PyTorch's meta kernel checks the arguments as the CUDA kernel would.
         def on_meta(tensor: torch.Tensor) -> torch.Tensor:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -105,6 +126,7 @@ class EmulatedBackend(CudaBackend):
         return product.to(expected.dtype).view(expected.shape)
 
     def scaled_grouped_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
+        """Return what `F.scaled_grouped_mm` gives for `a` and `b`, with 1e30 where a GPU would write nothing."""
         _check_grouped(a, b, arguments)
         (a_scales, a_scale), (b_scales, b_scale) = arguments["scale_a"], arguments["scale_b"]
         a, b, ends = a.view(torch.uint8), b.mT.view(torch.uint8), arguments["offs"].tolist()

@@ -16,7 +16,15 @@ from megafp4.backends.cuda.self_check import Findings, check_paths
 
 
 class GpuBackend(CudaBackend):
-    """At its first use of a GPU it checks every path. It leaves one that fails for another, and says so."""
+    """The CUDA backend on real GPUs.
+
+    At its first use of each GPU, it checks every path against the reference backend. It warns of one that fails, and
+    takes that path's fallback.
+
+    Args:
+        extension: The compiled module that launches the kernels.
+        options: Empty, or ["safe"] to keep to the general quantizer and our own bfloat16 kernels.
+    """
 
     device_type = "cuda"
 
@@ -35,21 +43,24 @@ class GpuBackend(CudaBackend):
         return torch.cuda.current_device() if device.index is None else device.index
 
     def findings(self, device: torch.device) -> Findings:
-        """What the self-checks found on this GPU. The first call runs them."""
+        """Return what the self-checks found on `device`. The first call for a device runs them."""
         index = self._index(device)
         if index not in self._findings:
             self._check_first_use(index)
         return self._findings[index]
 
     def paths(self, device: torch.device) -> Paths:
+        """Return the paths that `device` takes, with a fallback in place of each that failed its self-check."""
         return self.findings(device).paths
 
     def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
+        """Return a copy of the backend in which `paths` count as already checked on `device`."""
         other = copy.copy(self)
         other._findings = {self._index(device): Findings(paths, outcomes=[], unusable={})}
         return other
 
     def describe(self, device: torch.device) -> str:
+        """Return the name and architecture of `device`, its path for large products, and any checks that failed."""
         major, minor = torch.cuda.get_device_capability(device)
         name = torch.cuda.get_device_name(device)
         findings = self.findings(device)
@@ -57,6 +68,7 @@ class GpuBackend(CudaBackend):
         return f"cuda ({name}, sm_{major}{minor}; {findings.paths.large_dense.value}{failed})"
 
     def fuses_tensor_scales(self, device: torch.device) -> bool:
+        """Return True only on the default stream of the first `device` that asked."""
         # PyTorch copies their product to one buffer for the whole process, on the first device that asks. A second
         # stream would overwrite it under a running GEMM, and a second device could not reach it.
         index = self._index(device)

@@ -1,4 +1,4 @@
-"""Which kernels and products run on which GPU."""
+"""Choosing which kernel or PyTorch function does each kind of work on each GPU. One such choice is called a path."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Gemm(enum.Enum):
+    """The ways to multiply matrices on a GPU. Each value is the description that logs and the doctor print."""
+
     DECODING = "our mma.sync kernel, decoding in registers"
     BLOCK_SCALED = "our block-scaled FP4 mma.sync kernel"
     FEW_ROWS = "our mma.sync kernel for few rows"
@@ -37,12 +39,18 @@ _OWN_KERNELS = {
 
 
 class Paths(NamedTuple):
-    """The first three multiply two packed operands.
+    """The path that each kind of work takes on one GPU.
 
-    `many_float_rows` is for floating point × packed with more than `FEW_ROWS` rows, and `grouped_floats` for experts in
-    bfloat16. With `writes_values`, a layer's quantized operands may go to PyTorch's bfloat16 products. With
-    `specialised`, the shipped recipes' specs have kernels of their own, and with `general`, all others have one. With
-    `adds_in_cublas`, cuBLAS adds a dense product of 16-bit floats to a float32 gradient.
+    Attributes:
+        small_dense: For two NVFP4 matrices whose product has a side below `LARGE_SIDE`.
+        large_dense: For two NVFP4 matrices with a larger product.
+        grouped: For the NVFP4 operands of experts.
+        many_float_rows: For a floating-point matrix of more than `FEW_ROWS` rows, times an NVFP4 one.
+        grouped_floats: For experts whose operands are both in bfloat16.
+        writes_values: Whether the quantizer may write a layer's operands as bfloat16, for PyTorch's own products.
+        specialised: Whether the specs of the shipped recipes use quantizer kernels of their own.
+        general: Whether the general quantizer kernel, which serves all other specs, may be used.
+        adds_in_cublas: Whether cuBLAS adds a dense product of 16-bit floats straight to a float32 gradient.
     """
 
     small_dense: Gemm
@@ -56,6 +64,10 @@ class Paths(NamedTuple):
     adds_in_cublas: bool = True
 
     def choose(self, packed: bool, grouped: bool, m: int, n: int) -> Gemm:
+        """Return the path for a product of `m` rows and `n` columns, whose second operand is in NVFP4.
+
+        `packed` says that the first operand is in NVFP4 too, and `grouped` that the product is that of experts.
+        """
         if not packed:
             return Gemm.FEW_ROWS if grouped or m <= FEW_ROWS else self.many_float_rows
         if grouped:
@@ -63,19 +75,27 @@ class Paths(NamedTuple):
         return self.large_dense if min(m, n) >= LARGE_SIDE else self.small_dense
 
     def without(self, field: str) -> Paths:
-        """With our own bfloat16 kernel, or the plainer way, in the place of one path. The same if it has none."""
+        """Return these paths with the one named `field` replaced by its fallback.
+
+        A product falls back to one of our own bfloat16 kernels, and a switch is turned off. Where there is no fallback,
+        the result is equal to `self`.
+        """
         path = getattr(self, field)
         other = Gemm.FEW_ROWS if field == "many_float_rows" else _OWN_KERNELS.get(path, path)
         return self._replace(**{field: other if isinstance(path, Gemm) else False})  # type: ignore[arg-type]
 
 
 def binary_for(sm: int) -> int:
-    """The architecture whose code a GPU runs."""
+    """Return the architecture whose code runs on compute capability `sm`, such as 80 for 86."""
     return 80 if sm // 10 == 8 else sm
 
 
 def choose_paths(sm: int, built: Collection[int], safe: bool) -> Paths:
-    """The paths for compute capability `sm`, as in 90. `safe` keeps to the general quantizer and our bfloat16 GEMMs."""
+    """Return the paths for a GPU of compute capability `sm`, written as 90 for 9.0.
+
+    `built` lists the architectures that this build has kernels for, and a GPU outside them raises a RuntimeError.
+    `safe` keeps to the general quantizer and our own bfloat16 kernels.
+    """
     capability = f"compute capability {sm // 10}.{sm % 10}"
     if binary_for(sm) not in (80, 90, 100, 103, 120, 121):
         raise RuntimeError(

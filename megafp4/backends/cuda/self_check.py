@@ -1,4 +1,4 @@
-"""Each GPU path against the reference backend. A path that is missing or wrong costs only itself."""
+"""Checking each GPU path against the reference backend. A path that is missing or wrong disables only itself."""
 
 from __future__ import annotations
 
@@ -26,7 +26,13 @@ _NO_FALLBACK = "What needs it raises this error; mf.use_backend('reference') or 
 
 
 class Outcome(NamedTuple):
-    """`problem` is None where the path agrees with the reference. `consequence` says what happens instead."""
+    """The result of one self-check.
+
+    Attributes:
+        name: What was checked.
+        problem: What went wrong, or None if the path agrees with the reference.
+        consequence: A sentence that tells the user what happens to that work if there is a problem.
+    """
 
     name: str
     problem: str | None
@@ -37,7 +43,13 @@ class Outcome(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """The paths that passed, every check's outcome, and the failed kernels that nothing can stand in for."""
+    """What all the self-checks found on one device.
+
+    Attributes:
+        paths: The paths to take, with a fallback in place of each that failed.
+        outcomes: The result of every check that ran.
+        unusable: The outcome of each failed kernel that has no fallback, by the kernel's name.
+    """
 
     paths: Paths
     outcomes: list[Outcome]
@@ -45,7 +57,15 @@ class Findings(NamedTuple):
 
 
 class _Check(NamedTuple):
-    """It tries `field` of `Paths`, or else `kernels`, which have no other way."""
+    """One self-check.
+
+    Attributes:
+        name: What messages call it.
+        work: Runs it on one backend, and returns the tensors to compare.
+        field: The field of `Paths` that it tries, if there is one.
+        kernels: Without a `field`, the kernels that it tries, which have no fallback.
+        exact: Whether the results must equal the reference's exactly.
+    """
 
     name: str
     work: Callable[[Trials, Paths], Results]
@@ -118,7 +138,7 @@ def _problem(backend: CudaBackend, device: torch.device, paths: Paths, check: _C
 
 
 def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Findings:
-    """Try each of `paths`. Where one fails, try the one that can take its place."""
+    """Try each of `paths` with `backend` on `device`, and the fallback of each that fails. Return what was found."""
     outcomes: list[Outcome] = []
     unusable: dict[str, Outcome] = {}
     pending = list(_CHECKS)

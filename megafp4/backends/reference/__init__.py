@@ -17,6 +17,7 @@ from megafp4.format.minifloat import e2m1_value, e4m3_value, pack_codes, unpack_
 
 
 def _padded_groups(x: torch.Tensor, groups: RowGroups) -> Iterator[tuple[int, slice, torch.Tensor]]:
+    """Yield each non-empty group of `x`: its number, its padded rows, and its values with zeros up to whole blocks."""
     for group, (plain, padded) in enumerate(groups.extents()):
         rows = x[plain]
         height = block_count(padded.stop - padded.start) * BLOCK
@@ -25,30 +26,43 @@ def _padded_groups(x: torch.Tensor, groups: RowGroups) -> Iterator[tuple[int, sl
 
 
 def _oriented(matrix: torch.Tensor, operand: Operand, transposed: bool) -> torch.Tensor:
+    """Return `matrix` in float32 as it is to be quantized: transposed if asked, then rotated if the spec says so."""
     matrix = matrix.t() if transposed else matrix
     return rotate(matrix) if operand.spec.hadamard else matrix.float()
 
 
 def _group_amax(operand: Operand, transposed: bool, group: int, padded: slice) -> torch.Tensor:
+    """Return a view of the part of `operand.amax` that belongs to `group`, whose padded rows are `padded`."""
     by_padded_row = operand.spec.tensor_scale == "row" and not transposed
     return operand.amax[0, padded] if by_padded_row else operand.amax[group]
 
 
 def decode_values(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """code × block scale."""
+    """Return each code times its block's scale, as float32 [..., blocks * 16]. The tensor scale is not applied.
+
+    `codes` is uint8 [..., blocks * 8], with two codes a byte, and `scales` holds the E4M3 bytes, [..., blocks].
+    """
     return e2m1_value(unpack_codes(codes)) * e4m3_value(scales).repeat_interleave(BLOCK, dim=-1)
 
 
 def _scale_column(operand: Packed, group: int, rows: slice) -> torch.Tensor:
+    """Return the tensor scale of the `rows` of `group` as a column, [rows or 1, 1], to multiply a product by."""
     scale = operand.tensor_scale[group if len(operand.tensor_scale) > 1 else 0]
     return (scale if len(scale) == 1 else scale[rows]).unsqueeze(1)
 
 
 class ReferenceBackend(Backend):
+    """The backend in plain PyTorch. It is slow, runs on any device, and defines the bytes that all others must give.
+
+    `Backend` describes each method's arguments.
+    """
+
     def describe(self, device: torch.device) -> str:
+        """Return the backend's name, which is the same on every device."""
         return "reference (plain PyTorch)"
 
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
+        """Fill each operand's `amax` with the largest magnitude of each group or row of `x`, after any rotation."""
         for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
@@ -67,6 +81,7 @@ class ReferenceBackend(Backend):
         draw: torch.Tensor | None,
         placement: Placement,
     ) -> None:
+        """Fill each operand's `out` by running `quantize_matrix` on each group of `x`, one layout after the other."""
         for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
@@ -75,6 +90,7 @@ class ReferenceBackend(Backend):
             self._encode_operand(x, groups, operand, is_transposed, draw, placement)
 
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
+        """Fill each operand's tensor scale from its amax, and turn its wide scales into E4M3 bytes with `narrow`."""
         for operand, is_transposed in ((rowwise, False), (transposed, True)):
             if operand is None:
                 continue
@@ -129,6 +145,7 @@ class ReferenceBackend(Backend):
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
     ) -> None:
+        """Fill each row of `sums` by running `matrix_sums` on one group of `x` and its part of `operand`."""
         sums.zero_()
         scaled = Operand(spec, operand.tensor_scale)
         for group, (plain, padded) in enumerate(groups.extents()):
@@ -146,6 +163,7 @@ class ReferenceBackend(Backend):
             sums[group] = matrix_sums(values, codes, scales, scale, rows if transposed else cols, spec.tiled)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
+        """Fill `out` with code × block scale × tensor scale of `source`, multiplied in float32."""
         out.copy_(decode_values(source.codes, source.scales)[:, : out.shape[1]] * source.tensor_scale.t())
 
     def gemm(
@@ -157,6 +175,7 @@ class ReferenceBackend(Backend):
         out: torch.Tensor,
         accumulate: bool,
     ) -> None:
+        """Write or add `a @ b.T` to `out` for each group: decode, multiply in float64, then apply the tensor scales."""
         whole = slice(None)
         for group, (plain, padded) in enumerate(groups.extents()):
             if over_contraction:
@@ -184,6 +203,7 @@ class ReferenceBackend(Backend):
             target.copy_(product + target if accumulate else product)
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
+        """Zero `out`, then copy each group's rows of `source` to their padded place, or back without `to_padded`."""
         out.zero_()
         for plain, padded in groups.extents():
             unpadded = slice(padded.start, padded.start + plain.stop - plain.start)
@@ -191,6 +211,7 @@ class ReferenceBackend(Backend):
 
 
 def create(name: str, variant: str | None) -> Backend:
+    """Return the reference backend, which was asked for as `name`. It has no variants, so `variant` must be None."""
     if variant is not None:
         raise ValueError(f"the {name!r} backend has one code path, got {variant!r}")
     return ReferenceBackend()

@@ -38,7 +38,10 @@ def _divide(a: torch.Tensor | float, b: torch.Tensor | float, like: torch.Tensor
 
 
 def rotate(x: torch.Tensor) -> torch.Tensor:
-    """The Hadamard rotation of each run of 16 along the last dimension, as float32."""
+    """Return `x`, [..., blocks * 16], with each block of 16 multiplied by the Hadamard rotation, as float32.
+
+    The rotation spreads an outlier over its block. The result for a bfloat16 input is rounded to bfloat16 again.
+    """
     values = x.float().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
     values = values * values.new_tensor(HADAMARD_SIGNS)
     for distance in (1, 2, 4, 8):
@@ -49,12 +52,21 @@ def rotate(x: torch.Tensor) -> torch.Tensor:
 
 
 class TensorScale(NamedTuple):
+    """A tensor's scale in both directions. All three fields are float32, and have the same shape.
+
+    Attributes:
+        amax: The largest magnitude, from which the scale was made.
+        encode: The factor that brings the values into the range of code × block scale.
+        decode: Its reciprocal, which is the tensor scale that is stored. It is NaN where the amax is not finite.
+    """
+
     amax: torch.Tensor
     encode: torch.Tensor
     decode: torch.Tensor
 
 
 def tensor_scale(spec: QuantSpec, amax: torch.Tensor) -> TensorScale:
+    """Return the tensor scale that `spec` gives to each element of `amax`, a float32 tensor of any shape."""
     full_range = E2M1_MAX * spec.ceiling
     if spec.tensor_scale == "none":
         amax = torch.full_like(amax, full_range)
@@ -68,6 +80,7 @@ def tensor_scale(spec: QuantSpec, amax: torch.Tensor) -> TensorScale:
 
 
 def _scaled(magnitudes: torch.Tensor, scale_byte: torch.Tensor, tensor: TensorScale) -> torch.Tensor:
+    """Return `magnitudes` divided by their block's scale and the tensor scale, and clipped to E2M1's range."""
     factor = _divide(1.0, e4m3_value(scale_byte) * tensor.decode, magnitudes).clamp(max=FLOAT32_MAX)
     return (magnitudes * factor).clamp(max=E2M1_MAX)
 
@@ -82,7 +95,10 @@ def _sum_in_order(terms: torch.Tensor) -> torch.Tensor:
 def _integer_error(
     magnitudes: torch.Tensor, scale: torch.Tensor, first_byte: torch.Tensor, tensor: TensorScale
 ) -> torch.Tensor:
-    """The squared error in whole numbers, so small that float16 pairs on a GPU and int16 on a CPU hold them exactly."""
+    """Return each block's squared error under `scale`, counted in whole numbers.
+
+    The numbers are so small that float16 pairs on a GPU and int16 on a CPU hold them exactly.
+    """
     # The unit is an eighth of the distance from the first candidate to the next E4M3 value.
     per_unit = ((127 + 13 - (first_byte.int() >> 3).clamp(min=1)) << 23).view(torch.float32)
     sizes, scale = (magnitudes * tensor.encode * per_unit).clamp(max=1023).round(), scale * per_unit
@@ -93,6 +109,7 @@ def _integer_error(
 def _block_error(
     spec: QuantSpec, magnitudes: torch.Tensor, byte: torch.Tensor, first_byte: torch.Tensor, tensor: TensorScale
 ) -> torch.Tensor:
+    """Return the error that each block would have under the scale `byte`, as [rows, blocks, 1]."""
     scale, scaled = e4m3_value(byte), _scaled(magnitudes, byte, tensor)
     if spec.unbiased:
         # The variance that random rounding would add. Choosing by the error of the noise drawn would be biased.
@@ -118,6 +135,7 @@ def _over_tile(per_row: torch.Tensor, combine: str) -> torch.Tensor:
 
 
 def _candidates(spec: QuantSpec, largest: torch.Tensor, tensor: TensorScale) -> list[torch.Tensor]:
+    """Return the E4M3 bytes that the scale rule tries for blocks whose largest magnitudes are `largest`."""
     if spec.scale_rule in ("max", "search4"):
         ideal = largest * (tensor.encode * (1 / E2M1_MAX))
     else:
@@ -137,6 +155,8 @@ def _candidates(spec: QuantSpec, largest: torch.Tensor, tensor: TensorScale) -> 
 def _choose_scale(
     spec: QuantSpec, magnitudes: torch.Tensor, largest: torch.Tensor, tensor: TensorScale
 ) -> torch.Tensor:
+    """Return each block's candidate scale with the least error, [rows, blocks, 1]. The earliest wins a tie."""
+
     def error_of(byte: torch.Tensor) -> torch.Tensor:
         error = _block_error(spec, magnitudes, byte, first, tensor)
         return _over_tile(error, "add") if spec.tiled else error
@@ -153,6 +173,7 @@ def _choose_scale(
 
 
 def _codes(spec: QuantSpec, scaled: torch.Tensor, negative: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    """Round the `scaled` magnitudes to E2M1 codes: to the nearest, or at random if there is `noise`."""
     if noise is None:
         return e2m1_code(e2m1_round(scaled), negative)
     if spec.rounding != "unbiased_fast":
@@ -165,9 +186,17 @@ def _codes(spec: QuantSpec, scaled: torch.Tensor, negative: torch.Tensor, noise:
 def quantize_matrix(
     values: torch.Tensor, spec: QuantSpec, amax: torch.Tensor, noise: Noise | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """One code for each element and one scale byte for each block. `amax` has one element, or one for each row.
+    """Quantize a matrix in blocks of 16 along its rows.
 
-    With a power-of-two tensor scale, the amax is not used and the scales are wide ones.
+    Args:
+        values: The matrix, float32 [rows, cols], already rotated if `spec` asks for that.
+        spec: How to quantize it.
+        amax: The largest magnitude, [1], or that of each row, [rows]. A power-of-two tensor scale does not use it.
+        noise: The noise for random rounding, or None to round to the nearest.
+
+    Returns:
+        The codes, uint8 [rows, cols] and not yet packed, and the blocks' scales, [rows, cols / 16]. The scales are E4M3
+        bytes, or under a power-of-two tensor scale the int16 wide scales that `power_of_two` describes.
     """
     blocks = values.unflatten(1, (values.shape[1] // BLOCK, BLOCK))
     magnitudes = blocks.abs()

@@ -1,4 +1,4 @@
-"""Rounding noise: Philox4x32-7, counted by an element's place in the unsharded tensor."""
+"""The noise for random rounding: Philox4x32-7, with an element's place in the unsharded tensor as its counter."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +12,12 @@ _WORD = 0xFFFFFFFF
 
 
 class Noise(NamedTuple):
-    """Uniform integers: [rows, blocks, 16] for the elements, and [rows, blocks, 1] for the wide scales."""
+    """The uniform random integers with which one matrix is rounded.
+
+    Attributes:
+        elements: One for each element, [rows, blocks, 16], of 16 bits, or of 9 under "unbiased_fast".
+        scales: One for each block's wide scale, [rows, blocks, 1], of `NOISE_BITS` bits.
+    """
 
     elements: torch.Tensor
     scales: torch.Tensor
@@ -25,7 +30,10 @@ def _multiply_wide(word: torch.Tensor, factor: int) -> tuple[torch.Tensor, torch
 
 
 def philox(counter: list[torch.Tensor], key: int | torch.Tensor) -> list[torch.Tensor]:
-    """Four 32-bit words from four, each held in an int64 tensor."""
+    """Return the four random 32-bit words that Philox4x32-7 makes of the four words `counter` and the 64-bit `key`.
+
+    Each word is held in an int64 tensor, and all have the same shape.
+    """
     key_low, key_high = key & _WORD, key >> 32 & _WORD
     for _ in range(7):
         high0, low0 = _multiply_wide(counter[0], 0xD2511F53)
@@ -36,13 +44,17 @@ def philox(counter: list[torch.Tensor], key: int | torch.Tensor) -> list[torch.T
 
 
 def _words(key: int | torch.Tensor, group: int, rows: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """[rows, draws, 4]"""
+    """Return four random words for each pair of an index in `rows` and one in `draws`, as [rows, draws, 4]."""
     row, draw = torch.meshgrid(rows, draws, indexing="ij")
     return torch.stack(philox([draw, row, torch.full_like(row, group), torch.zeros_like(row)], key), dim=-1)
 
 
 def draw_noise(spec: QuantSpec, key: int | torch.Tensor, group: int, rows: torch.Tensor, cols: torch.Tensor) -> Noise:
-    """The noise of a matrix that is blocked along its columns, from their unsharded indices."""
+    """Return the noise with which `spec` rounds one matrix, whose blocks run along its rows.
+
+    `key` selects the stream of random numbers, and `group` is the matrix's number among all experts. `rows` and `cols`
+    hold the index that each of its rows and columns has in the unsharded matrix.
+    """
     if spec.rounding == "unbiased_fast":
         # One draw for a block. The four 9-bit windows of a word overlap in two bits, and each is uniform by itself.
         words = first_words = _words(key, group, rows, cols[::BLOCK] // BLOCK)

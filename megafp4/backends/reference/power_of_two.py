@@ -29,22 +29,29 @@ def _power_of_two(field: torch.Tensor) -> torch.Tensor:
 
 
 def power_at_or_above(value: torch.Tensor) -> torch.Tensor:
+    """Return the smallest power of two that is at least `value`, for each element of a positive float32 tensor."""
     return _power_of_two((value.view(torch.int32) + 2**_MANTISSA_BITS - 1) >> _MANTISSA_BITS)
 
 
 def normalizer(largest: torch.Tensor) -> torch.Tensor:
-    """The power of two that brings a block with this largest magnitude to the range in which it is quantized."""
+    """Return the power of two that brings each block's `largest` magnitude into [64, 128), where it is quantized."""
     return _power_of_two(2 * 127 + _NORMALIZED_EXPONENT - _exponent_field(largest))
 
 
 def widen(scale_byte: torch.Tensor, normalizer: torch.Tensor, noise: torch.Tensor | int) -> torch.Tensor:
-    """The int16 wide scales of blocks that got `scale_byte` after being multiplied by `normalizer`."""
+    """Return the int16 wide scales of blocks that got the E4M3 `scale_byte` after being multiplied by `normalizer`.
+
+    `noise` fills their low `NOISE_BITS` bits. The tensors have one element for each block.
+    """
     bits = (e4m3_value(scale_byte) / normalizer).view(torch.int32) >> _DROPPED_BITS
     return torch.where(scale_byte == E4M3_NAN_BYTE, _WIDE_NAN << NOISE_BITS, bits << NOISE_BITS | noise).short()
 
 
 def narrow(wide_scales: torch.Tensor, tensor_scale: torch.Tensor, random: bool) -> torch.Tensor:
-    """The E4M3 bytes of wide scales. With `random`, one below the normal range keeps its mean."""
+    """Return the E4M3 bytes of `wide_scales` divided by `tensor_scale`, a power of two.
+
+    With `random`, a scale below E4M3's normal range is rounded with its noise, so that it keeps its mean.
+    """
     bits = wide_scales.int() & 0xFFFF
     scale = (bits >> NOISE_BITS << _DROPPED_BITS).view(torch.float32) / tensor_scale
     if random:

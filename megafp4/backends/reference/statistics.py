@@ -12,7 +12,16 @@ from megafp4.format.minifloat import E2M1_MAX, E4M3_NAN_BYTE, e2m1_value, e4m3_b
 def matrix_sums(
     values: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor, width: int, tiled: bool
 ) -> torch.Tensor:
-    """`SUMS` of the rows that `codes` has, and of their first `width` columns. The rest of `values` is padding."""
+    """Compare a matrix with its quantized form, and return float64 sums in the order of `SUMS`.
+
+    Args:
+        values: The original values, after any rotation, with both sides padded to multiples of 16.
+        codes: The packed codes, uint8 [rows, blocks * 8]. Further rows of `values` are padding, and do not count.
+        scales: The blocks' E4M3 bytes, [rows, blocks].
+        tensor_scale: The tensor scale, [1, 1], or that of each row, [rows, 1].
+        width: How many columns are not padding.
+        tiled: Whether each 16×16 tile shares a scale.
+    """
     largest = values.abs().unflatten(1, (-1, BLOCK)).amax(dim=2)
     if tiled:
         largest = largest.unflatten(0, (-1, BLOCK)).amax(dim=1).repeat_interleave(BLOCK, dim=0)
