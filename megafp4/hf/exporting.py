@@ -1,4 +1,4 @@
-"""From a converted transformers model to a folder that a server loads."""
+"""Exporting a converted transformers model as a folder that an inference server loads."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from megafp4.nn.calibration import gather_input_amaxes
 
 
 class _Linear(NamedTuple):
+    """One weight matrix to store. The fields are the arguments of `Writer.add_linear`, in their order."""
+
     parts: Parts
     weight: torch.Tensor
     spec: QuantSpec | None
@@ -44,10 +46,27 @@ def export(
     tokenizer: Any = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
-    """Write a model that `mf.convert` has converted: W4A4, or W4A16 without `activations`.
+    """Write a model that `mf.convert` has converted to a Hugging Face folder, with its weights packed in NVFP4.
 
-    The weights are the bytes that its forward pass uses. `tokenizer` defaults to the one that lies where the model
-    came from. Under FSDP2 every rank must call this, and rank 0 writes.
+    The stored weights are the very bytes that the model's forward pass uses. The folder appears only once it is
+    complete. Under FSDP2 every rank must call this, and rank 0 writes.
+
+    Args:
+        model: The converted transformers model, which may be wrapped by `torch.compile`.
+        directory: The folder to write. It must be new or empty.
+        format: "compressed-tensors" or "modelopt".
+        activations: Whether a server should quantize the activations too (W4A4), or only the weights (W4A16). W4A4
+            stores a scale for each layer's input, so the model must have been trained or calibrated since its
+            conversion.
+        tokenizer: The transformers tokenizer to save. The default is the one stored where the model came from.
+        max_shard_bytes: The most tensor bytes in one safetensors file. A single larger layer gets a file to itself.
+
+    Returns:
+        `directory`, as a path.
+
+    Raises:
+        ValueError: If `directory` is in use, if no weight is in NVFP4, if a server could not run a layer's recipe, or
+            if W4A4 lacks a layer's input scale.
     """
     model = getattr(model, "_orig_mod", model)
     check_type("model", model, transformers.PreTrainedModel)
@@ -75,14 +94,15 @@ def export(
             writer.ignored += [head] * (hasattr(model, "lm_head") and head not in writer.ignored + writer.quantized)
             writer.ignored += _other_layers(model, layers)
             _warn_of_other_names(model, writer.names)
-            _save_companions(model, tokenizer, folder)
+            _save_generation_config_and_tokenizer(model, tokenizer, folder)
             writer.finish(_config(model, untie=head in writer.quantized))
     if sharded:
         dist.barrier()
     return Path(directory)
 
 
-def _spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
+def _weight_spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
+    """Return how the forward pass quantizes the module's parameter named `weight`, or None for high precision."""
     core = core_of(module, weight)
     return None if core is None else core.current_recipe().weight
 
@@ -91,17 +111,17 @@ def _check_layers(model: torch.nn.Module, layers: list[Layer]) -> None:
     for layer in layers:
         if is_native(layer.module):
             raise ValueError(f"{layer.name} is one of megafp4's own layers, which transformers would not rebuild")
-        if spec := _spec(layer.module, layer.weight):
+        if spec := _weight_spec(layer.module, layer.weight):
             check_servable(layer.name, spec, getattr(layer.module, layer.weight).shape[-1])
-    if not any(_spec(layer.module, layer.weight) for layer in layers):
+    if not any(_weight_spec(layer.module, layer.weight) for layer in layers):
         raise ValueError(
             "no layer's forward pass has an NVFP4 weight, so there is nothing to export: "
             "call mf.convert(model, 'qat') to quantize the model as it is"
         )
-    together = [{name: _spec(module) for name, module in group.items()} for group in fused_groups(model)]
+    together = [{name: _weight_spec(module) for name, module in group.items()} for group in fused_groups(model)]
     for path, module in model.named_modules():
         if isinstance(module, ConvertedExperts):
-            together.append({f"{path}.{weight}": _spec(module, weight) for weight in module.CORES})
+            together.append({f"{path}.{weight}": _weight_spec(module, weight) for weight in module.CORES})
     for specs in together:
         if len({spec and (spec.ceiling, spec.tensor_scale) for spec in specs.values()}) > 1:
             raise ValueError(
@@ -114,7 +134,7 @@ def _input_amaxes(model: torch.nn.Module, layers: list[Layer], sharded: bool) ->
     recorded, amaxes = gather_input_amaxes(model) if sharded else {}, {}
     for layer in layers:
         core = core_of(layer.module, layer.weight)
-        if core is not None and _spec(layer.module, layer.weight):
+        if core is not None and _weight_spec(layer.module, layer.weight):
             amaxes[layer.name] = _input_amax(core, recorded)
     return amaxes
 
@@ -136,7 +156,8 @@ def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
     )
 
 
-def _whole(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
+def _unsharded(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
+    """Return the whole of a tensor that FSDP2 may have sharded, in the dtype in which `core` last saw it."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
     # FSDP2 may hand the forward pass a narrower copy of the weight.
@@ -146,6 +167,7 @@ def _whole(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
 def _contents(
     model: Any, layers: list[Layer], amaxes: Mapping[str, float]
 ) -> Iterator[_Linear | tuple[str, torch.Tensor]]:
+    """Yield everything to store, one at a time: a `_Linear` for a weight matrix, or else a name and a tensor."""
     kind = model.config.model_type
     state = {unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
     by_key = {
@@ -154,22 +176,22 @@ def _contents(
         for place in layer.places
     }
     for key, (converted, _) in by_key.items():
-        if key not in state and _spec(converted.module, converted.weight):
+        if key not in state and _weight_spec(converted.module, converted.weight):
             raise ValueError(f"{key} is not in the model's state_dict: remove what wraps that layer")
     for key, tensor in state.items():
         layer, place = by_key.get(key, (None, None))
-        spec = None if layer is None else _spec(layer.module, layer.weight)
+        spec = None if layer is None else _weight_spec(layer.module, layer.weight)
         if spec is None and state.get(model.all_tied_weights_keys.get(key)) is tensor:
             continue
         if tensor.is_meta:
             raise ValueError(f"{key} is on the meta device, so it has no values to export")
         if layer is None or place is None or not _is_stored_as_linears(layer):
-            yield stored_name(kind, key), _whole(tensor)
+            yield stored_name(kind, key), _unsharded(tensor)
             continue
         core, amax = core_of(layer.module, layer.weight), amaxes.get(layer.name)
-        whole = _whole(tensor, core)
+        whole = _unsharded(tensor, core)
         if layer.weight == "weight":
-            others = [_whole(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
+            others = [_unsharded(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
             largest = torch.stack([each.abs().amax().float() for each in (whole, *others)]).amax() if others else None
             yield _Linear({stored_name(kind, place.name): slice(None)}, whole, spec, amax, largest)
             continue
@@ -186,14 +208,17 @@ def _is_stored_as_linears(layer: Layer) -> bool:
 
 
 def _other_layers(model: Any, layers: list[Layer]) -> list[str]:
-    """Routers, and experts of a form that stays as it is."""
+    """Return the stored names of the layers that are not stored as linears: routers, and experts of other forms."""
     others = (layer for layer in layers if not _is_stored_as_linears(layer))
     paths = (layer.name if layer.weight == "weight" else layer.name.rpartition(".")[0] for layer in others)
     return sorted({stored_name(model.config.model_type, path) for path in paths})
 
 
 def _warn_of_other_names(model: Any, written: set[str]) -> None:
-    """transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only."""
+    """Warn if the `written` tensor names lack some that this model family's checkpoints usually have.
+
+    transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only.
+    """
     state = {unwrapped(key): torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()}
     usual = revert_weight_conversion(model, {key: state[key] for key in state.keys() - model.all_tied_weights_keys})
     if missing := sorted(usual.keys() - written):
@@ -221,7 +246,7 @@ def _config(model: Any, untie: bool) -> dict[str, Any]:
     return config | {old: config[new] for old, new in model.config.attribute_map.items() if new in config}
 
 
-def _save_companions(model: Any, tokenizer: Any, folder: Path) -> None:
+def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
     try:

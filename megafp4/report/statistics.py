@@ -15,6 +15,8 @@ _KEY = re.compile(rf"stats/(.*?)(?:/expert(\d{{1,6}}))?(?:/({'|'.join(TENSORS)})
 
 
 class Key(NamedTuple):
+    """The parts of a logged name, which has the form `stats/<layer>[/expert<i>][/<tensor>]/<statistic>`."""
+
     layer: str
     expert: int | None
     tensor: str | None
@@ -23,7 +25,15 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistics:
-    """`means` is [key, column], and NaN where nothing finite was logged. `late` averages a key's last fifth."""
+    """A run's statistics, with one row for each key and one column for each stretch of logged steps.
+
+    Attributes:
+        index: Each key's row.
+        steps: The last step of each column.
+        means: The mean of the finite values, [keys, columns], or NaN where there were none.
+        not_finite: A mask, [keys, columns], of where a value that was not finite was logged.
+        late: Each key's mean over the last fifth of the columns that logged it, [keys].
+    """
 
     index: dict[Key, int]
     steps: list[int]
@@ -34,7 +44,10 @@ class Statistics:
 
 @dataclass
 class _Column:
-    """`sums` is [3, key]: the total of the finite values, their count, and the count of the others."""
+    """The sums over `rows` consecutive logged steps, the last of which is `last`.
+
+    `sums` is [3, keys]: the total of the finite values, their count, and the count of the other values.
+    """
 
     last: int
     rows: int
@@ -47,11 +60,15 @@ class _Column:
 
 
 def _mean(sums: np.ndarray) -> np.ndarray:
-    return np.divide(sums[0], sums[1], out=np.full_like(sums[0], np.nan), where=sums[1] > 0)
+    total, count, _ = sums
+    return np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
 
 
 class Accumulator:
-    """Merges neighbouring columns whenever there are too many, so memory does not grow with the steps."""
+    """Builds a run's `Statistics` from its logged steps, one at a time.
+
+    It merges neighbouring columns whenever there are too many, so its memory does not grow with the steps.
+    """
 
     def __init__(self) -> None:
         self._positions: dict[str, int] = {}
@@ -59,6 +76,7 @@ class Accumulator:
         self._rows_a_column = 1
 
     def add(self, step: int, names: list[str], values: np.ndarray) -> None:
+        """Add the `values`, [len(names)], that `step` logged under the keys `names`."""
         where = np.array([self._positions.setdefault(name, len(self._positions)) for name in names])
         finite = np.isfinite(values)
         column, columns = _Column(step, 1, np.zeros((3, len(self._positions)))), self._columns
@@ -71,11 +89,13 @@ class Accumulator:
         columns.append(column)
 
     def finish(self) -> Statistics:
+        """Return the statistics of all the steps that were added."""
         sums = np.zeros((3, len(self._positions), len(self._columns)))
         for number, column in enumerate(self._columns):
             sums[:, : column.sums.shape[1], number] = column.sums
         # Each key has its own last fifth, since a layer's logging may end before the run does.
-        logged = sums[1] + sums[2] > 0
+        _, finite_count, other_count = sums
+        logged = finite_count + other_count > 0
         from_the_end = logged[:, ::-1].cumsum(1)[:, ::-1]
         is_late = logged & (from_the_end <= np.ceil(LATE_SHARE * logged.sum(1, keepdims=True)))
         late = sums.sum(2, where=is_late)
@@ -85,11 +105,11 @@ class Accumulator:
                 layer, expert, tensor, statistic = match.groups()
                 index[Key(layer, None if expert is None else int(expert), tensor, statistic)] = position
         steps = [column.last for column in self._columns]
-        return Statistics(index, steps, _mean(sums), sums[2] > 0, _mean(late))
+        return Statistics(index, steps, means=_mean(sums), not_finite=other_count > 0, late=_mean(late))
 
 
 def layer_order(name: str) -> tuple[list[str], list[int]]:
-    """Sorts layers of one kind together, by depth."""
+    """Return a sort key for the layer `name`, which puts layers of one kind together and orders them by depth."""
     # The digit of `linear_fc1` is part of its kind.
     parts = re.split(r"(?<![A-Za-z\d])(\d{1,9})", name)
     return parts[::2], [int(part) for part in parts[1::2]]

@@ -248,8 +248,6 @@ class Trainer:
         count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
         batches = (self.to_device(self.validation_data.batch(index * size, size)) for index in range(count))
         self.model.eval()
-        # The update changed the weights within this step. Restarting the noise drops their quantized copies.
-        mf.manual_seed(self.config.train.seed)
         losses = [run_batch(self.model, batch, self.layout, step, backward=False) for batch in batches]
         self.model.train()
         return sum(losses) / count

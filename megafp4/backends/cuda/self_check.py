@@ -1,4 +1,4 @@
-"""Each GPU path against the reference backend. A path that is missing or wrong costs only itself."""
+"""Checking each GPU path against the reference backend. A path that is missing or wrong disables only itself."""
 
 from __future__ import annotations
 
@@ -22,22 +22,34 @@ KERNELS = {
     Gemm.FEW_ROWS: "gemm_few_rows",
     Gemm.FLOATS: "gemm_floats",
 }
-_NO_WAY_OUT = "What needs it raises this error; mf.use_backend('reference') or train.backend=reference avoids it"
+_NO_FALLBACK = "What needs it raises this error; mf.use_backend('reference') or train.backend=reference avoids it"
 
 
 class Outcome(NamedTuple):
-    """`problem` is None where the path agrees with the reference. `way_out` says what happens instead."""
+    """The result of one self-check.
+
+    Attributes:
+        name: What was checked.
+        problem: What went wrong, or None if the path agrees with the reference.
+        consequence: A sentence that tells the user what happens to that work if there is a problem.
+    """
 
     name: str
     problem: str | None
-    way_out: str
+    consequence: str
 
     def __str__(self) -> str:
-        return f"the self-check of {self.name} failed: {self.problem}. {self.way_out}"
+        return f"the self-check of {self.name} failed: {self.problem}. {self.consequence}"
 
 
 class Findings(NamedTuple):
-    """The paths that passed, every check's outcome, and the failed kernels that nothing can stand in for."""
+    """What all the self-checks found on one device.
+
+    Attributes:
+        paths: The paths to take, with a fallback in place of each that failed.
+        outcomes: The result of every check that ran.
+        unusable: The outcome of each failed kernel that has no fallback, by the kernel's name.
+    """
 
     paths: Paths
     outcomes: list[Outcome]
@@ -45,7 +57,15 @@ class Findings(NamedTuple):
 
 
 class _Check(NamedTuple):
-    """It tries `field` of `Paths`, or else `kernels`, which have no other way."""
+    """One self-check.
+
+    Attributes:
+        name: What messages call it.
+        work: Runs it on one backend, and returns the tensors to compare.
+        field: The field of `Paths` that it tries, if there is one.
+        kernels: Without a `field`, the kernels that it tries, which have no fallback.
+        exact: Whether the results must equal the reference's exactly.
+    """
 
     name: str
     work: Callable[[Trials, Paths], Results]
@@ -60,34 +80,36 @@ def _grouped(trials: Trials, paths: Paths) -> Results:
 
 # Later checks rely on the quantizers, so those come first.
 _CHECKS = (
-    _Check("the general quantizer", lambda t, _: t.general_quantizer(), "general", exact=True),
-    _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), "specialised", exact=True),
-    _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), "writes_values", exact=True),
+    _Check("the general quantizer", lambda t, _: t.general_quantizer(), field="general", exact=True),
+    _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), field="specialised", exact=True),
+    _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), field="writes_values", exact=True),
     _Check(
         "decoding and padding",
         lambda t, _: t.decoding_and_padding(),
-        None,
-        ("dequantize", "decode_operand", "pad_rows"),
-        True,
+        kernels=("dequantize", "decode_operand", "pad_rows"),
+        exact=True,
     ),
-    _Check("statistics", lambda t, _: t.statistics(), None, ("statistics",)),
-    _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), "small_dense"),
-    _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), "large_dense"),
-    _Check("grouped GEMM", _grouped, "grouped"),
+    _Check("statistics", lambda t, _: t.statistics(), kernels=("statistics",)),
+    _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), field="small_dense"),
+    _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), field="large_dense"),
+    _Check("grouped GEMM", _grouped, field="grouped"),
     _Check(
         "floating-point GEMM, few rows",
         lambda t, _: t.dense_products(False, FEW_ROWS - 3, 40),
-        None,
-        ("gemm_few_rows",),
+        kernels=("gemm_few_rows",),
     ),
-    _Check("floating-point GEMM, many rows", lambda t, _: t.dense_products(False, FEW_ROWS + 8, 40), "many_float_rows"),
-    _Check("adding to a gradient in cuBLAS", lambda t, _: t.added_float_product(), "adds_in_cublas"),
+    _Check(
+        "floating-point GEMM, many rows",
+        lambda t, _: t.dense_products(False, FEW_ROWS + 8, 40),
+        field="many_float_rows",
+    ),
+    _Check("adding to a gradient in cuBLAS", lambda t, _: t.added_float_product(), field="adds_in_cublas"),
     _Check(
         "experts in bfloat16",
         lambda t, paths: t.grouped_float_products(paths.grouped_floats is Gemm.GROUPED_MM),
-        "grouped_floats",
+        field="grouped_floats",
     ),
-    _Check("experts in float16 and float32", lambda t, _: t.own_float_products(), None, ("gemm_floats",)),
+    _Check("experts in float16 and float32", lambda t, _: t.own_float_products(), kernels=("gemm_floats",)),
 )
 
 
@@ -116,7 +138,7 @@ def _problem(backend: CudaBackend, device: torch.device, paths: Paths, check: _C
 
 
 def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Findings:
-    """Try each of `paths`. Where one fails, try the one that can take its place."""
+    """Try each of `paths` with `backend` on `device`, and the fallback of each that fails. Return what was found."""
     outcomes: list[Outcome] = []
     unusable: dict[str, Outcome] = {}
     pending = list(_CHECKS)
@@ -127,16 +149,16 @@ def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Fin
             continue
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
             problem = _problem(backend, device, paths, check)
-        name, way_out = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_WAY_OUT
+        name, consequence = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_FALLBACK
         replaced = problem is not None and check.field is not None and paths.without(check.field) != paths
         if replaced and check.field is not None:
             paths = paths.without(check.field)
             other = getattr(paths, check.field)
             # Without the general quantizer, the extension itself refuses what no specialised kernel serves.
             if check.field != "general":
-                way_out = f"That work now takes a slower path{f', {other.value}' if other else ''}"
+                consequence = f"That work now takes a slower path{f', {other.value}' if other else ''}"
             pending.insert(0, check)
-        outcomes.append(Outcome(name, problem, way_out))
+        outcomes.append(Outcome(name, problem, consequence))
         if problem and not replaced:
             unusable |= dict.fromkeys([KERNELS[path]] if path else check.kernels, outcomes[-1])
     return Findings(paths, outcomes, unusable)
