@@ -175,7 +175,7 @@ class Backend(ABC):
     ) -> torch.Tensor:
         """Return what `gemm` would write, as a new tensor."""
         shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
-        out = b.codes.new_empty(shape, dtype=dtype)
+        out = torch.empty(*shape, dtype=dtype, device=b.codes.device)
         self.gemm(a, b, groups, over_contraction, out, False)
         return out
 

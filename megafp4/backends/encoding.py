@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from megafp4.backends.base import Backend, Operand
-from megafp4.format import NO_DRAW, UNSHARDED, Draw, Form, Layout, Layouts, Placement, QuantSpec, RowGroups
+from megafp4.format import NO_DRAW, UNSHARDED, Draw, Form, Layout, Placement, QuantSpec, RowGroups
 
 
 class Target(NamedTuple):
@@ -16,9 +17,6 @@ class Target(NamedTuple):
     spec: QuantSpec
     form: Form = Form.PACKED
     key: int = 0
-
-
-NOTHING: Layouts = Layouts()
 
 
 def share_amax(rowwise: QuantSpec, transposed: QuantSpec) -> bool:
@@ -40,74 +38,70 @@ class Encoding:
     The constructor finds the amaxes, and `finish` writes the codes and scales. With a power-of-two tensor scale the
     first pass already writes the codes, with wide block scales, and `finish` only narrows those.
 
+    Every pair here has an entry for the row-wise layout and one for the transposed layout, as `Layouts` has.
+
     Args:
         backend: Runs the kernels.
         x: The matrix, [rows, cols].
         groups: Its rows' groups, each of which gets its own tensor scale.
-        targets: The layouts to make.
+        targets: The pair of layouts to make.
         draw: Added to each target's key.
         placement: Where `x` lies in the unsharded tensor, for the noise.
-        given: Amaxes to use in place of the measured ones.
+        given: A pair of amaxes to use in place of the measured ones.
 
     Attributes:
-        amaxes: The amax of each layout that measured one. Two that must be equal are one tensor.
+        amaxes: The pair of amaxes that were measured. Two that must be equal are one tensor.
     """
+
+    __slots__ = ("_layouts", "_second_pass", "amaxes")
 
     def __init__(
         self,
         backend: Backend,
         x: torch.Tensor,
         groups: RowGroups,
-        targets: Layouts[Target],
+        targets: Sequence[Any],
         draw: Draw = NO_DRAW,
         placement: Placement = UNSHARDED,
-        given: Layouts[torch.Tensor] = NOTHING,
+        given: Sequence[torch.Tensor | None] = (None, None),
     ) -> None:
-        self._backend, self._x, self._groups, self._noise = backend, x.contiguous(), groups, (draw.device, placement)
-        # What each kernel gets for the row-wise layout and for the transposed one.
+        x, cols, device = x.contiguous(), x.shape[1], x.device
+        self.amaxes: list[Any] = [None, None]
+        self._layouts: list[Layout | None] = [None, None]
         to_measure: list[Operand | None] = [None, None]
-        to_draft, self._to_encode, self._to_narrow, self._layouts = [None, None], [None, None], [None, None], [None] * 2
-        amaxes, swizzles = _empty_amaxes(x, groups, targets, given), backend.swizzles(x.device)
-        for transposed, target in enumerate(targets):
-            if target is None:
+        to_draft, to_encode, to_narrow = to_measure[:], to_measure[:], to_measure[:]
+        swizzles = backend.swizzles(device)
+        for transposed in (False, True):
+            if targets[transposed] is None:
                 continue
-            (spec, form, key), amax, given_amax = target, amaxes[transposed], given[transposed]
-            packed, values = form.empty(x, groups, spec, transposed, swizzles)
+            spec, form, key = targets[transposed]
+            packed, values = form.empty(groups, cols, spec, transposed, swizzles, device)
             self._layouts[transposed] = Layout(spec, packed, values)
-            key = (key + draw.host + 2**63) % 2**64 - 2**63
-            wide_scales = x.new_empty(packed.scales.shape, dtype=torch.int16) if spec.power_of_two else None
-            operand = Operand(spec, amax, packed, key, values, form is Form.COMPACT, wide_scales)
-            final = operand if given_amax is None else operand._replace(amax=given_amax)
+            shared = self.amaxes[0] is not None and share_amax(targets[0].spec, spec)
+            amax = self.amaxes[0] if shared else torch.empty_like(packed.tensor_scale)
+            key = (key + draw.host + 2**63) % 2**64 - 2**63 if spec.random else 0
+            wide_scales = torch.empty_like(packed.scales, dtype=torch.int16) if spec.power_of_two else None
+            operand = final = Operand(spec, amax, packed, key, values, form is Form.COMPACT, wide_scales)
+            if (given_amax := given[transposed]) is not None:
+                final = operand._replace(amax=given_amax)
+            elif spec.tensor_scale != "none":
+                self.amaxes[transposed] = amax
+                to_measure[transposed] = None if shared or spec.power_of_two else operand
             if spec.power_of_two:
-                to_draft[transposed], self._to_narrow[transposed] = operand, final
+                to_draft[transposed], to_narrow[transposed] = operand, final
             else:
-                self._to_encode[transposed] = final
-            if given_amax is not None or spec.tensor_scale == "none":
-                amaxes[transposed] = None
-            elif not spec.power_of_two and not (transposed and amax is amaxes[0]):
-                to_measure[transposed] = operand
-        if any(to_measure):
-            backend.amax(self._x, groups, *to_measure)
-        if any(to_draft):
-            backend.encode(self._x, groups, *to_draft, *self._noise)
-        self.amaxes = Layouts(*amaxes)
+                to_encode[transposed] = final
+        if to_measure[0] or to_measure[1]:
+            backend.amax(x, groups, *to_measure)
+        if to_draft[0] or to_draft[1]:
+            backend.encode(x, groups, to_draft[0], to_draft[1], draw.device, placement)
+        self._second_pass = backend, x, groups, to_encode, to_narrow, draw.device, placement
 
-    def finish(self) -> Layouts[Layout]:
-        """Return the layouts, scaled by the amaxes as they are now."""
-        if any(self._to_encode):
-            self._backend.encode(self._x, self._groups, *self._to_encode, *self._noise)
-        if any(self._to_narrow):
-            self._backend.narrow_scales(self._groups, self._x.shape[1], *self._to_narrow)
-        return Layouts(*self._layouts)
-
-
-def _empty_amaxes(x: torch.Tensor, groups: RowGroups, targets: Layouts[Target], given: Layouts[torch.Tensor]) -> list:
-    rowwise, transposed = targets
-    if rowwise and transposed and rowwise.spec.one_scale and transposed.spec.one_scale:
-        if share_amax(rowwise.spec, transposed.spec) and given.rowwise is None and given.transposed is None:
-            return [x.new_empty((groups.size, 1), dtype=torch.float32)] * 2
-        return list(x.new_empty((2, groups.size, 1), dtype=torch.float32).unbind())  # a GPU clears both in one launch
-    return [
-        target and x.new_empty(groups.scale_shape(target.spec, x.shape[1], bool(layout)), dtype=torch.float32)
-        for layout, target in enumerate(targets)
-    ]
+    def finish(self) -> list[Layout | None]:
+        """Return the pair of layouts, scaled by the amaxes as they are now."""
+        backend, x, groups, to_encode, to_narrow, draw, placement = self._second_pass
+        if to_encode[0] or to_encode[1]:
+            backend.encode(x, groups, to_encode[0], to_encode[1], draw, placement)
+        if to_narrow[0] or to_narrow[1]:
+            backend.narrow_scales(groups, x.shape[1], *to_narrow)
+        return self._layouts

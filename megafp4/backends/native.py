@@ -37,9 +37,13 @@ _NO_PACKED = ((0, 0, 0),) * 3
 def _matrix(tensor: torch.Tensor) -> Record:
     assert tensor.is_contiguous()
     shape = tensor.shape
-    # Unlike `data_ptr`, this does not count as a write to a frozen weight that the layer's cache watches.
-    address = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
-    return address, _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
+
+
+def _source(x: torch.Tensor) -> Record:
+    # Unlike `data_ptr`, this does not count as a write to a frozen weight, which the layer's cache watches.
+    address = torch._C._data_address(x) + x.storage_offset() * x.itemsize  # type: ignore[attr-defined]
+    return address, _DTYPES[x.dtype], *x.shape
 
 
 def groups_record(groups: RowGroups) -> Record:
@@ -91,7 +95,7 @@ def _quantize_args(
     placement: Placement = UNSHARDED,
 ) -> Record:
     counter = 0 if draw is None else draw.data_ptr()
-    return _matrix(x), groups_record(groups), _operand(rowwise), _operand(transposed), counter, placement
+    return _source(x), groups_record(groups), _operand(rowwise), _operand(transposed), counter, placement
 
 
 def operand_args(

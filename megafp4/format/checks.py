@@ -76,7 +76,8 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
     if torch.compiler.is_compiling():
         return
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it decides for itself what ops see
+    # Such a subclass decides for itself what ops see.
+    if type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if hasattr(tensor, "to_local"):
             raise TypeError(f"{name} must be a local tensor, got a DTensor: pass its to_local() or its full_tensor()")
         return

@@ -72,7 +72,8 @@ class RowGroups(NamedTuple):
 
     def block_shape(self, cols: int, transposed: bool) -> tuple[int, int]:
         """Return the shape of the block scales in one layout of a matrix with these rows and `cols` columns."""
-        return (cols, block_count(self.padded_rows)) if transposed else (self.padded_rows, block_count(cols))
+        lines, length = (cols, self.padded_rows) if transposed else (self.padded_rows, cols)
+        return lines, (length + BLOCK - 1) // BLOCK
 
     def scale_shape(self, spec: QuantSpec, cols: int, transposed: bool) -> tuple[int, int]:
         """Return the shape of that layout's amax, and of its tensor scale."""
@@ -147,25 +148,24 @@ class Form(enum.IntEnum):
     DECODED_AND_PACKED = 3
 
     def empty(
-        self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, transposed: int, swizzle: bool
+        self, groups: RowGroups, cols: int, spec: QuantSpec, transposed: bool, swizzle: bool, device: torch.device
     ) -> tuple[Packed, torch.Tensor | None]:
-        """Return room for one layout of the matrix `x`, and for its values if this form has them."""
-        cols = x.shape[1]
-        lines, blocks = groups.block_shape(cols, bool(transposed))
-        shape: tuple[int, ...] = (lines, blocks * BLOCK // 2)
+        """Return room for one layout of a matrix, and for its values if this form has them."""
+        # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
+        lines, blocks = groups.block_shape(cols, transposed)
+        codes: tuple[int, ...] = (lines, blocks * BLOCK // 2)
         values = None
-        if self is Form.COMPACT and transposed:
-            shape = (groups.size, lines, block_count(groups.rows // groups.size) * BLOCK // 2)
-        elif self is Form.COMPACT:
-            shape = (groups.rows, shape[1])
+        if self is Form.COMPACT:
+            per_group = block_count(groups.rows // groups.size) * BLOCK // 2
+            codes = (groups.size, lines, per_group) if transposed else (groups.rows, codes[1])
         elif self is not Form.PACKED:
-            shape = (0, shape[1]) if self is Form.DECODED else shape
-            values = x.new_empty((lines if transposed else groups.rows, blocks * BLOCK), dtype=torch.bfloat16)
+            codes, rows = (0, codes[1]) if self is Form.DECODED else codes, lines if transposed else groups.rows
+            values = torch.empty(rows, blocks * BLOCK, dtype=torch.bfloat16, device=device)
         packed = Packed(
-            x.new_empty(shape, dtype=torch.uint8),
-            x.new_empty((lines, blocks), dtype=torch.uint8),
-            x.new_empty(groups.scale_shape(spec, cols, bool(transposed)), dtype=torch.float32),
-            x.new_empty(swizzled_size(lines, blocks), dtype=torch.uint8) if swizzle else None,
+            torch.empty(*codes, dtype=torch.uint8, device=device),
+            torch.empty(lines, blocks, dtype=torch.uint8, device=device),
+            torch.empty(*groups.scale_shape(spec, cols, transposed), dtype=torch.float32, device=device),
+            torch.empty(swizzled_size(lines, blocks), dtype=torch.uint8, device=device) if swizzle else None,
         )
         return packed, values
 

@@ -54,13 +54,10 @@ class QuantSpec:
     def __post_init__(self) -> None:
         if isinstance(self.block, list):
             object.__setattr__(self, "block", tuple(self.block))
-        code = 0
-        for name, choices in reversed(CHOICES.items()):
+        for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-            code = code * len(choices) + choices.index(value)
-        object.__setattr__(self, "_code", code)
         if self.rounding == "stochastic" and self.scale_rule != "max":
             raise ValueError(
                 f"rounding='stochastic' is biased with scale_rule={self.scale_rule!r}: use rounding='unbiased'"
@@ -74,43 +71,46 @@ class QuantSpec:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The code depends on the number of choices, which a pickle from an earlier release knew nothing of.
-        self.__dict__.update(state)
+        self.__dict__.update({name: state[name] for name in CHOICES})
         self.__post_init__()
 
-    @property
+    @functools.cached_property
     def ceiling(self) -> float:
         """The block scale that the tensor's largest value gets: `scale_ceiling`, or else the scale rule's default."""
         return float(self.scale_ceiling or (448 if self.scale_rule == "max" else 256))
 
-    @property
+    @functools.cached_property
     def tiled(self) -> bool:
         """Whether each 16×16 tile shares a scale, instead of each 16 elements of a row."""
         return self.block == (16, 16)
 
-    @property
+    @functools.cached_property
     def one_scale(self) -> bool:
         """Whether a matrix has a single tensor scale, which is made from its largest magnitude."""
         return self.tensor_scale in ("tensor", "pow2")
 
-    @property
+    @functools.cached_property
     def power_of_two(self) -> bool:
         """Whether the tensor scale is rounded up to a power of two."""
         return self.tensor_scale == "pow2"
 
-    @property
+    @functools.cached_property
     def unbiased(self) -> bool:
         """Whether rounding is random and the block scales are raised so that nothing clips."""
         return self.rounding in ("unbiased", "unbiased_fast")
 
-    @property
+    @functools.cached_property
     def random(self) -> bool:
         """Whether rounding needs random numbers."""
         return self.rounding != "nearest"
 
-    @property
+    @functools.cached_property
     def code(self) -> int:
         """The spec as one integer, which can pass through a `torch.library` op. `from_code` turns it back."""
-        return self.__dict__["_code"]
+        code = 0
+        for name, choices in reversed(CHOICES.items()):
+            code = code * len(choices) + choices.index(getattr(self, name))
+        return code
 
     @staticmethod
     @functools.cache

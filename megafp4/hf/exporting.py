@@ -98,7 +98,7 @@ def export(
             writer.finish(_config(model, untie=head in writer.quantized))
     if sharded:
         dist.barrier()
-    return Path(directory)
+    return Path(directory).expanduser()
 
 
 def _weight_spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:

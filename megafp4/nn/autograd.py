@@ -28,9 +28,10 @@ class LinearFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """Return the gradients of the input and of the weight."""
+        if torch.is_grad_enabled():  # under create_graph; the wrapper is too slow to use always
+            return once_differentiable(LinearFunction.backward)(ctx, dy)
         (weight, *tensors), (call, saved) = ctx.saved_tensors, ctx.kept
         # A loss that is added to a running total keeps this node, which must not keep a quantized weight.
         if not torch._C._autograd._get_current_graph_task_keep_graph():

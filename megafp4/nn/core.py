@@ -184,6 +184,7 @@ class LinearCore:
         else:
             operand = accept(layer, "input", x, needs_dw)
         best, cached = Form.PACKED, None
+        parameter: torch.Tensor | None
         if isinstance(weight, torch.Tensor):
             self.weight_dtype, parameter = weight.dtype, weight
             layouts = QuantizedOperand(weight.shape, weight_groups(layer, weight))

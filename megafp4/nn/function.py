@@ -69,7 +69,7 @@ def forward_pass(
     layer.weight.share_scale(started_weight, fused_with)
     finish(started_x, started_weight)
     all_tokens = layer.input.gather(x, transposed=False)
-    scale.observe(None if started_x is None else started_x.encoding.amaxes.rowwise, call.grad_enabled)
+    scale.observe(None if started_x is None else started_x.encoding.amaxes[0], call.grad_enabled)
     if call.recorder is not None:
         _record_forward(call, call.recorder, x, weight)
 
@@ -88,7 +88,9 @@ def backward_pass(
     check_memory("the gradient", dy)
     if weight_floats is not None:
         check_memory("weight", weight_floats)
-    groups = RowGroups.dense(len(dy)) if saved.groups.offsets is None else saved.groups
+    groups = (
+        RowGroups.dense(dy.shape[0]) if layer.plan.sequence_parallel and saved.groups.offsets is None else saved.groups
+    )
     gradient = QuantizedOperand(dy.shape, groups, dy.contiguous())
     # Without its floats, an operand's transposed layout comes from the values that the forward pass used.
     weight = call.weight.with_source(None if layer.weight.follows_forward else weight_floats)
@@ -156,7 +158,7 @@ def _weight_gradient(
 ) -> torch.Tensor | None:
     products, parameter = call.schedule.products, call.parameter
     if not call.fuse_main_grad:
-        return products.weight_gradient(gradient, x, weight.dtype).view(weight.shape)
+        return products.weight_gradient(gradient, x, weight.dtype).view_as(weight)
     products.weight_gradient(gradient, x, weight.dtype, parameter.main_grad)
     if not hasattr(parameter, "grad_added_to_main_grad"):
         return None

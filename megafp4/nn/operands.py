@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megafp4.backends import Backend
-from megafp4.backends.encoding import NOTHING, Encoding, Target, measure, share_amax
+from megafp4.backends.encoding import Encoding, Target, measure, share_amax
 from megafp4.clock import hash64
 from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.nn.plan import Plan, Role
@@ -21,6 +21,7 @@ from megafp4.recipe import Recipe
 from megafp4.recipe.recipe import GEMMS
 from megafp4.stats.collector import Recorder
 
+_NO_AMAXES: Layouts[torch.Tensor] = Layouts()
 _PARTNERS = {operand: other for pair in GEMMS.values() for operand, other in (pair, pair[::-1])}
 
 
@@ -61,6 +62,7 @@ class Quantizer:
         # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
         twins = transposed is not None and transposed.tiled and transposed == rowwise
         self.keys = hash64(name, role), hash64(name, role if twins else f"{role}_t")
+        self.layouts_share_amax = rowwise is not None and transposed is not None and share_amax(rowwise, transposed)
         self.random = any(spec.random for spec in self.specs if spec)
         self.gathered, self.follows_forward = plan.gathers(role), role != "gradient" and recipe.follows_forward(role)
         axis = plan.sharded_axis(role)
@@ -78,20 +80,18 @@ class Quantizer:
         rowwise, transposed = None if operand.rowwise else targets[0], None if operand.transposed else targets[1]
         if rowwise is None and transposed is None:
             return None
-        groups, given = operand.groups, NOTHING
+        groups, given = operand.groups, _NO_AMAXES
         x = decode_matrix(self.backend, operand) if operand.source is None else operand.matrix()
         if rowwise and frozen_amax is not None and rowwise.spec.one_scale:
             given = Layouts(x.new_full((groups.size, 1), frozen_amax, dtype=torch.float32))
-        elif operand.amax is not None and operand.source is not None and all(self.specs) and share_amax(*self.specs):
+        elif operand.amax is not None and operand.source is not None and self.layouts_share_amax:
             given = Layouts(transposed=operand.amax)
         place = UNSHARDED if self.is_whole else self.plan.placement(self.role, groups.rows // groups.size, x.shape[1])
-        return Started(
-            self, operand, Encoding(self.backend, x, groups, Layouts(rowwise, transposed), draw, place, given)
-        )
+        return Started(self, operand, Encoding(self.backend, x, groups, (rowwise, transposed), draw, place, given))
 
     def share_scale(self, started: Started | None, others: Sequence[torch.Tensor]) -> None:
         """Raise the row-wise amax to that of the `others`: matrices that share its tensor scale."""
-        amax, spec = None if started is None else started.encoding.amaxes.rowwise, self.specs.rowwise
+        amax, spec = None if started is None else started.encoding.amaxes[0], self.specs.rowwise
         if amax is not None and spec is not None and spec.one_scale:
             for other in others:
                 amax.clamp_(min=measure(self.backend, other, RowGroups.dense(len(other)), spec, transposed=False))
@@ -115,7 +115,9 @@ class Quantizer:
             floats = all_gather_rows(operand.matrix(), self.plan.group)
             return Pending(lambda: whole(source=floats.wait()))
         packed = gather_packed(layout.packed, self.plan.group, transposed, layout.spec.tensor_scale == "row")
-        return Pending(lambda: whole(**{Layouts._fields[transposed]: Layout(layout.spec, packed.wait())}))
+        if transposed:
+            return Pending(lambda: whole(transposed=Layout(layout.spec, packed.wait())))
+        return Pending(lambda: whole(rowwise=Layout(layout.spec, packed.wait())))
 
     def record(self, recorder: Recorder | None, operand: QuantizedOperand) -> None:
         """Add the statistics of the row-wise layout, or of the transposed one where there is only that."""
@@ -140,14 +142,14 @@ class Started(NamedTuple):
 def finish(*started: Started | None) -> None:
     """Reduce the shared amaxes over the ranks with at most one collective, and give each operand its new layouts."""
     work = [each for each in started if each is not None]
-    amaxes = [each.encoding.amaxes[index] for each in work for index in each.quantizer.shared]
-    if amaxes:
-        reduce_amaxes([amax for amax in amaxes if amax is not None], work[0].quantizer.plan.group)
+    if work and (plan := work[0].quantizer.plan).split is not None:
+        amaxes = [each.encoding.amaxes[index] for each in work for index in each.quantizer.shared]
+        reduce_amaxes([amax for amax in amaxes if amax is not None], plan.group)
     for _, operand, encoding in work:
         rowwise, transposed = encoding.finish()
         if rowwise is not None:
             plain = rowwise.spec.one_scale and not rowwise.spec.hadamard
-            operand.rowwise, operand.amax = rowwise, encoding.amaxes.rowwise if plain else None
+            operand.rowwise, operand.amax = rowwise, encoding.amaxes[0] if plain else None
         operand.transposed = transposed or operand.transposed
 
 
@@ -202,7 +204,8 @@ class Layer:
             Layouts(target(x, False, True, x.follows_forward), early_input),
             Layouts(target(weight, False, True, caches_weight or weight.follows_forward), early_weight),
             gradients,
-            *(Layouts(transposed=each) for each in late),  # type: ignore[call-arg]
+            Layouts(transposed=late[0]),
+            Layouts(transposed=late[1]),
             backward_is_random=any(each.spec.random for each in (*gradients, *late) if each),
             products=Products(self.backend, dtype, as_values=best is Form.DECODED),
         )

@@ -22,8 +22,9 @@ def multiply_packed(
     total: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return a @ b.T for each group in `dtype`, or add it to `total`. `Backend.gemm` gives the shapes."""
-    shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
-    if 0 in shape or b.codes.shape[-1] == 0:
+    left = a.codes if isinstance(a, Packed) else a
+    if left.numel() == 0 or b.codes.numel() == 0 or (groups.rows == 0 and not over_contraction):
+        shape = product_shape(left, b.codes, groups, over_contraction)
         return b.codes.new_zeros(shape, dtype=dtype) if total is None else total
     if total is None:
         return backend.product(a, b, groups, over_contraction, dtype)

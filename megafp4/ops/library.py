@@ -66,7 +66,7 @@ def amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transpo
 def _fake_encode(x: Tensor, offsets: Any, padded_rows: int, spec: int, transposed: bool, *_: Any) -> list[Tensor]:
     swizzle = x.device.type != "meta" and get_backend(x.device).swizzles(x.device)
     groups = RowGroups(offsets, x.shape[0], padded_rows)
-    return Form.PACKED.empty(x, groups, QuantSpec.from_code(spec), transposed, swizzle)[0].tensors()
+    return Form.PACKED.empty(groups, x.shape[1], QuantSpec.from_code(spec), transposed, swizzle, x.device)[0].tensors()
 
 
 @operator(_fake_encode)

@@ -69,7 +69,7 @@ class Trials:
     def _quantize(self, x: torch.Tensor, groups: RowGroups, specs: Specs, form: Form = Form.PACKED) -> list[Layout]:
         """Return the layouts that `specs` has. The reference's values are decoded from its bytes."""
         written = Form.PACKED if self._is_reference else form
-        targets = Layouts(*(spec and Target(spec, written, key) for key, spec in enumerate(specs, 7)))
+        targets = Layouts(*(Target(spec, written, key) if spec else None for key, spec in enumerate(specs, 7)))
         layouts = Encoding(self._backend, x, groups, targets, NO_DRAW, Placement(Axis(32), Axis(16, 32, 64))).finish()
         return [
             layout if written is form or form is Form.COMPACT else self._decoded(layout, groups, x.shape[1], transposed)
@@ -82,7 +82,7 @@ class Trials:
         packed = layout.packed
         scale = packed.tensor_scale if layout.spec.power_of_two else None
         if not self._is_reference:
-            out = Form.DECODED.empty(packed.codes.new_empty(0, cols), groups, layout.spec, transposed, False)[1]
+            out = Form.DECODED.empty(groups, cols, layout.spec, transposed, False, self._device)[1]
             assert out is not None
             self._backend.decode_operand(packed.codes, packed.scales, scale, groups, cols, transposed, out)
             return layout._replace(values=out)
