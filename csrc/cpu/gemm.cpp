@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/gemm_problem.h"
+#include "core/split_scale.h"
 #include "cpu/kernels.h"
 #include "cpu/output.h"
 #include "cpu/parallel.h"
@@ -42,7 +43,7 @@ const float* float_row(const GemmArgs& args, const Tile& tile, int64_t row) {
 void load_band(const GemmArgs& args, const Tile& tile, int64_t band, int64_t first, int blocks,
                PackedProduct::Rows* out) {
   unpack_slab<1>(args.a, tile.problem.group, tile.problem.a_row + tile.row + band, tile.rows - band, first, blocks,
-                 out);
+                 splat(1.0f), out);
 }
 
 void load_band(const GemmArgs& args, const Tile& tile, int64_t band, int64_t first, int blocks,
@@ -91,6 +92,8 @@ void multiply_tile(const GemmArgs& args, const Tile& tile, Scratch<Product>& scr
   for (int col = 0; col < tile.cols; ++col) {
     b_scales[col / kLanes][col % kLanes] = *args.b.tensor_scale.at(group, tile.col + col);
   }
+  F32 b_rests[kTileVectors];
+  for (int v = 0; v < vectors; ++v) b_rests[v] = split_scale(b_scales[v]).rest;
   // An empty contraction still makes one pass, which writes its zeros.
   for (int64_t done = 0; done == 0 || done < problem.blocks; done += kSlab) {
     const int64_t first = problem.first_block + done;
@@ -98,7 +101,7 @@ void multiply_tile(const GemmArgs& args, const Tile& tile, Scratch<Product>& scr
     const bool last_slab = done + blocks == problem.blocks;
     for (int v = 0; v < strips * kVectors; ++v) {
       unpack_slab<kVectors>(args.b, group, tile.col + v * kLanes, tile.cols - v * kLanes, first, blocks,
-                            &scratch.columns[v / kVectors][0][v % kVectors]);
+                            split_scale(b_scales[v]).power, &scratch.columns[v / kVectors][0][v % kVectors]);
     }
     for (int64_t band = 0; band < tile.rows; band += kLanes) {
       const int rows = static_cast<int>(smaller(kLanes, tile.rows - band));
@@ -124,7 +127,7 @@ void multiply_tile(const GemmArgs& args, const Tile& tile, Scratch<Product>& scr
         const float a_scale = kPacked ? *args.a.tensor_scale.at(group, problem.a_row + tile.row + band + row) : 1.0f;
         F32 results[kTileVectors];
         for (int v = 0; v < vectors; ++v)
-          results[v] = totals[row / kRows][v / kVectors][row % kRows][v % kVectors] * a_scale * b_scales[v];
+          results[v] = totals[row / kRows][v / kVectors][row % kRows][v % kVectors] * a_scale * b_rests[v];
         store_run(results, tile.cols, args.accumulate, args.out, out_start + row * args.n);
       }
     }
@@ -132,7 +135,8 @@ void multiply_tile(const GemmArgs& args, const Tile& tile, Scratch<Product>& scr
 }
 
 // A lone float row is not worth unpacking `b` for, so this decodes it in registers. A lane takes a word of codes.
-void multiply_row(const GemmArgs& args, const Tile& tile) {
+// Its sums carry no part of the tensor scale, so if one leaves float32's range it writes nothing and returns false.
+bool multiply_row(const GemmArgs& args, const Tile& tile) {
   constexpr int kStepBlocks = kLanes / 2;
   const int64_t steps = ceil_div(args.blocks, kStepBlocks), whole_steps = args.blocks / kStepBlocks;
   std::vector<float> by_nibble(steps * 8 * kLanes);
@@ -165,9 +169,12 @@ void multiply_row(const GemmArgs& args, const Tile& tile) {
     }
     float sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    results[col / kLanes][col % kLanes] = sum * *args.b.tensor_scale.at(group, tile.col + col);
+    const float scale = *args.b.tensor_scale.at(group, tile.col + col);
+    if (!std::isfinite(sum) || (std::abs(sum) < 0x1p-100f && std::abs(scale) > 1)) return false;
+    results[col / kLanes][col % kLanes] = sum * scale;
   }
   store_run(results, tile.cols, args.accumulate, args.out, (tile.problem.out_row + tile.row) * args.n + tile.col);
+  return true;
 }
 
 template <class Product>
@@ -178,7 +185,7 @@ void multiply_tiles(const GemmArgs& args, const std::vector<Tile>& tiles, int th
   const auto& scratch = kept;
   parallel_for(tiles.size(), threads, [&](int64_t index) {
     const Tile& tile = tiles[index];
-    if (args.a_float.data && tile.problem.m == 1) return multiply_row(args, tile);
+    if (args.a_float.data && tile.problem.m == 1 && multiply_row(args, tile)) return;
     multiply_tile(args, tile, *scratch[omp_get_thread_num()]);
   });
 }

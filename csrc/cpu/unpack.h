@@ -6,8 +6,10 @@
 namespace megafp4::MEGAFP4_ISA {
 
 // Unpacks `blocks` blocks of up to kLanes rows, into every kOutStep-th element of `out`. Missing rows are zero.
+// Each row is multiplied by its lane of `power`.
 template <int kOutStep, class Blocks>
-void unpack_slab(const Packed& source, int group, int64_t row, int64_t rows, int64_t first, int blocks, Blocks* out) {
+void unpack_slab(const Packed& source, int group, int64_t row, int64_t rows, int64_t first, int blocks, F32 power,
+                 Blocks* out) {
   constexpr int kStep = 4;  // The blocks whose scales fill a word.
   const int64_t stride = source.codes.row_stride, scale_stride = source.scales.row_stride;
   for (int block = 0; block < blocks; block += kStep) {
@@ -43,7 +45,7 @@ void unpack_slab(const Packed& source, int group, int64_t row, int64_t rows, int
       scales = load<U32>(edge_scales);
     }
     for (int i = 0; i < count; ++i) {
-      unpack(words + 2 * i, e4m3_value((scales >> (8 * i)) & 0xffu), out[(block + i) * kOutStep]);
+      unpack(words + 2 * i, e4m3_value((scales >> (8 * i)) & 0xffu) * power, out[(block + i) * kOutStep]);
     }
   }
 }

@@ -1,4 +1,5 @@
 // Packed times packed, dense or grouped. The operands stay in 4 bits until they are in registers.
+#include "core/split_scale.h"
 #include "cuda/gemm_sums.cuh"
 
 namespace megafp4::cuda {
@@ -152,19 +153,21 @@ MEGAFP4_INLINE void apply_tensor_scales(const GemmArgs& args, const Tile& tile, 
   const auto scale_at = [&](const Packed& operand, int64_t first, int index, int count) {
     return *operand.tensor_scale.at(tile.problem.group, first + (index < count ? index : count - 1));
   };
-  float a_scales[2 * kDown], b_scales[2 * kAcross];
+  float a_scales[2 * kDown];
+  SplitScale b_scales[2 * kAcross];
   MEGAFP4_UNROLL
   for (int n = 0; n < 2 * kDown; ++n) {
     a_scales[n] = scale_at(args.a, tile.problem.a_row + tile.row, lane_row() + 8 * n, tile.rows);
   }
   MEGAFP4_UNROLL
   for (int n = 0; n < 2 * kAcross; ++n) {
-    b_scales[n] = scale_at(args.b, tile.col, lane_col() + n / 2 * 8 + n % 2, tile.cols);
+    b_scales[n] = split_scale(scale_at(args.b, tile.col, lane_col() + n / 2 * 8 + n % 2, tile.cols));
   }
   MEGAFP4_UNROLL
   for (int n = 0; n < kDown * kAcross * 4; ++n) {
     const int i = n / 4 / kAcross, j = n / 4 % kAcross, c = n % 4;
-    sums[i][j][c] = sums[i][j][c] * deficit * a_scales[2 * i + c / 2] * b_scales[2 * j + c % 2];
+    const SplitScale& b_scale = b_scales[2 * j + c % 2];
+    sums[i][j][c] = sums[i][j][c] * (deficit * b_scale.power) * a_scales[2 * i + c / 2] * b_scale.rest;
   }
 }
 

@@ -1,5 +1,6 @@
 // A few floating-point rows times a packed weight. Reading the weight is the cost, so it takes the wide side of the
 // tensor core, and a thread block's warps share out the contraction.
+#include "core/split_scale.h"
 #include "cuda/gemm_tile.cuh"
 
 namespace megafp4::cuda {
@@ -28,13 +29,20 @@ struct WeightBlock {
 template <DType kType>
 constexpr int kTerms = kType == DType::kBFloat16 ? 1 : (kType == DType::kFloat16 ? 2 : 3);
 
+// As `pair_multiplier`, for values times a power of two. Above 1 / kDecodedDeficit, that could overflow it.
+MEGAFP4_INLINE uint32_t multiplier_with_power(uint32_t scale_byte, float power) {
+  const float multiplier = decode_scale(scale_byte) * (0x1p126f * power);
+  return ptx::to_bfloat16x2(multiplier, multiplier);
+}
+
 template <DType kType>
 MEGAFP4_INLINE void multiply_step(const GemmArgs& args, const Tile& tile, int64_t block,
-                                  const WeightBlock (&weights)[kFeatures / 8], Sums& sums) {
+                                  const WeightBlock (&weights)[kFeatures / 8], const float (&powers)[kFeatures / 8],
+                                  Sums& sums) {
   uint32_t w[kFeatures / 8][2][4];
   MEGAFP4_UNROLL
   for (int i = 0; i < kFeatures / 8; ++i) {
-    const uint32_t multiplier = pair_multiplier(weights[i].scale);
+    const uint32_t multiplier = multiplier_with_power(weights[i].scale, powers[i]);
     decode_pairs(weights[i].codes.x, multiplier, w[i][0]);
     decode_pairs(weights[i].codes.y, multiplier, w[i][1]);
   }
@@ -68,14 +76,29 @@ MEGAFP4_INLINE void multiply_step(const GemmArgs& args, const Tile& tile, int64_
   }
 }
 
-// Unless told to fit two blocks, ptxas spills the bfloat16 kernel on sm_120. 0 leaves the choice to it.
+// The thread blocks that ptxas must fit on a multiprocessor; 0 leaves the choice to it. Unless told to fit two, it
+// spills the bfloat16 kernel on sm_120, and fits one of the others before Blackwell. On Blackwell those spill with two.
 template <DType kType>
-__global__ void __launch_bounds__(kWarps* kWarp, kType == DType::kBFloat16 ? 2 : 0)
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 1000
+constexpr int kResidentBlocks = 2;
+#else
+constexpr int kResidentBlocks = kType == DType::kBFloat16 ? 2 : 0;
+#endif
+
+template <DType kType>
+__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks<kType>)
     gemm_few_rows_tiles(const __grid_constant__ GemmArgs args) {
   const Tile tile(args);
   if (tile.empty()) return;
   const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4, part = threadIdx.x % 4;
   const int group = tile.problem.group;
+  // The weights take as much of their tensor scale's power as they can, or the sum of large rows would overflow.
+  float powers[kFeatures / 8];
+  MEGAFP4_UNROLL
+  for (int i = 0; i < kFeatures / 8; ++i) {
+    const float scale = *args.b.tensor_scale.at(group, smaller(tile.col + 8 * i + line, args.n - 1));
+    powers[i] = minimum(split_scale(scale).power, 1 / kDecodedDeficit);
+  }
   Sums sums = {};
   for (int64_t first = 4 * warp; first < args.blocks; first += kStepsInFlight * kRoundBlocks) {
     WeightBlock weights[kStepsInFlight][kFeatures / 8] = {};
@@ -90,7 +113,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kType == DType::kBFloat16 ? 2 :
     MEGAFP4_UNROLL
     for (int step = 0; step < kStepsInFlight; ++step) {
       const int64_t block = first + step * kRoundBlocks;
-      if (block < args.blocks) multiply_step<kType>(args, tile, block + part, weights[step], sums);
+      if (block < args.blocks) multiply_step<kType>(args, tile, block + part, weights[step], powers, sums);
     }
   }
 
@@ -105,8 +128,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, kType == DType::kBFloat16 ? 2 :
   for (int token = threadIdx.x / kFeatures; token < tile.rows && feature < tile.cols; token += kWarps) {
     float sum = 0;
     for (int source = 0; source < kWarps; ++source) sum += partials.of_warp[source][token][feature];
-    const float scale = *args.b.tensor_scale.at(group, tile.col + feature);
-    store_element(args.out, tile.out_index(args.out, token, feature), sum * kDecodedDeficit * scale, args.accumulate);
+    const SplitScale scale = split_scale(*args.b.tensor_scale.at(group, tile.col + feature));
+    const float missing_power = maximum(scale.power * kDecodedDeficit, 1.0f);
+    store_element(args.out, tile.out_index(args.out, token, feature), sum * missing_power * scale.rest,
+                  args.accumulate);
   }
 }
 

@@ -15,9 +15,22 @@ from megafp4.format.layout import SWIZZLE_ROWS
 if TYPE_CHECKING:
     from megafp4.backends.cuda.backend import CudaBackend
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_EXPONENT_BITS = 0x7F800000
+
 
 class Product(NamedTuple):
-    """The arguments of `Backend.gemm`, or without `out`, of `Backend.product`."""
+    """One GEMM, a @ b.T: the arguments of `Backend.gemm`, or without `out`, those of `Backend.product`.
+
+    Attributes:
+        a: The left operand, a `Packed` one or a floating-point matrix.
+        b: The right operand.
+        groups: How the rows are grouped. A dense product has one group.
+        over_contraction: Whether the groups divide the contracted dimension instead of the rows of `a`.
+        dtype: The type of the result.
+        out: The tensor to write to, or None for a new one.
+        accumulate: Whether to add to `out` instead of overwriting it.
+    """
 
     a: Any
     b: Packed
@@ -27,22 +40,39 @@ class Product(NamedTuple):
     out: torch.Tensor | None = None
     accumulate: bool = False
 
-    def finish(self, result: torch.Tensor, factors: list[torch.Tensor]) -> torch.Tensor:
-        """`result` times the tensor scales that it still lacks. If that is all there is to do, it is not copied."""
-        if self.out is None and not factors:
+    def finish(self, result: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
+        """Scale, convert and store what PyTorch's product gave, in at most one pass over it.
+
+        Args:
+            result: PyTorch's product.
+            factor: The tensor scales that it still lacks, shaped to broadcast over it, or None.
+
+        Returns:
+            `out` in the shape of `result`. Without `out`, a tensor of `dtype`: `result` itself if it needs nothing.
+        """
+        if self.out is None and factor is None:
             return result.to(self.dtype).contiguous()
         out = result.new_empty(result.shape, dtype=self.dtype) if self.out is None else self.out.view(result.shape)
-        for factor in factors[:-1]:
-            result = result * factor
-        if not factors:
+        if factor is None:
             return (out.add_ if self.accumulate else out.copy_)(result)
-        return out.addcmul_(result, factors[-1]) if self.accumulate else torch.mul(result, factors[-1], out=out)
+        return out.addcmul_(result, factor) if self.accumulate else torch.mul(result, factor, out=out)
 
 
-def _tensor_scales(a: Packed, b: Packed) -> list[torch.Tensor]:
-    """As factors of a dense result."""
-    both_scalar = a.tensor_scale.numel() == b.tensor_scale.numel() == 1
-    return [a.tensor_scale * b.tensor_scale] if both_scalar else [a.tensor_scale.t(), b.tensor_scale]
+def _per_row(operand: Packed) -> bool:
+    return operand.tensor_scale.shape[1] > 1
+
+
+def _exact_factor(a_scale: torch.Tensor, b_scale: torch.Tensor) -> torch.Tensor:
+    """Return the product of two tensor scales in float64, since it may lie outside float32's range.
+
+    Most GPUs are slow in float64, so only per-row scales are applied to a result in that type.
+    """
+    return a_scale.double() * b_scale
+
+
+def _leading_power(scale: torch.Tensor) -> torch.Tensor:
+    """Return the power of two at or below |scale|, within the limits of `split_scale` in csrc/core/split_scale.h."""
+    return (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp(2.0**-48, 2.0**48)
 
 
 @functools.cache
@@ -52,20 +82,42 @@ def _one(device: torch.device) -> torch.Tensor:
 
 
 def decode_then_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
-    """code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores."""
+    """Multiply a dense product by decoding its packed operands for cuBLAS.
+
+    code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores. `b` is
+    decoded with a power of two from the tensor scales, which keeps both the sum and the factor left over in range.
+
+    Args:
+        backend: Decodes the operands and runs the matrix product.
+        product: A dense product. Its `a` may be packed or floating point.
+
+    Returns:
+        The [m, n] result, as `Product.finish` gives it.
+    """
     a, b = product.a, product.b
     dtype = torch.bfloat16 if isinstance(a, Packed) else a.dtype
     one = _one(b.codes.device)
 
-    def decoded(operand: Packed) -> torch.Tensor:
+    def decoded(operand: Packed, power: torch.Tensor) -> torch.Tensor:
         values = operand.codes.new_empty((len(operand.codes), operand.scales.shape[1] * BLOCK), dtype=dtype)
-        backend.dequantize(Packed(operand.codes, operand.scales, one), values)
+        backend.dequantize(Packed(operand.codes, operand.scales, power), values)
         return values
 
-    factors = [b.tensor_scale]
-    if isinstance(a, Packed):
-        factors, a = _tensor_scales(a, b), decoded(a)
-    return product.finish(backend.wide_product(a, decoded(b).t()), factors)
+    if dtype == torch.float16:
+        # It has no room for the power, and its sums are far from both ends of float32's range.
+        power, factor = one, b.tensor_scale
+    elif not isinstance(a, Packed):
+        power = _leading_power(b.tensor_scale)
+        factor = b.tensor_scale / power
+    elif _per_row(a) or _per_row(b):
+        power, factor = one, _exact_factor(a.tensor_scale.t(), b.tensor_scale)
+    else:
+        exact = _exact_factor(a.tensor_scale, b.tensor_scale)
+        power = _leading_power(exact.float())
+        # Where this clamps only a sum of zero has a finite result, and Inf would turn that into NaN.
+        factor = (exact / power).float().clamp(-_FLOAT32_MAX, _FLOAT32_MAX)
+    left = decoded(a, one) if isinstance(a, Packed) else a
+    return product.finish(backend.wide_product(left, decoded(b, power).t()), factor)
 
 
 def _fp4(codes: torch.Tensor, row_multiple: int = 1) -> torch.Tensor:
@@ -74,15 +126,16 @@ def _fp4(codes: torch.Tensor, row_multiple: int = 1) -> torch.Tensor:
     return (F.pad(codes, padding) if any(padding) else codes).contiguous().view(torch.float4_e2m1fn_x2)
 
 
-def _per_row(operand: Packed) -> bool:
-    return operand.tensor_scale.shape[1] > 1
-
-
 def _scale_arguments(product: Product, a_scales: torch.Tensor, b_scales: torch.Tensor) -> dict[str, Any]:
-    """PyTorch takes one tensor scale for each group. Per-row ones are applied to its result instead."""
+    """Return the keyword arguments that give PyTorch both operands' swizzled block scales and tensor scales.
+
+    It takes one tensor scale for each group. If either operand has one a row it gets ones for both, since the other
+    scale alone could overflow its result.
+    """
     arguments: dict[str, Any] = {}
+    per_row = _per_row(product.a) or _per_row(product.b)
     for side, operand, scales in (("a", product.a, a_scales), ("b", product.b, b_scales)):
-        tensor_scale = operand.tensor_scale.new_ones(product.groups.size) if _per_row(operand) else operand.tensor_scale
+        tensor_scale = operand.tensor_scale.new_ones(product.groups.size) if per_row else operand.tensor_scale
         arguments |= {
             f"scale_{side}": [scales.view(torch.float8_e4m3fn), tensor_scale.reshape(-1)],
             f"scale_recipe_{side}": [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise],
@@ -92,13 +145,27 @@ def _scale_arguments(product: Product, a_scales: torch.Tensor, b_scales: torch.T
 
 
 def scaled_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
+    """Multiply a dense product on FP4 tensor cores, through PyTorch's `scaled_mm`.
+
+    Args:
+        backend: Swizzles the block scales and calls PyTorch.
+        product: A dense product of two packed operands.
+
+    Returns:
+        The [m, n] result, as `Product.finish` gives it.
+    """
     a, b = product.a, product.b
-    scales, factors = _scale_arguments(product, backend.swizzled_scales(a), backend.swizzled_scales(b)), []
-    if _per_row(a) or _per_row(b) or not backend.fuses_tensor_scales(b.codes.device):
-        scales, factors = {name: levels[:1] for name, levels in scales.items()}, _tensor_scales(a, b)
-    dtype = torch.float32 if factors or product.accumulate else product.dtype
+    scales, factor = _scale_arguments(product, backend.swizzled_scales(a), backend.swizzled_scales(b)), None
+    if _per_row(a) or _per_row(b):
+        factor = _exact_factor(a.tensor_scale.t(), b.tensor_scale)
+    elif not backend.fuses_tensor_scales(b.codes.device):
+        # In float32, as PyTorch forms it, so that a CUDA graph gives what an eager call does.
+        factor = a.tensor_scale * b.tensor_scale
+    if factor is not None:
+        scales = {name: levels[:1] for name, levels in scales.items()}
+    dtype = torch.float32 if factor is not None or product.accumulate else product.dtype
     result = backend.scaled_mm(_fp4(a.codes), _fp4(b.codes, 16).t(), **scales, output_dtype=dtype)
-    return product.finish(result[:, : len(b.codes)], factors)
+    return product.finish(result[:, : len(b.codes)], factor)
 
 
 def _unpadded(backend: CudaBackend, padded: torch.Tensor, groups: RowGroups) -> torch.Tensor:
@@ -109,8 +176,33 @@ def _unpadded(backend: CudaBackend, padded: torch.Tensor, groups: RowGroups) -> 
     return rows
 
 
+def _grouped_factor(backend: CudaBackend, product: Product) -> torch.Tensor | None:
+    """Return both tensor scales as one factor of a grouped result, or None if PyTorch applies them itself."""
+    a, b, groups = product.a, product.b, product.groups
+    if not (_per_row(a) or _per_row(b)):
+        return None
+    if product.over_contraction:
+        return _exact_factor(a.tensor_scale[:, :, None], b.tensor_scale[:, None])
+    group_of_row = groups.group_of_rows(padded=False)
+    a_scale = _unpadded(backend, a.tensor_scale.t(), groups) if _per_row(a) else a.tensor_scale[group_of_row]
+    return _exact_factor(a_scale, b.tensor_scale[group_of_row])
+
+
 def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
-    """PyTorch gives bfloat16 only. Over rows it takes the codes without padding, and each group's scales padded."""
+    """Multiply a grouped product on FP4 tensor cores, through PyTorch's `scaled_grouped_mm`.
+
+    PyTorch gives bfloat16 only. Over rows it takes the codes without padding, and each group's scales padded.
+
+    Args:
+        backend: Swizzles the block scales and calls PyTorch.
+        product: A grouped product of two packed operands, whose groups are padded to 128 rows.
+
+    Returns:
+        The result as `Product.finish` gives it: [rows, n], or over the contraction, [groups, m, n].
+
+    Raises:
+        ValueError: If another backend quantized the operands, or there are more groups than PyTorch takes.
+    """
     a, b, groups, over_contraction = product.a, product.b, product.groups, product.over_contraction
     assert groups.offsets is not None
     if a.swizzled is None or (over_contraction and b.swizzled is None):
@@ -126,13 +218,10 @@ def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
         assert b.swizzled is not None
         codes = a.codes
         a_scales, b_scales = (scales.view(-1, groups.padded_rows // BLOCK) for scales in (a.swizzled, b.swizzled))
-        factors = [a.tensor_scale[:, :, None]] * _per_row(a) + [b.tensor_scale[:, None]] * _per_row(b)
     else:
         codes = _unpadded(backend, a.codes, groups)
         a_scales = a.swizzled.view(groups.padded_rows, -1)
         b_scales = backend.swizzled_scales(b).view(groups.size, -1)
-        factors = [_unpadded(backend, a.tensor_scale.t(), groups)] if _per_row(a) else []
-        factors += [b.tensor_scale[groups.group_of_rows(padded=False)]] if _per_row(b) else []
     result = backend.scaled_grouped_mm(
         _fp4(codes),
         _fp4(b.codes, 16).mT,
@@ -140,4 +229,5 @@ def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
         offs=groups.offsets[int(over_contraction), 1:].int(),
         output_dtype=torch.bfloat16,
     )
-    return product.finish(backend.fill_unwritten(result, groups)[..., : b.codes.shape[-2]], factors)
+    result = backend.fill_unwritten(result, groups)[..., : b.codes.shape[-2]]
+    return product.finish(result, _grouped_factor(backend, product))

@@ -174,11 +174,11 @@ class ReferenceBackend(Backend):
             left = (
                 decode_values(a.codes[rows, code_bytes], a.scales[rows, blocks]) if isinstance(a, Packed) else a[plain]
             )
-            # float64 keeps autocast and TF32 out of the definition.
-            product = (left.double() @ right.double().t()).float()
+            # float64 keeps autocast and TF32 out of the definition, and has the range for both tensor scales.
+            product = left.double() @ right.double().t()
             if isinstance(a, Packed):
                 product = product * _scale_column(a, group, rows)
-            product = product * _scale_column(b, group, every).t()
+            product = (product * _scale_column(b, group, every).t()).float()
             target.copy_(product + target if accumulate else product)
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
