@@ -1,6 +1,6 @@
 #include <pybind11/stl.h>
 
-#include "bindings/records.h"
+#include "bindings/tensors.h"
 #include "cpu/kernels.h"
 
 namespace py = pybind11;

@@ -1,5 +1,5 @@
 // Built twice: as _cuda, and against the emulator as _cuda_emulated.
-#include "bindings/records.h"
+#include "bindings/tensors.h"
 #include "cuda/kernels.h"
 #ifdef MEGAFP4_EMULATED
 #include "emulator/emulator.h"

@@ -1,5 +1,5 @@
 // The structs of core/args.h, read from nested tuples of their fields. Pointers and enums arrive as integers.
-// A tuple costs a tenth of a bound class to make, and a launch needs about ten.
+// A tuple costs a tenth of a bound class to make. tensors.h reads the most common structs in other ways.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -121,7 +121,7 @@ class Backend(ABC):
         draw: torch.Tensor | None,
         placement: Placement,
     ) -> None:
-        """Fill each operand's `out`. Its noise is keyed by `key + draw`.
+        """Fill each operand's `out`. Its noise is keyed by `key + draw`, modulo 2**64.
 
         With power-of-two tensor scales, which both layouts have or neither, it fills only the codes, the
         values, `wide_scales` and `amax`.

@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from megafp4.backends.base import Backend, Operand
-from megafp4.format import NO_DRAW, UNSHARDED, Draw, Form, Layout, Placement, QuantSpec, RowGroups
+from megafp4.format import (
+    NO_DRAW,
+    UNSHARDED,
+    Draw,
+    Form,
+    Layout,
+    Layouts,
+    Packed,
+    Placement,
+    QuantizedOperand,
+    QuantSpec,
+    RowGroups,
+)
+from megafp4.format.layout import swizzled_size
+
+NO_AMAXES: Layouts[torch.Tensor] = Layouts()
 
 
 class Target(NamedTuple):
@@ -32,76 +49,135 @@ def measure(backend: Backend, x: torch.Tensor, groups: RowGroups, spec: QuantSpe
     return operand.amax
 
 
-class Encoding:
-    """A matrix on its way to 4 bits. Between the constructor and `finish`, the caller may raise `amaxes` in place.
+def allocators(
+    target: Target, groups: RowGroups, cols: int, transposed: bool, swizzles: bool, device: torch.device
+) -> list[Callable[[], Any]]:
+    """Return what allocates each buffer of one layout: the fields of `Packed`, the values, wide scales and amax.
 
-    The constructor finds the amaxes, and `finish` writes the codes and scales. With a power-of-two tensor scale the
-    first pass already writes the codes, with wide block scales, and `finish` only narrows those.
-
-    Every pair here has an entry for the row-wise layout and one for the transposed layout, as `Layouts` has.
-
-    Args:
-        backend: Runs the kernels.
-        x: The matrix, [rows, cols].
-        groups: Its rows' groups, each of which gets its own tensor scale.
-        targets: The pair of layouts to make.
-        draw: Added to each target's key.
-        placement: Where `x` lies in the unsharded tensor, for the noise.
-        given: A pair of amaxes to use in place of the measured ones.
-
-    Attributes:
-        amaxes: The pair of amaxes that were measured. Two that must be equal are one tensor.
+    Where the layout has no such buffer, the function returns None.
     """
+    (codes, values), scales = target.form.shapes(groups, cols, transposed), groups.block_shape(cols, transposed)
+    tensor_scale = groups.scale_shape(target.spec, cols, transposed)
+    buffers = [
+        (codes, torch.uint8),
+        (scales, torch.uint8),
+        (tensor_scale, torch.float32),
+        ((swizzled_size(*scales),) if swizzles else None, torch.uint8),
+        (values, torch.bfloat16),
+        (scales if target.spec.power_of_two else None, torch.int16),
+        (tensor_scale, torch.float32),
+    ]
+    # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
+    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else _none for shape, dtype in buffers]
 
-    __slots__ = ("_layouts", "_second_pass", "amaxes")
 
-    def __init__(
+def _none() -> None:
+    return None
+
+
+class Encoder:
+    """Makes the `targets` layouts of matrices on `backend`. It works out all that it can once, and keeps it."""
+
+    def __init__(self, backend: Backend, targets: Layouts[Target]) -> None:
+        self.backend, self.targets = backend, targets
+        specs = [None if target is None else target.spec for target in targets]
+        self.shares_amax = specs[0] is not None and specs[1] is not None and share_amax(specs[0], specs[1])
+        # A launch takes layouts of one kind. A power-of-two tensor scale is known only after a draft of the codes.
+        self.drafted = [spec is not None and spec.power_of_two for spec in specs]
+        self.measured = [spec is not None and spec.tensor_scale in ("tensor", "row") for spec in specs]
+        self.encoded = [spec is not None and not spec.power_of_two for spec in specs]
+        self._latest: tuple[Any, list[Any]] = None, []
+
+    def start(
         self,
-        backend: Backend,
+        operand: QuantizedOperand,
         x: torch.Tensor,
-        groups: RowGroups,
-        targets: Sequence[Any],
         draw: Draw = NO_DRAW,
         placement: Placement = UNSHARDED,
-        given: Sequence[torch.Tensor | None] = (None, None),
-    ) -> None:
-        x, cols, device = x.contiguous(), x.shape[1], x.device
-        self.amaxes: list[Any] = [None, None]
-        self._layouts: list[Layout | None] = [None, None]
-        to_measure: list[Operand | None] = [None, None]
-        to_draft, to_encode, to_narrow = to_measure[:], to_measure[:], to_measure[:]
-        swizzles = backend.swizzles(device)
-        for transposed in (False, True):
-            if targets[transposed] is None:
-                continue
-            spec, form, key = targets[transposed]
-            packed, values = form.empty(groups, cols, spec, transposed, swizzles, device)
-            self._layouts[transposed] = Layout(spec, packed, values)
-            shared = self.amaxes[0] is not None and share_amax(targets[0].spec, spec)
-            amax = self.amaxes[0] if shared else torch.empty_like(packed.tensor_scale)
-            key = (key + draw.host + 2**63) % 2**64 - 2**63 if spec.random else 0
-            wide_scales = torch.empty_like(packed.scales, dtype=torch.int16) if spec.power_of_two else None
-            operand = final = Operand(spec, amax, packed, key, values, form is Form.COMPACT, wide_scales)
-            if (given_amax := given[transposed]) is not None:
-                final = operand._replace(amax=given_amax)
-            elif spec.tensor_scale != "none":
-                self.amaxes[transposed] = amax
-                to_measure[transposed] = None if shared or spec.power_of_two else operand
-            if spec.power_of_two:
-                to_draft[transposed], to_narrow[transposed] = operand, final
-            else:
-                to_encode[transposed] = final
-        if to_measure[0] or to_measure[1]:
-            backend.amax(x, groups, *to_measure)
-        if to_draft[0] or to_draft[1]:
-            backend.encode(x, groups, to_draft[0], to_draft[1], draw.device, placement)
-        self._second_pass = backend, x, groups, to_encode, to_narrow, draw.device, placement
+        given: Layouts[torch.Tensor] = NO_AMAXES,
+    ) -> Encoding:
+        """Run the pass that finds the amaxes, and return the rest of the work.
 
-    def finish(self) -> list[Layout | None]:
-        """Return the pair of layouts, scaled by the amaxes as they are now."""
-        backend, x, groups, to_encode, to_narrow, draw, placement = self._second_pass
-        if to_encode[0] or to_encode[1]:
-            backend.encode(x, groups, to_encode[0], to_encode[1], draw, placement)
-        if to_narrow[0] or to_narrow[1]:
-            backend.narrow_scales(groups, x.shape[1], *to_narrow)
-        return self._layouts
+        Args:
+            operand: Gets the layouts in the end. Each of its groups of rows has its own tensor scale.
+            x: Its values, [rows, cols].
+            draw: Added to each target's key.
+            placement: Where `x` lies in the unsharded tensor, for the noise.
+            given: Amaxes to use in place of the measured ones.
+        """
+        x, groups, (latest_size, layouts) = x.contiguous(), operand.groups, self._latest
+        if latest_size != (size := (x.shape, x.device, groups.size, groups.padded_rows)):
+            layouts = self._prepare(groups, x.shape[1], x.device)
+            self._latest = size, layouts
+        pair: list[Any] = [None, None]
+        for index, spec, key, compact, makers in layouts:
+            codes, scales, tensor_scale, swizzled, values, wide_scales, amax = map(operator.call, makers)
+            out, amax = Packed(codes, scales, tensor_scale, swizzled), pair[0].amax if amax is None else amax
+            pair[index] = Operand(spec, amax, out, key + draw.host, values, compact, wide_scales)
+        (rowwise, transposed), drafted, measured = pair, self.drafted, self.measured
+        if True in drafted:
+            wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
+            self.backend.encode(x, groups, *wanted, draw.device, placement)
+        if True in measured:
+            first = rowwise if measured[0] and given.rowwise is None else None
+            known = given.transposed is not None or (first and self.shares_amax)
+            second = transposed if measured[1] and not known else None
+            if first or second:
+                self.backend.amax(x, groups, first, second)
+        return Encoding(self, operand, x, draw, placement, given, pair)
+
+    def _prepare(self, groups: RowGroups, cols: int, device: torch.device) -> list[Any]:
+        layouts = []
+        for transposed, target in zip((False, True), self.targets, strict=True):
+            if target is not None:
+                makers = allocators(target, groups, cols, transposed, self.backend.swizzles(device), device)
+                makers[-1] = _none if transposed and self.shares_amax else makers[-1]
+                layouts.append((transposed, target.spec, target.key, target.form is Form.COMPACT, makers))
+        return layouts
+
+
+class Encoding(NamedTuple):
+    """A matrix on its way to 4 bits: its amaxes are measured, and until `finish` they may be raised in place."""
+
+    encoder: Encoder
+    operand: QuantizedOperand
+    x: torch.Tensor
+    draw: Draw
+    placement: Placement
+    given: Layouts[torch.Tensor]
+    #: What the kernels get for the row-wise layout, and for the transposed one.
+    pair: list[Any]
+
+    def amax(self, transposed: int) -> torch.Tensor | None:
+        """Return the amax of one layout, if it was measured. Two that must be equal are one tensor."""
+        layout = self.pair[transposed]
+        return layout.amax if layout and self.given[transposed] is None and layout.spec.tensor_scale != "none" else None
+
+    def finish(self) -> QuantizedOperand:
+        """Write the scales, and the codes unless they were drafted. Return the operand, which now has the layouts."""
+        encoder, operand, x, draw, placement, given, pair = self
+        if given is not NO_AMAXES:
+            pair = [
+                each if not each or amax is None else each._replace(amax=amax)
+                for each, amax in zip(pair, given, strict=True)
+            ]
+        (rowwise, transposed), drafted, encoded = pair, encoder.drafted, encoder.encoded
+        if True in encoded:
+            wanted = rowwise if encoded[0] else None, transposed if encoded[1] else None
+            encoder.backend.encode(x, operand.groups, *wanted, draw.device, placement)
+        if True in drafted:
+            wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
+            encoder.backend.narrow_scales(operand.groups, x.shape[1], *wanted)
+        if rowwise:
+            operand.rowwise = Layout(rowwise.spec, rowwise.out, rowwise.values)
+            operand.amax = rowwise.amax if given.rowwise is None else None
+        if transposed:
+            operand.transposed = Layout(transposed.spec, transposed.out, transposed.values)
+        return operand
+
+
+def encode(
+    backend: Backend, x: torch.Tensor, groups: RowGroups, targets: Layouts[Target], *noise_and_amaxes: Any
+) -> QuantizedOperand:
+    """Return the matrix `x` in the `targets` layouts, in one go. The last arguments are those of `Encoder.start`."""
+    return Encoder(backend, targets).start(QuantizedOperand(x.shape, groups), x, *noise_and_amaxes).finish()

@@ -147,27 +147,15 @@ class Form(enum.IntEnum):
     DECODED = 2
     DECODED_AND_PACKED = 3
 
-    def empty(
-        self, groups: RowGroups, cols: int, spec: QuantSpec, transposed: bool, swizzle: bool, device: torch.device
-    ) -> tuple[Packed, torch.Tensor | None]:
-        """Return room for one layout of a matrix, and for its values if this form has them."""
-        # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
+    def shapes(self, groups: RowGroups, cols: int, transposed: bool) -> tuple[tuple[int, ...], tuple[int, int] | None]:
+        """Return the shape of the codes of one layout of a matrix, and that of its values if this form has them."""
         lines, blocks = groups.block_shape(cols, transposed)
-        codes: tuple[int, ...] = (lines, blocks * BLOCK // 2)
-        values = None
-        if self is Form.COMPACT:
-            per_group = block_count(groups.rows // groups.size) * BLOCK // 2
-            codes = (groups.size, lines, per_group) if transposed else (groups.rows, codes[1])
-        elif self is not Form.PACKED:
-            codes, rows = (0, codes[1]) if self is Form.DECODED else codes, lines if transposed else groups.rows
-            values = torch.empty(rows, blocks * BLOCK, dtype=torch.bfloat16, device=device)
-        packed = Packed(
-            torch.empty(*codes, dtype=torch.uint8, device=device),
-            torch.empty(lines, blocks, dtype=torch.uint8, device=device),
-            torch.empty(*groups.scale_shape(spec, cols, transposed), dtype=torch.float32, device=device),
-            torch.empty(swizzled_size(lines, blocks), dtype=torch.uint8, device=device) if swizzle else None,
-        )
-        return packed, values
+        code_bytes, unpadded_lines = blocks * BLOCK // 2, lines if transposed else groups.rows
+        if self is Form.COMPACT and transposed:
+            return (groups.size, lines, block_count(groups.rows // groups.size) * BLOCK // 2), None
+        if self in (Form.PACKED, Form.COMPACT):
+            return (lines if self is Form.PACKED else unpadded_lines, code_bytes), None
+        return (0 if self is Form.DECODED else lines, code_bytes), (unpadded_lines, blocks * BLOCK)
 
 
 class Draw(NamedTuple):

@@ -50,7 +50,7 @@ class QuantizedOperand:
         source: The floating-point tensor, if it is at hand. Gradients flow to it.
         rowwise: Blocked along each row, for a product over the columns.
         transposed: Blocked along each column, for a product over the rows.
-        amax: float32 [groups, 1]: the largest magnitudes of `source` as `rowwise` was scaled by them, if known.
+        amax: What the tensor scale of `rowwise` was made from, if that was measured.
     """
 
     shape: tuple[int, ...]

@@ -112,6 +112,14 @@ class QuantSpec:
             code = code * len(choices) + choices.index(getattr(self, name))
         return code
 
+    @functools.cached_property
+    def record(self) -> tuple[int | bool | float, ...]:
+        """The spec as the fields of `Spec` in csrc/core/args.h, for the kernels."""
+        rule, error, fast_math, tiled, rounding, hadamard, scaling, _ = (
+            choices.index(getattr(self, name)) for name, choices in CHOICES.items()
+        )
+        return rule, error, bool(fast_math), bool(tiled), rounding, bool(hadamard), scaling, self.ceiling
+
     @staticmethod
     @functools.cache
     def from_code(code: int) -> QuantSpec:

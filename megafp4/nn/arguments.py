@@ -68,12 +68,13 @@ def accept(layer: Layer, role: str, given: QuantizedOperand, needs_transposed: b
         raise ValueError(f"{layer.name}: the backward pass cannot be made from a rotated {role} alone")
     if role == "weight" and given.groups[1:] != weight_groups(layer, given)[1:]:
         raise ValueError(f"{layer.name}: the quantized weight must have one group for each expert")
-    return given.with_source(given.source)
+    # Its amax belongs to the recipe that it was made by.
+    return QuantizedOperand(given.shape, given.groups, given.source, given.rowwise, given.transposed)
 
 
 def output_dtype(device: torch.device, x: torch.Tensor | None, weight: torch.Tensor | None) -> torch.dtype:
     """Return autocast's dtype, or else that of the first of the floats that is there, or else float32."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+    if torch._C._is_any_autocast_enabled() and device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
     return x.dtype if x is not None else torch.float32 if weight is None else weight.dtype
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4 import clock
 from megafp4.backends import backend_name, get_backend
-from megafp4.format import Form, Layouts, QuantizedOperand, RowGroups
+from megafp4.format import Form, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_type
 from megafp4.format.layout import as_matrix
 from megafp4.nn.arguments import (
@@ -29,7 +29,7 @@ from megafp4.nn.arguments import (
 from megafp4.nn.autograd import LinearFunction, linear_forward, new_handle
 from megafp4.nn.cache import WeightCache
 from megafp4.nn.function import Call
-from megafp4.nn.operands import InputScale, Layer, finish
+from megafp4.nn.operands import InputScale, Layer
 from megafp4.nn.plan import Plan
 from megafp4.ops.groups import Splits
 from megafp4.ops.library import is_traced, under_checkpoint_policy
@@ -159,10 +159,12 @@ class LinearCore:
         with torch.no_grad():
             if role == "weight":
                 operand = QuantizedOperand(tensor.shape, weight_groups(layer, tensor), tensor)
-                finish(layer.weight.start(operand, schedule.weight, draws.weight))
+                layer.finish(None, layer.weight.start(operand, schedule.weight, draws.weight))
                 return operand
             operand = QuantizedOperand(tensor.shape, token_groups(layer, as_matrix(tensor), m_splits), tensor)
-            finish(layer.input.start(operand, schedule.input, draws.tokens, self.input_scale.given_amax))
+            started = layer.input.start(operand, schedule.input, draws.tokens, self.input_scale.given_amax)
+            layer.finish(started, None)
+        self.input_scale.observe(started, torch.is_grad_enabled())
         return operand
 
     def begin_call(
@@ -203,8 +205,8 @@ class LinearCore:
         recorder = recorder_at(self.name, moment.position)
         schedule = layer.schedule(needs_dx, needs_dw, cached is not None, recorder is not None, best, dtype)
         if plan.sequence_parallel:
-            layer.input.check_tokens(operand.groups.rows, Layouts(schedule.input[0], schedule.late_input[1]))
-            layer.gradient.check_tokens(operand.groups.rows // plan.ranks, schedule.gradient)
+            layer.input.check_tokens(operand.groups.rows, True, needs_dw)
+            layer.gradient.check_tokens(operand.groups.rows // plan.ranks, needs_dx, needs_dw)
         state = self._clock, moment, draws, recorder, self.input_scale, grad_enabled, self.fuse_main_grad
         return Call(layer, schedule, *state, cached or layouts, cached is not None, parameter), operand
 

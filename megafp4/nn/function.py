@@ -11,7 +11,7 @@ import torch
 from megafp4.clock import Draws, LayerClock, Moment, unknown_recompute
 from megafp4.format import NO_DRAW, Layout, Packed, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_memory
-from megafp4.nn.operands import InputScale, Layer, Schedule, finish
+from megafp4.nn.operands import InputScale, Layer, Schedule
 from megafp4.nn.plan import Plan
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
@@ -66,10 +66,11 @@ def forward_pass(
     # Layouts that are there already, from the caller or from the cache, pass through.
     started_x = layer.input.start(x, schedule.input, call.draws.tokens, scale.given_amax)
     started_weight = layer.weight.start(weight, schedule.weight, call.draws.weight)
-    layer.weight.share_scale(started_weight, fused_with)
-    finish(started_x, started_weight)
+    if fused_with:
+        layer.weight.share_scale(started_weight, fused_with)
+    layer.finish(started_x, started_weight)
     all_tokens = layer.input.gather(x, transposed=False)
-    scale.observe(None if started_x is None else started_x.encoding.amaxes[0], call.grad_enabled)
+    scale.observe(started_x, call.grad_enabled)
     if call.recorder is not None:
         _record_forward(call, call.recorder, x, weight)
 
@@ -102,7 +103,7 @@ def backward_pass(
     draw = call.clock.backward_draw(call.moment, dy.device) if schedule.backward_is_random else NO_DRAW
     started_weight = layer.weight.start(weight, schedule.late_weight, call.draws.weight)
     started_x = None if x is None else layer.input.start(x, schedule.late_input, draw)
-    finish(layer.gradient.start(gradient, schedule.gradient, draw), started_x, started_weight)
+    layer.finish(started_x, started_weight, layer.gradient.start(gradient, schedule.gradient, draw))
     if started_weight is not None and call.caches_weight:
         call.weight.transposed = weight.transposed and weight.transposed.in_four_bits()
 
@@ -110,7 +111,7 @@ def backward_pass(
     if needs_dx:
         gradient_rows = layer.gradient.gather(gradient, transposed=False)
     if x is not None:
-        same_floats = needs_dx and not any(schedule.gradient)
+        same_floats = needs_dx and schedule.gradient is None
         gradient_columns = gradient_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
         x_columns = layer.input.gather(x, transposed=True)
     if call.recorder is not None:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 
 from megafp4.backends import Backend
-from megafp4.backends.encoding import Encoding, Target, measure, share_amax
+from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
 from megafp4.clock import hash64
 from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
+from megafp4.format.layout import as_matrix
 from megafp4.nn.plan import Plan, Role
 from megafp4.ops.kernels import compare, decode_matrix
-from megafp4.ops.products import Products
+from megafp4.ops.products import Products, multiplies_as_values
 from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
 from megafp4.recipe.recipe import GEMMS
 from megafp4.stats.collector import Recorder
 
-_NO_AMAXES: Layouts[torch.Tensor] = Layouts()
 _PARTNERS = {operand: other for pair in GEMMS.values() for operand, other in (pair, pair[::-1])}
 
 
@@ -42,9 +42,10 @@ class InputScale:
         """The amax that stands for the input's own, if any."""
         return None if self.recording else self.frozen
 
-    def observe(self, amax: torch.Tensor | None, grad_enabled: bool) -> None:
-        """Raise `largest` to a call's `amax`, if that call is one to record."""
-        if not (self.recording or (self.tracking and grad_enabled)) or amax is None or amax.numel() == 0:
+    def observe(self, encoding: Encoding | None, grad_enabled: bool) -> None:
+        """Raise `largest` to the amax of a call's input, if that call is one to record."""
+        amax = encoding.amax(False) if encoding and (self.recording or (self.tracking and grad_enabled)) else None
+        if amax is None or amax.numel() == 0:
             return
         seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
         # In place, so that a replayed CUDA graph goes on recording.
@@ -72,34 +73,44 @@ class Quantizer:
         shares = axis is not None and (recipe.invariant or self.gathered)
         layouts = enumerate(self.specs) if shares else ()
         self.shared = [index for index, spec in layouts if spec and (spec.one_scale or axis != index)]
+        self._encoders: dict[Any, Encoder | None] = {(None, None): None}
+
+    def encoder(self, rowwise: Target | None, transposed: Target | None) -> Encoder | None:
+        """Return the encoder for these layouts, or None if there is none to make."""
+        if (rowwise, transposed) not in self._encoders:
+            self._encoders[rowwise, transposed] = Encoder(self.backend, Layouts(rowwise, transposed))
+        return self._encoders[rowwise, transposed]
 
     def start(
-        self, operand: QuantizedOperand, targets: Layouts[Target], draw: Draw, frozen_amax: float | None = None
-    ) -> Started | None:
-        """Begin to make those of `targets` that `operand` lacks, if any. `finish` completes the work."""
-        rowwise, transposed = None if operand.rowwise else targets[0], None if operand.transposed else targets[1]
-        if rowwise is None and transposed is None:
+        self, operand: QuantizedOperand, encoder: Encoder | None, draw: Draw, frozen_amax: float | None = None
+    ) -> Encoding | None:
+        """Begin to make those layouts of `encoder` that `operand` lacks, if any. `finish` completes the work."""
+        rowwise, transposed = (None, None) if encoder is None else encoder.targets
+        if (rowwise and operand.rowwise) or (transposed and operand.transposed):
+            rowwise, transposed = None if operand.rowwise else rowwise, None if operand.transposed else transposed
+            encoder = self.encoder(rowwise, transposed)
+        if encoder is None:
             return None
-        groups, given = operand.groups, _NO_AMAXES
-        x = decode_matrix(self.backend, operand) if operand.source is None else operand.matrix()
-        if rowwise and frozen_amax is not None and rowwise.spec.one_scale:
+        groups, given = operand.groups, NO_AMAXES
+        x = decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
+        if frozen_amax is not None and rowwise and rowwise.spec.one_scale:
             given = Layouts(x.new_full((groups.size, 1), frozen_amax, dtype=torch.float32))
-        elif operand.amax is not None and operand.source is not None and self.layouts_share_amax:
+        elif operand.amax is not None and operand.source is not None and self.layouts_share_amax and not rowwise:
             given = Layouts(transposed=operand.amax)
         place = UNSHARDED if self.is_whole else self.plan.placement(self.role, groups.rows // groups.size, x.shape[1])
-        return Started(self, operand, Encoding(self.backend, x, groups, (rowwise, transposed), draw, place, given))
+        return encoder.start(operand, x, draw, place, given)
 
-    def share_scale(self, started: Started | None, others: Sequence[torch.Tensor]) -> None:
+    def share_scale(self, encoding: Encoding | None, others: Sequence[torch.Tensor]) -> None:
         """Raise the row-wise amax to that of the `others`: matrices that share its tensor scale."""
-        amax, spec = None if started is None else started.encoding.amaxes[0], self.specs.rowwise
+        amax, spec = None if encoding is None else encoding.amax(False), self.specs.rowwise
         if amax is not None and spec is not None and spec.one_scale:
             for other in others:
                 amax.clamp_(min=measure(self.backend, other, RowGroups.dense(len(other)), spec, transposed=False))
 
-    def check_tokens(self, tokens: int, targets: Layouts[Target]) -> None:
-        """Refuse to gather `tokens` from each rank if that would cut the blocks of one of `targets`."""
-        rowwise, transposed = targets
-        if tokens % BLOCK and self.gathered and (transposed or (rowwise and rowwise.spec.tiled)):
+    def check_tokens(self, tokens: int, rowwise: bool, transposed: bool) -> None:
+        """Refuse to gather `tokens` from each rank if that would cut the blocks of one of these layouts."""
+        cut = (transposed and self.specs.transposed) or (rowwise and self.specs.rowwise and self.specs.rowwise.tiled)
+        if tokens % BLOCK and self.gathered and cut:
             raise ValueError(
                 f"{self.name}: sequence parallelism with {tokens} tokens on each rank would cut a block of {BLOCK}: "
                 f"use a multiple of {BLOCK * self.plan.ranks} tokens in all"
@@ -131,38 +142,16 @@ class Quantizer:
             recorder.add(tensor, sums, None if operand.groups.offsets is None else self.plan.first_expert)
 
 
-class Started(NamedTuple):
-    """An operand whose amaxes have been measured, and whose missing layouts `finish` will make."""
-
-    quantizer: Quantizer
-    operand: QuantizedOperand
-    encoding: Encoding
-
-
-def finish(*started: Started | None) -> None:
-    """Reduce the shared amaxes over the ranks with at most one collective, and give each operand its new layouts."""
-    work = [each for each in started if each is not None]
-    if work and (plan := work[0].quantizer.plan).split is not None:
-        amaxes = [each.encoding.amaxes[index] for each in work for index in each.quantizer.shared]
-        reduce_amaxes([amax for amax in amaxes if amax is not None], plan.group)
-    for _, operand, encoding in work:
-        rowwise, transposed = encoding.finish()
-        if rowwise is not None:
-            plain = rowwise.spec.one_scale and not rowwise.spec.hadamard
-            operand.rowwise, operand.amax = rowwise, encoding.amaxes[0] if plain else None
-        operand.transposed = transposed or operand.transposed
-
-
 class Schedule(NamedTuple):
     """Which layouts a call makes in which pass, and how it multiplies them. The late ones are made only if missing."""
 
     needs_dx: bool
     needs_dw: bool
-    input: Layouts[Target]
-    weight: Layouts[Target]
-    gradient: Layouts[Target]
-    late_input: Layouts[Target]
-    late_weight: Layouts[Target]
+    input: Encoder | None
+    weight: Encoder | None
+    gradient: Encoder | None
+    late_input: Encoder | None
+    late_weight: Encoder | None
     backward_is_random: bool
     products: Products
 
@@ -177,6 +166,16 @@ class Layer:
         self.gradient = Quantizer(name, "gradient", recipe, plan, backend)
         self.noise_changes_output = not recipe.random_operands.isdisjoint(GEMMS["forward"])
         self._schedules: dict[tuple[Any, ...], Schedule] = {}
+
+    def finish(self, x: Encoding | None, weight: Encoding | None, gradient: Encoding | None = None) -> None:
+        """Reduce the shared amaxes over the ranks with at most one collective, and give the operands their layouts."""
+        if self.plan.split is not None:
+            started = (self.input, x), (self.weight, weight), (self.gradient, gradient)
+            amaxes = [each.amax(layout) for quantizer, each in started if each for layout in quantizer.shared]
+            reduce_amaxes([amax for amax in amaxes if amax is not None], self.plan.group)
+        for encoding in (x, weight, gradient):
+            if encoding is not None:
+                encoding.finish()
 
     def schedule(self, *facts: Any) -> Schedule:
         """Return the schedule for a call with these facts, which are the arguments of `_new_schedule`."""
@@ -196,16 +195,16 @@ class Layer:
         # weight that no cache would hold, which saves its memory until then.
         early_input = target(x, True, needs_dw and not x.follows_forward, True, later=True)
         early_weight = target(weight, True, needs_dx and caches_weight and not weight.follows_forward, True, later=True)
-        gradients = Layouts(target(gradient, False, needs_dx, False), target(gradient, True, needs_dw, False))
+        gradients = target(gradient, False, needs_dx, False), target(gradient, True, needs_dw, False)
         late = target(x, True, needs_dw, False), target(weight, True, needs_dx, caches_weight)
         return Schedule(
             needs_dx,
             needs_dw,
-            Layouts(target(x, False, True, x.follows_forward), early_input),
-            Layouts(target(weight, False, True, caches_weight or weight.follows_forward), early_weight),
-            gradients,
-            Layouts(transposed=late[0]),
-            Layouts(transposed=late[1]),
+            x.encoder(target(x, False, True, x.follows_forward), early_input),
+            weight.encoder(target(weight, False, True, caches_weight or weight.follows_forward), early_weight),
+            gradient.encoder(*gradients),
+            x.encoder(None, late[0]),
+            weight.encoder(None, late[1]),
             backward_is_random=any(each.spec.random for each in (*gradients, *late) if each),
             products=Products(self.backend, dtype, as_values=best is Form.DECODED),
         )
@@ -213,7 +212,7 @@ class Layer:
     def _form(self, name: str, best: Form, needs_codes: bool) -> Form:
         """Return the form for the recipe's operand `name`, given the `best` one for two quantized operands."""
         specs = getattr(self.recipe, name), getattr(self.recipe, _PARTNERS[name])
-        if best is Form.DECODED and all(spec and spec.tensor_scale != "row" for spec in specs):
+        if best is Form.DECODED and all(specs) and multiplies_as_values(*specs):
             return Form.DECODED_AND_PACKED if needs_codes else Form.DECODED
         # The contraction over tokens needs their padding. So do decoding, and the statistics of a lone `weight_t`.
         decoded_later = name in GEMMS["forward"] and self.recipe.follows_forward(name)

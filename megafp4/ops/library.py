@@ -13,8 +13,9 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from megafp4.backends import SUMS, get_backend
 from megafp4.backends.base import product_shape
-from megafp4.backends.encoding import Encoding, Target, measure
-from megafp4.format import Draw, Form, Layout, Layouts, Packed, QuantSpec, RowGroups
+from megafp4.backends.encoding import Target, allocators, measure
+from megafp4.backends.encoding import encode as encode_layouts
+from megafp4.format import UNSHARDED, Draw, Layout, Layouts, Packed, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
 from megafp4.ops import kernels
 
@@ -65,8 +66,8 @@ def amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transpo
 
 def _fake_encode(x: Tensor, offsets: Any, padded_rows: int, spec: int, transposed: bool, *_: Any) -> list[Tensor]:
     swizzle = x.device.type != "meta" and get_backend(x.device).swizzles(x.device)
-    groups = RowGroups(offsets, x.shape[0], padded_rows)
-    return Form.PACKED.empty(groups, x.shape[1], QuantSpec.from_code(spec), transposed, swizzle, x.device)[0].tensors()
+    target, groups = Target(QuantSpec.from_code(spec)), RowGroups(offsets, x.shape[0], padded_rows)
+    return [make() for make in allocators(target, groups, x.shape[1], transposed, swizzle, x.device)[: 3 + swizzle]]
 
 
 @operator(_fake_encode)
@@ -76,8 +77,8 @@ def encode(
     """Return the tensors of `Packed` for one layout of the matrix `x`. Without an `amax`, it is measured."""
     target, groups = Target(QuantSpec.from_code(spec)), RowGroups(offsets, len(x), padded_rows)
     targets = Layouts(transposed=target) if transposed else Layouts(rowwise=target)
-    layouts = Encoding(get_backend(x.device), x, groups, targets, Draw(seed), given=Layouts(amax, amax)).finish()
-    return next(filter(None, layouts)).packed.tensors()
+    made = encode_layouts(get_backend(x.device), x, groups, targets, Draw(seed), UNSHARDED, Layouts(amax, amax))
+    return next(filter(None, (made.rowwise, made.transposed))).packed.tensors()
 
 
 @operator(lambda codes, scales, tensor_scale, cols, dtype: codes.new_empty((codes.shape[0], cols), dtype=dtype))

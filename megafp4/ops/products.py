@@ -7,11 +7,16 @@ from typing import NamedTuple
 import torch
 
 from megafp4.backends import Backend
-from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, RowGroups, block_count
+from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups, block_count
 from megafp4.ops.kernels import decode_layout, dequantize, move_rows, multiply_floats, multiply_packed
 
 # The most that is decoded to float32 at once.
 _SLAB_ELEMENTS = 2**21
+
+
+def multiplies_as_values(a: QuantSpec, b: QuantSpec) -> bool:
+    """Return whether `Form.DECODED` suits two operands. One tensor scale inside the values alone could overflow."""
+    return a.power_of_two == b.power_of_two and "row" not in (a.tensor_scale, b.tensor_scale)
 
 
 class Products(NamedTuple):
@@ -63,7 +68,7 @@ class Products(NamedTuple):
         return multiply_floats(self.backend, left, right, groups, dtype, total).view(shape)
 
     def _takes_values(self, a: Layout, b: Layout) -> bool:
-        return self.as_values and "row" not in (a.spec.tensor_scale, b.spec.tensor_scale)
+        return self.as_values and multiplies_as_values(a.spec, b.spec)
 
     def _values(self, operand: QuantizedOperand, layout: Layout, transposed: bool) -> torch.Tensor:
         """Return the values of `Form.DECODED`: those that the quantizer wrote, or else decoded ones."""
@@ -163,5 +168,4 @@ def _weight_matrices(weight: QuantizedOperand, values: torch.Tensor, transposed:
 
 def _scale(a: Layout, b: Layout) -> torch.Tensor | None:
     """Return what each group's product of these layouts' values must still be multiplied by, as [groups, 1]."""
-    scales = [layout.packed.tensor_scale for layout in (a, b) if not layout.spec.power_of_two]
-    return scales[0] * scales[1] if len(scales) == 2 else next(iter(scales), None)
+    return None if a.spec.power_of_two else a.packed.tensor_scale * b.packed.tensor_scale

@@ -12,14 +12,7 @@ from megafp4.backends.base import Operand, fits_grouped_mm, float_product_shape,
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
-from megafp4.backends.native import (
-    NativeBackend,
-    float_gemm_args,
-    gemm_args,
-    groups_record,
-    operand_args,
-    strided_bytes,
-)
+from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, operand_args
 from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
@@ -136,9 +129,7 @@ class CudaBackend(NativeBackend):
         """Give one of PyTorch's grouped products zeros for its empty groups, or NaN if the splits were bad."""
         over_contraction = result.dim() == 3
         size = result.nbytes // (len(result) if over_contraction else 1)
-        self._launch(
-            "fill_unwritten", (result.data_ptr(), size, groups_record(groups), over_contraction), result.device
-        )
+        self._launch("fill_unwritten", (result.data_ptr(), size, groups, over_contraction), result.device)
         return result
 
     def swizzled_scales(self, operand: Packed) -> torch.Tensor:
@@ -149,7 +140,7 @@ class CudaBackend(NativeBackend):
         if operand.swizzled is not None and len(operand.swizzled) == size:
             return operand.swizzled
         out = operand.scales.new_empty(size)
-        args = (strided_bytes(operand.scales), out.data_ptr(), count, rows, blocks)
+        args = (operand.scales, out.data_ptr(), count, rows, blocks)
         self._launch("swizzle_scales", args, out.device)
         return out
 

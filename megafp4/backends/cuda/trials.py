@@ -9,7 +9,7 @@ import torch
 
 from megafp4.backends.base import SUMS, Backend
 from megafp4.backends.cuda.paths import LARGE_GROUP
-from megafp4.backends.encoding import Encoding, Target
+from megafp4.backends.encoding import Target, encode
 from megafp4.backends.reference import ReferenceBackend, decode_values
 from megafp4.format import NO_DRAW, Form, Layout, Layouts, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import Axis
@@ -70,10 +70,10 @@ class Trials:
         """Return the layouts that `specs` has. The reference's values are decoded from its bytes."""
         written = Form.PACKED if self._is_reference else form
         targets = Layouts(*(Target(spec, written, key) if spec else None for key, spec in enumerate(specs, 7)))
-        layouts = Encoding(self._backend, x, groups, targets, NO_DRAW, Placement(Axis(32), Axis(16, 32, 64))).finish()
+        made = encode(self._backend, x, groups, targets, NO_DRAW, Placement(Axis(32), Axis(16, 32, 64)))
         return [
             layout if written is form or form is Form.COMPACT else self._decoded(layout, groups, x.shape[1], transposed)
-            for transposed, layout in zip((False, True), layouts, strict=True)
+            for transposed, layout in ((False, made.rowwise), (True, made.transposed))
             if layout is not None
         ]
 
@@ -82,8 +82,7 @@ class Trials:
         packed = layout.packed
         scale = packed.tensor_scale if layout.spec.power_of_two else None
         if not self._is_reference:
-            out = Form.DECODED.empty(groups, cols, layout.spec, transposed, False, self._device)[1]
-            assert out is not None
+            out = packed.codes.new_empty(Form.DECODED.shapes(groups, cols, transposed)[1] or (), dtype=torch.bfloat16)
             self._backend.decode_operand(packed.codes, packed.scales, scale, groups, cols, transposed, out)
             return layout._replace(values=out)
         values, parts = decode_values(packed.codes, packed.scales), []

@@ -129,7 +129,8 @@ class ReferenceBackend(Backend):
             if spec.random:
                 rows = placement.rows.indices(matrix.shape[0], x.device)
                 cols = placement.cols.indices(matrix.shape[1], x.device)
-                key = operand.key if draw is None else draw + operand.key
+                signed_key = (operand.key + 2**63) % 2**64 - 2**63
+                key = signed_key if draw is None else draw + signed_key
                 noise_rows, noise_cols = (cols, rows) if transpose_values else (rows, cols)
                 noise = draw_noise(spec, key, placement.first_group + group, noise_rows, noise_cols)
             codes, scales = quantize_matrix(values, spec, amax, noise)
