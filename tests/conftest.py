@@ -96,11 +96,14 @@ def cuda_device(device: torch.device) -> torch.device:
 @pytest.fixture
 def dirty_memory(monkeypatch):
     """Fills every new buffer with 0x7F bytes, which decode to NaN scales and huge floats."""
-    new_empty = torch.Tensor.new_empty
 
-    def dirty(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        tensor.untyped_storage().fill_(0x7F)
-        return tensor
+    def dirty(allocate):
+        def run(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            tensor.untyped_storage().fill_(0x7F)
+            return tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
+        return run
+
+    for owner, name in ((torch.Tensor, "new_empty"), (torch, "empty"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, dirty(getattr(owner, name)))

@@ -72,7 +72,11 @@ class QuantizedOperand:
     @property
     def device(self) -> torch.device:
         """The device that holds it."""
-        return self.matrix().device if self.rowwise is None else self.rowwise.packed.codes.device
+        if self.rowwise is not None:
+            return self.rowwise.packed.codes.device
+        if self.source is None:
+            raise ValueError("a quantized operand needs a source or a rowwise layout")
+        return self.source.device
 
     def matrix(self) -> torch.Tensor:
         """Return `source` as [rows, columns]."""
@@ -90,8 +94,6 @@ class QuantizedOperand:
 
     def check(self, name: str, align: int = BLOCK) -> None:
         """Raise unless the parts fit each other, with groups padded to `align` rows. A kernel trusts their sizes."""
-        if self.source is None and self.rowwise is None:
-            raise ValueError(f"{name} needs a source or a rowwise layout")
         if self.source is not None:
             check_float_tensor(f"{name}.source", self.source)
         fits = self.source is None or (self.source.shape, self.source.device) == (self.shape, self.device)

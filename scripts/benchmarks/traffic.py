@@ -1,6 +1,7 @@
 """Counts what a layer sends, what it saves for its backward pass and what it launches. The tests use it too."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from megafp4.backends import get_backend
 
 @dataclass
 class Event:
-    """A collective and the bytes that this rank puts in; or one of megafp4's ops, with 0."""
+    """A collective and the bytes that this rank puts in; or one of megafp4's kernels, with 0."""
 
     name: str
     bytes: int = 0
@@ -28,6 +29,18 @@ class Traffic:
         return [event for event in self.forward + self.backward if event.name.startswith(f"c10d.{name}")]
 
 
+@contextlib.contextmanager
+def _on_launch(note: Callable[[str], object]) -> Iterator[None]:
+    """Calls `note` with the name of each kernel that the CPU tensors' backend launches."""
+    backend: Any = get_backend(torch.device("cpu"))
+    launch = backend._launch
+    backend._launch = lambda kernel, *args: (note(kernel), launch(kernel, *args))
+    try:
+        yield
+    finally:
+        del backend._launch
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, events: list[Event]) -> None:
         super().__init__()
@@ -35,9 +48,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__.strip("_")
-        if op.namespace == "megafp4":
-            self.events.append(Event(name))
-        elif op.namespace == "c10d":
+        if op.namespace == "c10d":
             sent = args[0][0] if name == "allreduce" else args[1]
             sent = sent[0] if isinstance(sent, list) else sent
             kind = "amax" if name == "allreduce" and sent.dtype == torch.int32 else name.removesuffix("_base")
@@ -53,9 +64,10 @@ def observe(forward: Callable[[], torch.Tensor]) -> Traffic:
         traffic.saved_bytes += 0 if isinstance(tensor, torch.nn.Parameter) else tensor.nbytes
         return tensor
 
-    with _Recorder(traffic.forward), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        out = forward()
-    with _Recorder(traffic.backward):
+    with _Recorder(traffic.forward), _on_launch(lambda kernel: traffic.forward.append(Event(kernel))):  # noqa: SIM117
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            out = forward()
+    with _Recorder(traffic.backward), _on_launch(lambda kernel: traffic.backward.append(Event(kernel))):
         out.backward(torch.randn_like(out))
     return traffic
 
@@ -74,12 +86,7 @@ class _TorchKernels(TorchDispatchMode):
 
 def count_launches(run: Callable[[], object]) -> tuple[list[str], list[str]]:
     """The kernels that the CPU tensors' backend launches, and the PyTorch ops around them that compute or copy."""
-    backend: Any = get_backend(torch.device("cpu"))
-    launch, ours = backend._launch, []
-    backend._launch = lambda kernel, *args: (ours.append(kernel), launch(kernel, *args))
-    try:
-        with _TorchKernels() as theirs:
-            run()
-    finally:
-        del backend._launch
+    ours: list[str] = []
+    with _on_launch(ours.append), _TorchKernels() as theirs:
+        run()
     return ours, theirs.names

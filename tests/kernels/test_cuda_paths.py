@@ -2,16 +2,16 @@
 
 import pytest
 import torch
+from both_layouts import packed_pair
 from cases import assert_near
 
 import megafp4 as mf
 from megafp4.backends import get_backend
 from megafp4.backends.cuda.paths import Gemm, choose_paths
 from megafp4.moe import MoELayer
-from megafp4.nn import core
-from megafp4.ops import passes
-from megafp4.ops.gemm import add_contracted, multiply_floats, multiply_rows
-from megafp4.ops.groups import gemm_alignment, row_groups, unpad_rows
+from megafp4.nn import arguments
+from megafp4.ops.groups import gemm_alignment, row_groups
+from megafp4.ops.kernels import move_rows, multiply_floats, multiply_packed
 
 BUILT = (80, 90, 100, 103, 120, 121)
 
@@ -42,11 +42,11 @@ def test_bad_splits_on_the_device_give_nan(cuda_device, dirty_memory):
     x = torch.ones(200, 32, device=cuda_device)
     groups = row_groups(torch.tensor([150, 51], device=cuda_device), 200, gemm_alignment(cuda_device), cuda_device)
     specs = (mf.QuantSpec(), None)
-    a = passes.encode(x, groups, specs, passes.measure(x, groups, specs))[0]
+    a = packed_pair(x, groups, specs)[0]
     b = mf.split_quantize(x[:32], [16, 16]).packed.stacked(2, 16, False)
     for left in (a, x):
-        assert multiply_rows(left, b, groups, torch.float32).isnan().all()
-    assert unpad_rows(x.new_ones(groups.padded_rows, 8), groups).isnan().all()
+        assert multiply_packed(get_backend(cuda_device), left, b, groups, False, torch.float32).isnan().all()
+    assert move_rows(get_backend(cuda_device), x.new_ones(groups.padded_rows, 8), groups, False).isnan().all()
 
 
 def test_bad_splits_on_the_device_give_a_nan_weight_gradient(cuda_device: torch.device) -> None:
@@ -55,11 +55,12 @@ def test_bad_splits_on_the_device_give_a_nan_weight_gradient(cuda_device: torch.
     x = torch.ones(200, 32, device=cuda_device)
     groups = row_groups(torch.tensor([150, 51], device=cuda_device), 200, gemm_alignment(cuda_device), cuda_device)
     specs = (None, mf.QuantSpec())
-    columns = passes.encode(x, groups, specs, passes.measure(x, groups, specs))[1]
-    assert add_contracted(columns, columns, groups, x.new_zeros(2, 32, 32)).isnan().all()
+    columns = packed_pair(x, groups, specs)[1]
+    backend = get_backend(cuda_device)
+    assert multiply_packed(backend, columns, columns, groups, True, x.dtype, x.new_zeros(2, 32, 32)).isnan().all()
     half = x.bfloat16()
     for left, right in ((half, half[:64].view(2, 32, 32)), (half.t(), half)):
-        assert multiply_floats(left, right, groups, None, half.dtype, None).isnan().all()
+        assert multiply_floats(backend, left, right, groups, half.dtype).isnan().all()
 
 
 def test_moe_training_agrees_with_the_cpu_backend(cuda_device, grouped_tolerance, monkeypatch):
@@ -78,7 +79,7 @@ def test_moe_training_agrees_with_the_cpu_backend(cuda_device, grouped_tolerance
     with mf.use_backend("cpu"):
         expected_losses, expected_weight = train("cpu")
     # The emulator's tensors are on the host, so it would read the splits there. Take the route of a GPU.
-    monkeypatch.setattr(core, "read_splits", lambda splits, count: splits)
+    monkeypatch.setattr(arguments, "read_splits", lambda splits, count: splits)
     losses, weight = train(cuda_device)
     assert expected_losses[-1] < 0.98 * expected_losses[0]
     assert_near(losses, expected_losses, grouped_tolerance)

@@ -9,12 +9,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from both_layouts import start
 from cases import DTYPES, E2M1, awkward
 
 import megafp4 as mf
 from megafp4 import QuantSpec
-from megafp4.format import UNSHARDED, Axis, Placement, RowGroups
-from megafp4.ops import passes
+from megafp4.backends import Operand, get_backend
+from megafp4.format import UNSHARDED, Axis, Packed, Placement, RowGroups
 from megafp4.ops.groups import gemm_alignment, row_groups
 
 SEARCH = QuantSpec("search4", "integer_mse", tensor_scale="pow2")
@@ -30,13 +31,9 @@ SCALES = [60, *range(64, 128, 8), *range(128, 208, 16)]
 def assert_same_drafts(device, x, specs, splits=None, placement=UNSHARDED):
     def run(x):
         groups = row_groups(splits, len(x), align, x.device) if splits else RowGroups.dense(len(x))
-        drafts = passes.draft(x, groups, specs, (3, -4), None, placement)
-        tensors = {f"amax {index}": amax for index, amax in enumerate(drafts.amaxes) if amax is not None}
-        narrowed = filter(None, passes.narrow(drafts))
-        for index, ((codes, _, (wide,)), packed) in enumerate(zip(drafts.layouts, narrowed, strict=True)):
-            tensors |= {f"codes {index}": codes, f"wide scales {index}": wide, f"scales {index}": packed.scales}
-            tensors[f"tensor scale {index}"] = packed.tensor_scale
-        return tensors
+        encoding = start(x, groups, specs, None, placement)
+        encoding.finish()
+        return [(each.amax, each.wide_scales, *each.out[:3]) for each in encoding.pair if each]
 
     align = gemm_alignment(device)
     if x.dtype == torch.float32 and mf.backends.backend_name(device).startswith("cuda"):
@@ -127,10 +124,11 @@ def test_narrowing_every_wide_scale(native_device, spec):
     wide = torch.arange(2**8, 0xFF00).short().view(-1, 32)
 
     def run(wide, amax):
-        amaxes = torch.full((1, 1), amax, device=wide.device), None
-        codes = wide.new_zeros((len(wide), 32 * 8), dtype=torch.uint8)
-        drafts = passes.Drafts(RowGroups.dense(len(wide)), 32 * 16, (spec, None), [(codes, None, [wide])], amaxes)
-        return passes.narrow(drafts)[0][1:3]
+        amax = torch.full((1, 1), amax, device=wide.device)
+        out = Packed(wide.new_zeros((len(wide), 32 * 8), dtype=torch.uint8), wide.byte(), amax.clone())
+        operand = Operand(spec, amax, out, wide_scales=wide)
+        get_backend(wide.device).narrow_scales(RowGroups.dense(len(wide)), 32 * 16, operand, None)
+        return out[1:3]
 
     for amax in (0.0, 1e-40, 1.0, 1536.0, 2689.0, 3e38, math.inf):
         with mf.use_backend("reference"):

@@ -5,9 +5,15 @@ import torch
 from cases import DTYPES, assert_same_bytes, awkward, block, every_spec
 
 import megafp4 as mf
-from megafp4.ops.groups import pad_rows, row_groups, unpad_rows
+from megafp4.backends import get_backend
+from megafp4.ops.groups import row_groups
+from megafp4.ops.kernels import move_rows
 
 SPLITS = [17, 0, 130, 1, 16, 0]
+
+
+def pad_rows(x, groups, to_padded=True):
+    return move_rows(get_backend(x.device), x, groups, to_padded)
 
 
 @pytest.mark.parametrize("transpose", [False, True])
@@ -66,7 +72,7 @@ def test_splits_that_the_host_never_reads(device, dirty_memory, count):
     padded = pad_rows(x, groups)
     assert torch.equal(padded[: known.padded_rows], pad_rows(x, known))
     assert not padded[known.padded_rows :].any()
-    assert torch.equal(unpad_rows(padded, groups), x)
+    assert torch.equal(pad_rows(padded, groups, to_padded=False), x)
 
 
 @pytest.mark.parametrize("splits", [[-1, 33], [16, 17], [1, 2], [2**62, 2**62, 2**62, 2**62 + 32]])

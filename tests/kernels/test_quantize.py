@@ -4,12 +4,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from both_layouts import packed_pair
 from cases import DTYPES, assert_near, assert_same_bytes, awkward, block, decode, every_spec
 
 import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import Axis, Placement, RowGroups
-from megafp4.ops import passes
 from megafp4.ops.groups import row_groups
 
 SHAPES = [(1, 16), (3, 48), (17, 80), (130, 33), (35, 272), (16, 7), (21, 128)]
@@ -76,7 +76,7 @@ def test_both_layouts_of_a_shard_in_one_pass(native_device, dirty_memory):
     def run(x, splits, specs):
         groups = row_groups(splits, len(x), 128, x.device) if splits else RowGroups.dense(len(x))
         draw = torch.tensor(-77, device=x.device)
-        return passes.encode(x, groups, specs, passes.measure(x, groups, specs), (3, -4), draw, placement)
+        return packed_pair(x, groups, specs, draw, placement)
 
     x = awkward(150, 64, torch.bfloat16)
     for specs in pairs:

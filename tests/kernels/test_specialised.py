@@ -2,15 +2,17 @@
 
 import pytest
 import torch
+from both_layouts import start
 from cases import awkward, code_values
 
 import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.backends import get_backend
 from megafp4.backends.cuda.trials import SPECIALISED
+from megafp4.backends.encoding import measure
 from megafp4.format import Axis, Form, Placement, RowGroups
-from megafp4.ops import passes
 from megafp4.ops.groups import gemm_alignment, row_groups
+from megafp4.ops.kernels import decode_layout
 from megafp4.paths import config_dir
 
 GENERAL = [(QuantSpec(block=(16, 16), tensor_scale="pow2"),) * 2, (QuantSpec(hadamard=True), QuantSpec("search4"))]
@@ -23,12 +25,16 @@ def groups_of(x, splits, align):
 def encode(x, specs, splits, align, form=Form.PACKED):
     placement, draw = Placement(Axis(48, 16, 80), Axis(32, 32, 96), first_group=5), torch.tensor(-77, device=x.device)
     groups = groups_of(x, splits, align)
-    return passes.encode(x, groups, specs, keys=(3, -4), draw=draw, placement=placement, forms=(form, form))
+    return start(x, groups, specs, draw, placement, form).finish()
+
+
+def pair(operand):
+    return operand.rowwise, operand.transposed
 
 
 def on_reference(*args):
     with mf.use_backend("reference"):
-        return encode(*args)
+        return [layout and layout.packed for layout in pair(encode(*args))]
 
 
 def assert_same(found, expected, note):
@@ -55,10 +61,13 @@ def test_the_shipped_recipes_take_the_specialised_kernels(splits):
 
     def kernels(backend, x, specs):
         groups, emulator = groups_of(x, splits, 64), get_backend(x.device, backend)._extension
-        passes.measure(x, groups, specs, backend)
-        amax = emulator.last_launch()
-        (passes.draft if passes.one_pass(specs) else passes.encode)(x, groups, specs, backend=backend)
-        return amax, emulator.last_launch()
+        encoding = start(x, groups, specs, backend=backend)
+        first = emulator.last_launch()
+        if any(encoding.encoder.drafted):
+            measure(encoding.encoder.backend, x, groups, specs[0] or specs[1], transposed=specs[0] is None)
+            return emulator.last_launch(), first
+        encoding.finish()
+        return first, emulator.last_launch()
 
     for rowwise, transposed in shipped_pairs():
         for specs in {(rowwise, transposed), (rowwise, None), (None, transposed)} - {(None, None)}:
@@ -114,22 +123,15 @@ def test_values_are_exactly_the_decoded_bytes(cuda_device, dirty_memory, splits,
         x[20, 9] = torch.inf
     groups = groups_of(x, splits, align)
     for specs in [*SPECIALISED[:6], *GENERAL]:
-        alone, both = (encode(x.to(cuda_device), specs, splits, align, form) for form in Form if form.decoded)
+        alone, both = (encode(x.to(cuda_device), specs, splits, align, form) for form in list(Form)[2:])
         for layout, packed in enumerate(on_reference(x, specs, splits, align)):
             scaled = specs[layout].power_of_two
             expected = expected_values(packed, groups, layout == 1, scaled)
-            decoded = passes.decode_operand(
-                both[layout].packed,
-                groups_of(x.to(cuda_device), splits, align),
-                40,
-                layout == 1,
-                torch.bfloat16,
-                scaled,
-            )
-            for values in (alone[layout].values, both[layout].values, decoded):
+            decoded = decode_layout(get_backend(cuda_device), both, layout == 1, torch.bfloat16, scaled)
+            for values in (pair(alone)[layout].values, pair(both)[layout].values, decoded):
                 assert_same(values.double(), expected, specs)
-            assert alone[layout].packed is None and (alone[layout].tensor_scale is None) == scaled
-            assert_same(both[layout].packed[:3], packed[:3], specs)
+            assert len(pair(alone)[layout].packed.codes) == 0
+            assert_same(pair(both)[layout].packed[:3], packed[:3], specs)
 
 
 def test_compact_codes_are_the_padded_ones_without_the_padding(cuda_device, dirty_memory):
@@ -137,6 +139,6 @@ def test_compact_codes_are_the_padded_ones_without_the_padding(cuda_device, dirt
     for specs in [SPECIALISED[1], SPECIALISED[4], *GENERAL]:
         compact = encode(x.to(cuda_device), specs, splits, align, Form.COMPACT)
         for layout, padded in enumerate(on_reference(x, specs, splits, align)):
-            found, expected = (each.stacked(3, 72, layout == 1) for each in (compact[layout], padded))
+            found, expected = (each.stacked(3, 72, layout == 1) for each in (pair(compact)[layout].packed, padded))
             assert found.codes.is_contiguous() and not expected.codes.is_contiguous()
             assert_same(found[:3], expected[:3], specs)

@@ -10,7 +10,9 @@ from plain_statistics import plain_statistics
 
 import megafp4 as mf
 from megafp4 import QuantSpec
-from megafp4.ops.passes import compare
+from megafp4.backends import get_backend
+from megafp4.format import Layout
+from megafp4.ops.kernels import compare
 from megafp4.stats.measure import STATISTICS, statistics
 
 SPECS = [
@@ -33,7 +35,7 @@ def test_groups_in_both_layouts(device, dtype, dirty_memory):
     x = awkward(sum(splits), 150, dtype).to(device)
     for spec, transposed in itertools.product(SPECS, (False, True)):
         q = mf.split_quantize(x, torch.tensor(splits, device=device), spec, transposed)
-        sums = compare(x, q.groups, spec, q.packed, transposed)
+        sums = compare(get_backend(device), x, q.groups, Layout(spec, q.packed), transposed)
         assert sums.dtype == torch.float64 and sums.device == x.device and not sums[1].any()
         for group in (0, 2, 3):
             part = x.split(splits)[group]

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from cases import assert_near
-from torch.utils._python_dispatch import TorchDispatchMode
 from traffic import count_launches
 
 import megafp4 as mf
-from megafp4.nn import products
+from megafp4.ops import products
 
 
 @pytest.mark.parametrize("experts", [None, 2, 40])
@@ -37,16 +36,6 @@ def test_the_fast_recipe_reads_each_tensor_once_even_where_its_amax_is_recorded(
     assert layer.core.input_scale.largest == x.abs().max()
 
 
-class LargestDecoded(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if op is torch.ops.megafp4.dequantize.default:
-            self.elements = max(self.elements, result.numel())
-        return result
-
-
 @pytest.mark.parametrize(
     "recipe", [("qat", []), ("4over6", ["input=null", "weight_t=null"]), ("4over6", ["weight=null", "gradient=null"])]
 )
@@ -56,15 +45,19 @@ def test_an_operand_beside_a_high_precision_one_is_decoded_in_slabs(monkeypatch,
     layer = mf.nn.GroupedLinear(3, 48, 80, recipe=recipe) if splits else mf.nn.Linear(48, 80, recipe=recipe)
     x, dy = torch.randn(200, 48, requires_grad=True), torch.randn(200, 80)
 
-    def run():
-        with mf.step(0), LargestDecoded() as decoded:
-            y = layer(x, splits) if splits else layer(x)
-            return y, *torch.autograd.grad(y, (x, layer.weight), dy), decoded
+    decoded, dequantize = [], products.dequantize
+    monkeypatch.setattr(products, "dequantize", lambda *args: decoded.append(dequantize(*args)) or decoded[-1])
 
-    *whole, decoded = run()
-    assert decoded.elements >= 48 * 80
+    def run():
+        decoded.clear()
+        with mf.step(0):
+            y = layer(x, splits) if splits else layer(x)
+            return y, *torch.autograd.grad(y, (x, layer.weight), dy), max(map(torch.numel, decoded))
+
+    *whole, largest = run()
+    assert largest >= 48 * 80
     monkeypatch.setattr(products, "_SLAB_ELEMENTS", 32 * 48)
-    *in_slabs, decoded = run()
-    assert 0 < decoded.elements <= 32 * 48
+    *in_slabs, largest = run()
+    assert 0 < largest <= 32 * 48
     for found, expected in zip(in_slabs, whole, strict=True):
         assert_near(found, expected)

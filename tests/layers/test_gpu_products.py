@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import megafp4 as mf
 from megafp4.backends import get_backend
 from megafp4.format import RowGroups
-from megafp4.nn import core
-from megafp4.ops.gemm import multiply_floats
+from megafp4.nn import arguments
+from megafp4.ops.kernels import multiply_floats
 
 SPLITS = [301, 0, 470]
 PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "scaled_grouped_mm"}
@@ -101,9 +101,6 @@ class Work(TorchDispatchMode):
         return run
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "megafp4":
-            with self:
-                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
         large = isinstance(result, torch.Tensor) and result.numel() >= 1000
         if large and not (self._hidden or op.is_view or "empty" in name):
@@ -145,8 +142,10 @@ def test_only_four_bits_are_kept_where_the_quantizer_writes_values():
         with torch.autograd.graph.saved_tensors_hooks(lambda part: saved.append(part) or part, lambda part: part):
             step.microbatch(0)
     assert sum(part.nbytes for part in saved if part is not step.weight) == step.x.numel() * 9 // 16 + 4
-    cached = step.core._step_weight[1]
-    assert sum(part.nbytes for part in cached.rowwise[:2] + cached.transposed[:2]) == step.weight.numel() * 9 // 8
+    ((_, cached),) = step.core._cache._entry.values()
+    assert cached.source is cached.rowwise.values is cached.transposed.values is None
+    parts = cached.rowwise.packed[:2] + cached.transposed.packed[:2]
+    assert sum(part.nbytes for part in parts) == step.weight.numel() * 9 // 8
 
 
 def test_experts_in_high_precision_are_one_product_on_the_cpu_too(monkeypatch):
@@ -200,13 +199,13 @@ def test_no_kernel_is_given_fake_tensors():
     with mf.use_backend("cuda_emulated:sm_80"), FakeTensorMode():
         x, weights = torch.empty(40, 32, dtype=torch.bfloat16), torch.empty(2, 32, 16, dtype=torch.bfloat16)
         groups = RowGroups(torch.empty(2, 3, dtype=torch.int64), 40, 128)
-        assert multiply_floats(x, weights, groups, None, x.dtype, None).shape == (40, 16)
+        assert multiply_floats(get_backend(x.device), x, weights, groups, x.dtype).shape == (40, 16)
 
 
 @pytest.mark.parametrize("recipe", ["fast", "none"])
 def test_bad_splits_on_the_device_show_in_every_result(cuda_device, monkeypatch, recipe):
     # The emulator's tensors are on the host, so the splits would be read there.
-    monkeypatch.setattr(core, "read_splits", lambda splits, count: splits)
+    monkeypatch.setattr(arguments, "read_splits", lambda splits, count: splits)
     step = Step(recipe, True, cuda_device)
     step.splits = step.splits + 1
     assert all(result.isnan().all() for result in step.microbatch(0))

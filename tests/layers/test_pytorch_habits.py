@@ -16,8 +16,7 @@ import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import RowGroups
 from megafp4.moe import MoELayer
-from megafp4.nn import compiled, function
-from megafp4.ops import passes
+from megafp4.nn import autograd, function
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -112,7 +111,7 @@ def test_a_compiled_call_keeps_its_operands_no_longer_than_its_graph(monkeypatch
         kept.append(weakref.ref(result[2][0]))
         return result
 
-    monkeypatch.setattr(compiled, "forward_pass", watched)
+    monkeypatch.setattr(autograd, "forward_pass", watched)
     y = torch.compile(MODELS["linear"]("4over6"), fullgraph=True, backend="aot_eager")(torch.randn(20, 32))
     assert kept[0]().dtype == torch.uint8
     del y
@@ -181,26 +180,18 @@ def test_tensor_parallel_layers_compile():
 
 def op_arguments():
     x, spec, groups = torch.randn(20, 32), QuantSpec("4over6"), RowGroups.of_sizes([17, 3], 16, torch.device("cpu"))
-    codes = [spec.code, QuantSpec(rounding="stochastic", hadamard=True).code]
-    packed = passes.encode(x, RowGroups.dense(20), (spec, None))[0].tensors()
-    powers = [QuantSpec(tensor_scale="pow2").code, -1]
-    _, wide_scales, amaxes = torch.ops.megafp4.draft(x, None, 20, powers, [0, 0], [0, 0], None, [0] * 7, "")
-    narrowing = [wide_scales], [amaxes[0]], False, None, [20, 20, 32], powers, ""
+    random = QuantSpec(rounding="unbiased_fast", hadamard=True, tensor_scale="pow2")
+    packed = mf.quantize(x, spec).packed().tensors()
     layer = mf.nn.Linear(32, 16, recipe=mf.load_recipe("qat"))
     wanted = x.clone().requires_grad_()
     return layer, {
-        "amax": (x, groups.offsets, 48, codes, ""),
-        "encode": (x, groups.offsets, 48, codes, False, None, None, [1, 2], None, [0] * 7, ""),
-        "statistics": (x, None, 20, spec.code, packed, False, ""),
-        "dequantize": (*packed, 30, torch.bfloat16, ""),
-        "draft": (x, groups.offsets, 48, powers, [0, 0], [1, 2], None, [0] * 7, ""),
-        "narrow_scales": narrowing,
-        "narrow_scales_and_values": (*narrowing[:-1], "cuda_emulated", torch.ones(20, 32).bfloat16(), None),
-        "decode_operand": (packed, None, [20, 20, 32], False, torch.bfloat16, "cuda_emulated"),
-        "gemm": (packed, packed, None, 20, 20, False, torch.float32, ""),
-        "gemm_into": (torch.ones(20, 20), packed, packed, None, 20, 20, False, True, ""),
+        "amax": (x, groups.offsets, 48, spec.code, False),
+        "encode": (x, groups.offsets, 48, random.code, True, None, -(2**40)),
+        "statistics": (x, spec.code, packed),
+        "dequantize": (*packed, 30, torch.bfloat16),
+        "gemm": (packed, packed, None, 20, 20, False, torch.float32),
         "pad_rows": (wanted, *groups, True, ""),
-        "group_offsets": (torch.tensor([17, 3]), 20, 48, 16, ""),
+        "group_offsets": (torch.tensor([17, 3]), 20, 48, 16),
         "linear_forward": (layer.core._handle, wanted, layer.weight, [x], None, 20, torch.float32, [True] * 3),
     }
 
@@ -209,7 +200,7 @@ def op_arguments():
 def test_every_op_passes_opcheck():
     _layer, arguments = op_arguments()
     names = {name.removeprefix("megafp4::") for name in torch._C._dispatch_get_all_op_names() if "megafp4::" in name}
-    # opcheck copies an op's arguments, and a ticket cannot be copied. It runs this op as linear_forward's gradient.
+    # opcheck copies an op's arguments, and that one's state cannot be copied. It runs as linear_forward's gradient.
     assert names == {*arguments, "linear_backward"}
     for name, values in arguments.items():
         assert set(torch.library.opcheck(getattr(torch.ops.megafp4, name).default, values).values()) == {"SUCCESS"}

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import megafp4 as mf
 from megafp4 import QuantSpec
-from megafp4.ops import library
+from megafp4.nn import operands
 
 RECIPE = mf.Recipe(
     input=QuantSpec("4over6"),
@@ -63,8 +63,8 @@ def test_uneven_microbatches_merge_as_their_concatenation():
 
 def test_a_weight_counts_once_a_step_and_other_steps_cost_nothing(monkeypatch):
     layer, x, weights, calls = mf.nn.Linear(32, 16, recipe=RECIPE, name="fc"), torch.randn(4, 32), [], []
-    kernel = library.statistics
-    monkeypatch.setattr(library, "statistics", lambda *args: calls.append(step) or kernel(*args))
+    kernel = operands.compare
+    monkeypatch.setattr(operands, "compare", lambda *args: calls.append(step) or kernel(*args))
     with mf.stats.Collector(every=2) as collector, torch.no_grad():
         for step, count in ((2, 3), (3, 1), (4, 1)):
             weights.append(layer.weight.normal_(std=step).clone())

@@ -47,17 +47,21 @@ def run_module(case, layout_overrides, recipe):
     generator = torch.Generator().manual_seed(0)
     x = own((torch.randn(32, 2, 128, generator=generator) * 8).round() / 8, 0).requires_grad_()
     dy = own(torch.randn(32, 2, width, generator=generator), -1 if case == "qkv" else 0)
-    operands, encode = {}, Quantizer.encode
+    operands, start = {}, Quantizer.start
 
-    def recording(self, source):
-        operands[self.name.rpartition(".")[2], source.role] = layouts = encode(self, source)
-        return layouts
+    def recording(self, operand, *args):
+        if encoding := start(self, operand, *args):
+            operands[self.name.rpartition(".")[2], self.role] = operand
+        return encoding
 
-    Quantizer.encode = recording
+    Quantizer.start = recording
     with mf.step(5):
         y = module(x)[0]
     y.backward(dy)
-    Quantizer.encode = encode
+    Quantizer.start = start
+    operands = {
+        key: [each and each.packed for each in (made.rowwise, made.transposed)] for key, made in operands.items()
+    }
     gradients = {name: value.grad for name, value in module.named_parameters() if "router" not in name}
     return {"y": y.detach(), "dx": x.grad, "operands": operands, **gradients}
 
