@@ -72,10 +72,10 @@ class QuantizedOperand:
     @property
     def device(self) -> torch.device:
         """The device that holds it."""
-        if self.rowwise is not None:
-            return self.rowwise.packed.codes.device
+        if layout := self.rowwise or self.transposed:
+            return layout.packed.codes.device
         if self.source is None:
-            raise ValueError("a quantized operand needs a source or a rowwise layout")
+            raise ValueError("a quantized operand needs a source or a layout")
         return self.source.device
 
     def matrix(self) -> torch.Tensor:
@@ -94,6 +94,8 @@ class QuantizedOperand:
 
     def check(self, name: str, align: int = BLOCK) -> None:
         """Raise unless the parts fit each other, with groups padded to `align` rows. A kernel trusts their sizes."""
+        if self.source is None and self.rowwise is None:
+            raise ValueError(f"{name} needs a source or a rowwise layout")
         if self.source is not None:
             check_float_tensor(f"{name}.source", self.source)
         fits = self.source is None or (self.source.shape, self.source.device) == (self.shape, self.device)

@@ -180,6 +180,13 @@ def test_a_rotation_reaches_into_the_padding_of_the_contraction(cuda_device, spl
         assert_near(ours, theirs, 2**-6)
 
 
+def test_a_large_input_where_only_its_tensor_scale_is_a_power_of_two(cuda_device):
+    core = mf.nn.LinearCore("layer", mf.load_recipe("fast", ["weight.tensor_scale=tensor"]))
+    x, weight = (torch.randn(128, 128) * size for size in (1e37, 1e-10))
+    y = core(x.bfloat16().to(cuda_device), weight.bfloat16().to(cuda_device))
+    assert_near(y, x.double() @ weight.double().T, 0.2)
+
+
 def test_a_float32_weight_under_autocast_gets_an_unrounded_gradient(cuda_device):
     layer = mf.nn.Linear(128, 128, bias=False, recipe="fast", device=cuda_device)
     with torch.autocast(cuda_device.type, torch.bfloat16):
