@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The backend suite under AddressSanitizer and UndefinedBehaviorSanitizer.
-#   sanitize.sh                  the quick part
+#   sanitize.sh                  the quick part, which .ci/run runs
 #   sanitize.sh --full           every test, on every code path, in both thread orders
 #   sanitize.sh --build          only build, into build/sanitized
 #   sanitize.sh --run DIR ARGS   pytest ARGS against the sanitized modules in DIR

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -35,11 +36,25 @@ def pytest_configure(config):
             spec.loader.exec_module(sys.modules[name])
 
 
+def is_named(item, config):
+    """Whether an argument is the test's node id, with or without its parameters."""
+    own_name = item.nodeid.partition("::")[2]
+    return any(
+        name in (own_name, own_name.partition("[")[0]) and item.path.samefile(config.invocation_params.dir / file)
+        for file, _, name in (argument.partition("::") for argument in config.args)
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        slow = [item for item in items if "slow" in item.keywords]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if "slow" not in item.keywords]
+        slow = {item for item in items if "slow" in item.keywords and not is_named(item, config)}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection walks all that the test modules imported, for half a second.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
