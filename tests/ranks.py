@@ -1,6 +1,7 @@
 """Runs a test function on real gloo processes."""
 
 import datetime
+import gc
 import inspect
 import multiprocessing.connection
 import runpy
@@ -15,9 +16,23 @@ import torch.distributed as dist
 TIMEOUT = datetime.timedelta(minutes=5)
 
 
-def _rank_main(rank, world_size, folder, source, name, args):
+def fork_server():
+    """The multiprocessing context whose processes start with the slow imports done. Each calls `prepare_fork` first."""
+    context = multiprocessing.get_context("forkserver")
+    trainer = "megafp4.train.config" if gpu_packages.INSTALLED else "megafp4.train.loop"
+    context.set_forkserver_preload(["pytest", trainer])
+    return context
+
+
+def prepare_fork():
+    # A garbage collection would touch every inherited object, and so copy most of the server's memory.
+    gc.freeze()
     gpu_packages.hide()
     torch.set_num_threads(1)
+
+
+def _rank_main(rank, world_size, folder, source, name, args):
+    prepare_fork()
     try:
         function = runpy.run_path(source)[name]
         dist.init_process_group(
@@ -33,8 +48,7 @@ def _rank_main(rank, world_size, folder, source, name, args):
 
 def run_ranks(world_size, function, *args):
     """Call a module-level `function(*args)` on each rank of a new process group. Returns each rank's result."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "megafp4", *([] if gpu_packages.INSTALLED else ["megatron.core"])])
+    context = fork_server()
     with tempfile.TemporaryDirectory() as folder:
         job = (world_size, folder, inspect.getsourcefile(function), function.__name__, args)
         processes = [context.Process(target=_rank_main, args=(rank, *job)) for rank in range(world_size)]

@@ -3,6 +3,8 @@
 import argparse
 import ctypes
 import dataclasses
+import gc
+import importlib
 import logging
 import os
 import re
@@ -62,6 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Megatron is slow to import, so bad settings and unusable GPUs are refused first.
         usable_gpus()
         prepare_megatron()
+        _import_quickly("megafp4.train.loop")
         from megafp4.train.loop import train
 
         finished = train(config, recipe, layout)
@@ -75,6 +78,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(without_wandb_key(f"error: {message}"), file=sys.stderr, flush=True)
         return 1
     return 0 if finished else 128 + signal.SIGTERM
+
+
+def _import_quickly(module: str) -> None:
+    """Import `module` with the garbage collector paused, and keep the collector from all objects that exist by then.
+
+    Modules live as long as the process. Walking them costs seconds: during the import, in training and at the exit.
+    """
+    if module in sys.modules or not gc.isenabled():  # a second call would keep the first run's garbage for good
+        return
+    gc.disable()
+    try:
+        importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _explain(error: RuntimeError) -> str | None:

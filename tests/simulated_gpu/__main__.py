@@ -1,6 +1,7 @@
 """One rank of the trainer on the simulated GPU. Start several with torchrun."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -36,6 +37,7 @@ def main() -> int:
 
     # Both need a real GPU, and Megatron would take them if they are installed.
     sys.modules.update(apex=None, transformer_engine=None)
+    gc.disable()  # for the imports, as the trainer does
     simulated_gpu.install(arguments.sm)
     from megafp4.train import cli
     from simulated_gpu import disguise
@@ -44,6 +46,8 @@ def main() -> int:
     disguise.share_generator_with_megatron()
     steps: list[dict[str, Any]] = []
     _record_steps(steps)
+    gc.freeze()
+    gc.enable()
     status = cli.main(arguments.overrides)
     if arguments.report:
         arguments.report.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,13 +30,17 @@ def configs_with_complete_recipes() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="megafp4-configs-") as name:
         folder = Path(name)
         (folder / "recipe").mkdir()
-        for recipe in _COMPLETED_RECIPES:
-            complete = dataclasses.asdict(load_recipe(recipe))
-            (folder / "recipe" / f"{recipe}.yaml").write_text(yaml.safe_dump(complete, sort_keys=False))
+        for file in (f"recipe/{recipe}.yaml" for recipe in _COMPLETED_RECIPES):
+            (folder / file).write_text(_complete_text(config_dir() / file))
         for source in (*config_dir().iterdir(), *(config_dir() / "recipe").iterdir()):
             if not (link := folder / source.relative_to(config_dir())).exists():
                 link.symlink_to(source)
         yield folder
+
+
+@functools.cache
+def _complete_text(shipped_recipe: Path) -> str:
+    return yaml.safe_dump(dataclasses.asdict(load_recipe(shipped_recipe)), sort_keys=False)
 
 
 def omitted_keys(recipe: Any) -> set[str]:
