@@ -22,17 +22,40 @@ pytestmark = pytest.mark.skipif(not NVCC or CHOSEN == "none", reason="needs a bu
 DOCS = Path(__file__).parents[2] / "docs/gpu.md"
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param({"sm_90a", "sm_100a"}, id="H100 and B200"),
+        pytest.param(None, id="all", marks=pytest.mark.slow),
+    ],
+)
+def only(request):
+    """The architectures to disassemble, at about 8 seconds each, or None for all."""
+    return None if CHOSEN else request.param
+
+
 @pytest.fixture(scope="module")
-def kernels():
-    return report.read_kernels(report.built_binary())
+def cubins(tmp_path_factory):
+    """The binary's files of machine code, each with its architecture."""
+    folder = tmp_path_factory.mktemp("cubins")
+    report.run("cuobjdump", "--extract-elf", "all", report.built_binary().resolve(), cwd=folder)
+    return {path: re.search(r"sm_\d+a?", path.name)[0] for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def kernels(only, cubins):
+    if only is None:
+        return report.read_kernels(report.built_binary())
+    return [kernel for path in cubins if cubins[path] in only for kernel in report.read_cubin(path)]
 
 
 def count(kernel, pattern):
     return sum(bool(re.fullmatch(pattern, opcode)) for opcode in kernel.sequence)
 
 
-def test_every_kernel_is_built_for_every_architecture(kernels):
-    built = {kernel.architecture for kernel in kernels}
+def test_every_kernel_is_built_for_every_architecture(kernels, cubins, only):
+    built, read = set(cubins.values()), {kernel.architecture for kernel in kernels}
+    assert read == built & (only or built)
     if not CHOSEN:
         known = subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
         assert built == {"sm_80", "sm_90a"} | {f"sm_{sm}a" for sm in (100, 103, 120, 121) if f"sm_{sm}" in known}
@@ -40,7 +63,7 @@ def test_every_kernel_is_built_for_every_architecture(kernels):
         wanted = re.findall(r"\d+", CHOSEN.replace(".", ""))
         assert built == {"sm_80" if sm.startswith("8") else f"sm_{sm}a" for sm in wanted}
     names = {kernel.name for kernel in kernels}
-    assert len(kernels) == len(built) * len(names)
+    assert len(kernels) == len(read) * len(names)
     assert len(report.table(kernels).splitlines()) == 2 + len(kernels)
 
 

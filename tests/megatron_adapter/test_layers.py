@@ -64,6 +64,8 @@ def loss_and_gradients(model):
 
 
 def check_high_precision_equals_stock():
+    # The stock layers would compile their activations, which takes far longer than the check.
+    torch.compiler.set_stance("force_eager")
     for overrides in (
         ["model=tiny_dense", "parallel.tp=2"],
         ["model=tiny_dense", "parallel.tp=2", "parallel.sequence_parallel=false"],
@@ -180,12 +182,6 @@ def check_torch_is_unchanged_outside_megatron():
     assert torch.cuda.current_device.__module__ == "torch.cuda"
 
 
-# Checks share their processes, since importing Megatron takes longer than any of them.
-def check_against_stock(directory):
-    check_high_precision_equals_stock()
-    check_checkpoints_interchange(directory)
-
-
 def check_nvfp4_layers():
     check_nvfp4_linears_equal_unsharded()
     check_nvfp4_experts_equal_unsharded()
@@ -194,8 +190,13 @@ def check_nvfp4_layers():
     check_torch_is_unchanged_outside_megatron()
 
 
-def test_loss_gradients_and_checkpoints_match_stock_layers(tmp_path):
-    run_ranks(2, check_against_stock, tmp_path)
+def test_loss_and_gradients_match_stock_layers():
+    run_ranks(2, check_high_precision_equals_stock)
+
+
+@pytest.mark.slow  # Megatron's own way of saving starts a new Python on each rank
+def test_checkpoints_interchange_with_stock_layers(tmp_path):
+    run_ranks(2, check_checkpoints_interchange, tmp_path)
 
 
 def test_nvfp4_layers_equal_unsharded_ones_and_get_their_recipes():

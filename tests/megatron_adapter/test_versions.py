@@ -50,7 +50,11 @@ def test_layers_and_layouts_under_the_newer_version(newer):
     version_test = f"{__file__}::test_ranks_load_the_expected_version"
     tests = [version_test, "tests/megatron_adapter/test_layers.py", "tests/train/test_layouts.py"]
     tests += ["tests/train/test_faults.py::test_loading_a_checkpoint_runs_no_code_from_it"]
-    tests += ["tests/train/test_hugging_face.py::test_a_pretrained_model_goes_in_and_comes_out"]
+    tests += ["tests/train/test_hugging_face.py::test_a_pretrained_model_goes_in_and_comes_out[2-layouts0]"]
+    # These are slow, and so run only if named.
+    tests += ["tests/megatron_adapter/test_layers.py::test_checkpoints_interchange_with_stock_layers"]
+    tests += ["tests/train/test_layouts.py::test_distributed_optimizer_trains_resumes_and_reshards_like_the_plain_one"]
+    tests += ["tests/train/test_layouts.py::test_shared_experts_train_and_resume_like_one_rank"]
     assert "skipped" not in python("-m", "pytest", "-q", "--tb=short", "--show-capture=no", *tests, env=newer)
 
 

@@ -45,6 +45,7 @@ def test_conversions_equal_nvidias(program, cuda_headers, name):
     subprocess.run([program("conversions", "-O1", *cuda_headers), name], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["bfloat16_mma", "float16_mma", "block_scaled_mma", "ldmatrix", "ldmatrix_trans", "swizzle"]
 )

@@ -61,12 +61,10 @@ def kill_when(command, moment_has_come):
     assert process.returncode == -signal.SIGKILL, "the run ended before the moment came"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "moments",
-    [
-        ["in mid-save"],
-        pytest.param(["at start-up", "in the first save", "between saves", "in mid-save"], marks=pytest.mark.slow),
-    ],
+    [["in mid-save"], ["at start-up", "in the first save", "between saves", "in mid-save"]],
     ids=["once", "again and again"],
 )
 def test_a_killed_run_resumes_with_the_same_losses(tmp_path, moments):
@@ -112,6 +110,7 @@ def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
     assert read_rows(tmp_path)[:-1] == rows
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_backend(tmp_path):
     command = [*ONE_RANK, *SMALL, "model=tiny_dense", "wandb.mode=disabled", f"run.dir={tmp_path}"]
     succeed(*command, "train.steps=1")
@@ -121,6 +120,7 @@ def test_a_run_resumes_on_another_backend(tmp_path):
     assert [row["step"] for row in read_rows(tmp_path)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_an_unusable_backend_gives_one_line_and_no_run_folder(tmp_path):
     result = run(*ONE_RANK, "train.backend=cuda:safe", f"run.dir={tmp_path / 'run'}")
     assert result.returncode == 1

@@ -1,5 +1,7 @@
 """Reading a corpus, and the order of its sequences."""
 
+import dataclasses
+import functools
 import gzip
 import json
 import os
@@ -30,8 +32,17 @@ from megafp4.train.data.tokens.tokenizer import ByteTokenizer
 LINES = '{"text": "café\u2028one"}\n{"text": "two\\nlines", "id": 2}\n'
 
 
+# Hydra takes longer than the rest of most tests here.
+load_once = functools.cache(load_config)
+
+
+def config_for(path, *overrides):
+    config = load_once(overrides)
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, path=str(path)))
+
+
 def ids_of(path, *overrides):
-    config = load_config([f"data.path={path}", *overrides])
+    config = config_for(path, *overrides)
     tokens = open_tokens(config.data, config.model.vocab_size)
     return tokens.read(0, len(tokens)).tolist()
 
@@ -92,7 +103,7 @@ def test_bad_corpus_is_refused_with_its_place(tmp_path, name, content, message):
     if content is not None:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        load_sequences(load_config([f"data.path={tmp_path / name}"]))
+        load_sequences(config_for(tmp_path / name))
 
 
 def test_each_pass_visits_every_training_sequence_once_and_no_held_out_one(tmp_path):
@@ -213,7 +224,7 @@ def test_damaged_pair_is_refused(tmp_path, name, damage, message):
 @pytest.mark.parametrize(("place", "token"), [(5, 256), (199_990, -1), (100_000, 256)])
 def test_token_outside_the_vocabulary_is_refused_with_its_place(tmp_path, place, token):
     write_pair(tmp_path / "a", [[0] * place + [token] + [0] * (199_999 - place)], np.int32)
-    config = load_config([f"data.path={tmp_path / 'a'}"])
+    config = config_for(tmp_path / "a")
     with pytest.raises(ValueError, match=f"a.bin, token {place}: id {token} is outside the vocabulary"):
         training, _ = load_sequences(config)
         assert place == 100_000, "the corpus's ends are checked at start-up"

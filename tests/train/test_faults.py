@@ -237,9 +237,9 @@ def test_sigterm_saves_and_exits(tmp_path, target):
     assert "Stopped by SIGTERM" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fate", "message"),
-    [(signal.SIGKILL, "was ended by SIGKILL"), pytest.param(signal.SIGSTOP, "another rank", marks=pytest.mark.slow)],
+    ("fate", "message"), [(signal.SIGKILL, "was ended by SIGKILL"), (signal.SIGSTOP, "another rank")]
 )
 def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, fate, message):
     folder = tmp_path / "run"
@@ -253,7 +253,8 @@ def test_a_dead_or_frozen_rank_ends_the_job(tmp_path, fate, message):
     assert message in output and "Traceback" not in output
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_training_outlives_wandb_and_its_key_is_written_nowhere(tmp_path, monkeypatch, fate):
     key, folder = "0123456789abcdef" * 2 + "01234567", tmp_path / "run"
     monkeypatch.setenv("WANDB_API_KEY", key)

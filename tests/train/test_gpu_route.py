@@ -112,7 +112,8 @@ def test_the_default_recipe_trains_saves_and_resumes_with_few_syncs(job, tmp_pat
     assert_resumes(run, tmp_path / "resumed")
 
 
-@pytest.mark.parametrize("sm", [90, pytest.param(100, marks=slow)])
+@slow
+@pytest.mark.parametrize("sm", [90, 100])
 def test_the_syncs_of_a_last_layer_in_high_precision(sm, tmp_path):
     run = Job("recipe.exclude_last=1 train.steps=3 validation.every=0 checkpoint.every=0", sm).run(tmp_path)
     quantized, _, others = run.output.partition("high precision")

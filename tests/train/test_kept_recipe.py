@@ -48,6 +48,7 @@ def begin(overrides):
         return config
 
 
+@pytest.mark.slow
 def test_launcher_and_ranks_resume_with_the_runs_recipe_and_say_so(tmp_path):
     run_ranks(1, train_each, [(tmp_path / "run", "recipe=nvidia train.steps=1")])
     output = succeed(*LAUNCHER, *SMALL, "train.steps=2", "wandb.mode=disabled", "run.dir=run")

@@ -37,8 +37,6 @@ def one_rank(tmp_path_factory):
     runs = {
         "moe": "recipe=none",
         "dense": "recipe=none model=tiny_dense",
-        "shared": f"recipe=none {SHARED}",
-        "shared_nvfp4": f"recipe=fast {SHARED}",
         "nvfp4": "recipe=fast",
         "bfloat16": "recipe=fast train.dtype=bfloat16",
     }
@@ -111,6 +109,15 @@ def test_bfloat16_resumes_exactly_and_neither_validation_nor_statistics_change_a
     assert_same_run(tmp_path / "watched", one_rank / "nvfp4", 0)
 
 
+def test_distributed_optimizer_trains_like_the_plain_one_and_resumes_exactly(one_rank, tmp_path):
+    branch_at_step_2(tmp_path / "dp", tmp_path / "again")
+    runs = [(tmp_path / name, f"recipe=none {DISTRIBUTED}") for name in ("dp", "again")]
+    run_ranks(2, check_distributed_optimizer, runs)
+    assert_same_run(tmp_path / "dp", one_rank / "moe", 1e-4)
+    assert_same_run(tmp_path / "again", tmp_path / "dp", 0, first_step=3)
+
+
+@pytest.mark.slow
 def test_distributed_optimizer_trains_resumes_and_reshards_like_the_plain_one(one_rank, tmp_path):
     layouts = {"dp": "", "ep": "parallel.ep=2", "tp": "parallel.tp=2 parallel.expert_tp=1"}
     runs = {name: f"recipe=none {DISTRIBUTED} {layout}" for name, layout in layouts.items()}
@@ -142,7 +149,10 @@ def check_distributed_optimizer(runs):
     assert updated / sum(parameter.numel() for parameter in trainer.gpt.parameters()) == pytest.approx(0.5, abs=0.01)
 
 
-def test_shared_experts_train_and_resume_like_one_rank(one_rank, tmp_path):
+@pytest.mark.slow
+def test_shared_experts_train_and_resume_like_one_rank(tmp_path):
+    one_rank, baselines = tmp_path / "one_rank", {"shared": "recipe=none", "shared_nvfp4": "recipe=fast"}
+    run_ranks(1, train_each, [(one_rank / name, f"{recipe} {SHARED}") for name, recipe in baselines.items()])
     runs = {"tp": "recipe=none parallel.tp=2", "ep": "recipe=none parallel.ep=2", "nvfp4": "parallel.tp=2"}
     runs["resumed"] = runs["tp"]
     branch_at_step_2(one_rank / "shared", tmp_path / "resumed")

@@ -13,29 +13,25 @@ from megafp4.train.config.layout import plan_layout
 from megafp4.train.model.building import build_gpt, transformer_config
 from megafp4.train.runtime.process_groups import start_model_parallel
 
+
+def build_on_meta(name):
+    config, cpu = load_config([f"model={name}"]), torch.device("cpu")
+    layout = plan_layout(config, dist.get_world_size(), nvfp4=True)
+    start_model_parallel(layout, cpu, 0, timedelta(minutes=2))
+    with torch.device("meta"):
+        gpt = build_gpt(config, transformer_config(config.model, layout, cpu, torch.bfloat16))
+    assert all(parameter.is_meta for parameter in gpt.parameters())
+    in_nvfp4 = apply_recipe(gpt, mf.load_recipe("4over6"))
+    return sum(parameter.numel() for parameter in gpt.parameters()), sum(in_nvfp4.values())
+
+
 # The published parameter counts of Llama 3 8B and Qwen3-30B-A3B.
-MODELS = {"dense_8b": 8_030_261_248, "moe_30b_a3b": 30_532_122_624}
-
-
-def build_on_meta():
-    built, cpu = {}, torch.device("cpu")
-    for name in MODELS:
-        config = load_config([f"model={name}"])
-        layout = plan_layout(config, dist.get_world_size(), nvfp4=True)
-        if not built:
-            start_model_parallel(layout, cpu, 0, timedelta(minutes=2))
-        with torch.device("meta"):
-            gpt = build_gpt(config, transformer_config(config.model, layout, cpu, torch.bfloat16))
-        assert all(parameter.is_meta for parameter in gpt.parameters())
-        in_nvfp4 = apply_recipe(gpt, mf.load_recipe("4over6"))
-        built[name] = sum(parameter.numel() for parameter in gpt.parameters()), sum(in_nvfp4.values())
-    return built
-
-
-def test_the_real_sizes_build_on_the_meta_device():
-    (built,) = run_ranks(1, build_on_meta)
-    for name, layers in (("dense_8b", 32), ("moe_30b_a3b", 48)):
-        assert built[name] == (MODELS[name], 4 * (layers - math.floor(0.15 * layers)))
+@pytest.mark.parametrize(
+    ("name", "parameters", "layers"),
+    [("dense_8b", 8_030_261_248, 32), pytest.param("moe_30b_a3b", 30_532_122_624, 48, marks=pytest.mark.slow)],
+)
+def test_the_real_sizes_build_on_the_meta_device(name, parameters, layers):
+    assert run_ranks(1, build_on_meta, name) == [(parameters, 4 * (layers - math.floor(0.15 * layers)))]
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,11 @@ def test_the_doctor_says_the_same(machine, capsys):
 
 @pytest.mark.parametrize(
     "command",
-    [ONE_RANK, LAUNCHER, [Path(__file__).parents[2] / "scripts/launch/one_node.sh"]],
+    [
+        pytest.param(ONE_RANK, marks=pytest.mark.slow),
+        LAUNCHER,
+        [Path(__file__).parents[2] / "scripts/launch/one_node.sh"],
+    ],
     ids=["trainer", "launcher", "one_node.sh"],
 )
 def test_nothing_trains(machine, monkeypatch, tmp_path, command):
