@@ -6,7 +6,6 @@ Under `mf.step`, noise follows from the position alone. Outside it, a layer coun
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import itertools
@@ -41,19 +40,17 @@ class Draws(NamedTuple):
 NO_DRAWS = Draws()
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """What an `mf.step` block says. `backward_pass` is autograd's number for the pass that it began in, or -1."""
 
     seed: int
     step: int
     microbatch: int
-    backward_pass: int = field(default=-1, compare=False)
+    backward_pass: int = -1
 
-    @functools.cached_property
-    def draws(self) -> Draws:
-        """The draws at this position, as numbers on the host."""
-        return Draws(Draw(hash64(self.seed, self.step)), Draw(hash64(self.seed, self.step, self.microbatch)))
+    def draw(self, of_weight: bool) -> Draw:
+        """Return the draw for weights, which holds for the whole step, or else that for inputs and gradients."""
+        return Draw(hash64(self.seed, self.step) if of_weight else hash64(self.seed, self.step, self.microbatch))
 
 
 @dataclass
@@ -106,20 +103,21 @@ def _refuse_in_capture(action: str) -> None:
 def _update_device_draws() -> None:
     if state.device_draws and (position := state.position.get()) is not None:
         for slots in list(state.device_draws.values()):
-            for slot, draw in zip(slots, position.draws, strict=True):
-                slot.fill_(draw.host)
+            for of_weight in (False, True):
+                slots[int(of_weight)].fill_(position.draw(of_weight).host)
 
 
-def _draws_at(position: Position, device: torch.device) -> Draws:
-    # Made by eager calls too, so that the memory exists before a capture starts.
-    if device.type == "cuda" and device not in state.device_draws:
-        _refuse_in_capture("run one warm-up call under mf.step")
-        with torch.inference_mode(False):
-            state.device_draws[device] = torch.zeros(2, dtype=torch.int64, device=device)
-        _update_device_draws()
-    if is_capturing(device):
-        return Draws(*(Draw(device=slot) for slot in state.device_draws[device].clone()))
-    return position.draws
+def _draw_at(position: Position, device: torch.device, of_weight: bool) -> Draw:
+    if device.type == "cuda":
+        # Made by eager calls too, so that the memory exists before a capture starts.
+        if device not in state.device_draws:
+            _refuse_in_capture("run one warm-up call under mf.step")
+            with torch.inference_mode(False):
+                state.device_draws[device] = torch.zeros(2, dtype=torch.int64, device=device)
+            _update_device_draws()
+        if is_capturing(device):
+            return Draw(device=state.device_draws[device][int(of_weight)].clone())
+    return position.draw(of_weight)
 
 
 class PassCounter:
@@ -244,14 +242,14 @@ class LayerClock:
             candidates = self._by_checkpoint[checkpoint]
         if new.position is not None and new.position.backward_pass == torch._C._current_graph_task_id() != -1:
             return new  # the recomputed code has entered `mf.step` itself
-        if len({(call.position, id(call.draw)) for call in candidates}) == 1:
+        if len({(call.position and call.position[:3], id(call.draw)) for call in candidates}) == 1:
             return candidates[0]
         return Moment(new.position, new.backend, is_known=False)
 
     def forward_draws(self, moment: Moment, device: torch.device, changes_output: bool) -> Draws:
         """Return a forward pass's draws. Unless they change its output, an evaluation does not use them up."""
         if moment.position is not None:
-            return _draws_at(moment.position, device)
+            return Draws(_draw_at(moment.position, device, True), _draw_at(moment.position, device, False))
         moment.draw = moment.draw or self.passes.draw(device, backward=not changes_output, advance=changes_output)
         return Draws(moment.draw, moment.draw)
 
@@ -259,8 +257,9 @@ class LayerClock:
         """Return the draw for the gradient of the call at `moment`."""
         if moment.position is None:
             return self.passes.draw(device, backward=True, advance=True)
-        return _draws_at(moment.position, device).tokens
+        return _draw_at(moment.position, device, of_weight=False)
 
     def end_call(self, moment: Moment) -> None:
         """Note that the call at `moment` has had its last backward pass."""
-        self._pending.discard(moment)
+        if self._held:
+            self._pending.discard(moment)

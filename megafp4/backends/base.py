@@ -173,11 +173,20 @@ class Backend(ABC):
     def product(
         self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
     ) -> torch.Tensor:
-        """Return what `gemm` would write, as a new tensor."""
-        shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
-        out = torch.empty(*shape, dtype=dtype, device=b.codes.device)
+        """Return what `gemm` would write, as a new tensor. Unlike there, a size may be 0."""
+        codes = b.codes
+        shape = product_shape(a.codes if isinstance(a, Packed) else a, codes, groups, over_contraction)
+        if 0 in shape or codes.numel() == 0:
+            return codes.new_zeros(shape, dtype=dtype)
+        out = torch.empty(*shape, dtype=dtype, device=codes.device)
         self.gemm(a, b, groups, over_contraction, out, False)
         return out
+
+    def add_contracted(self, a: Packed, b: Packed, groups: RowGroups, total: torch.Tensor) -> torch.Tensor:
+        """Add the product over the contraction to `total` [groups, m, n], and return that. A size may be 0."""
+        if total.numel() and b.codes.numel():
+            self.gemm(a, b, groups, True, total, True)
+        return total
 
     def float_product(
         self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None

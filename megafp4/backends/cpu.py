@@ -12,6 +12,8 @@ from megafp4.format import Packed, RowGroups
 
 
 class CpuBackend(NativeBackend):
+    """Runs the C++ kernels for one `instruction_set`, by default the best that the processor has."""
+
     device_type = "cpu"
 
     def __init__(self, instruction_set: str | None) -> None:
@@ -21,6 +23,7 @@ class CpuBackend(NativeBackend):
         self._instruction_set = instruction_set
 
     def describe(self, device: torch.device) -> str:
+        """Return its name and its instruction set."""
         return f"cpu ({self._instruction_set})"
 
     def _launch(self, kernel: str, args: Record, device: torch.device) -> None:
@@ -35,9 +38,11 @@ class CpuBackend(NativeBackend):
         out: torch.Tensor,
         accumulate: bool,
     ) -> None:
+        """Multiply all groups in one launch. A floating-point `a` is taken in float32."""
         a = a if isinstance(a, Packed) else a.float()
         self._launch("gemm", gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
 
 
 def create(name: str, variant: str | None) -> Backend:
+    """Return the backend for the instruction set `variant`, or for the best one."""
     return CpuBackend(variant)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -68,11 +69,7 @@ def allocators(
         (tensor_scale, torch.float32),
     ]
     # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
-    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else _none for shape, dtype in buffers]
-
-
-def _none() -> None:
-    return None
+    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else NoneType for shape, dtype in buffers]
 
 
 class Encoder:
@@ -131,7 +128,7 @@ class Encoder:
         for transposed, target in zip((False, True), self.targets, strict=True):
             if target is not None:
                 makers = allocators(target, groups, cols, transposed, self.backend.swizzles(device), device)
-                makers[-1] = _none if transposed and self.shares_amax else makers[-1]
+                makers[-1] = NoneType if transposed and self.shares_amax else makers[-1]
                 layouts.append((transposed, target.spec, target.key, target.form is Form.COMPACT, makers))
         return layouts
 

@@ -74,7 +74,7 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Raise unless `tensor` is an ordinary one whose memory is there, since kernels get a bare address."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return
     # Such a subclass decides for itself what ops see.
     if type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

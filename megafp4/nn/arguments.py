@@ -42,7 +42,8 @@ def check_call(core: Any, x: Any, weight: Any, floats: Any, bias: Any, m_splits:
         raise ValueError(f"{name}: x must have {shape[-1]} features, got shape {list(x.shape)}")
     if bias is not None:
         check_float_tensor("bias", bias)
-        check_same_device(x=x, bias=bias)
+        if bias.device != x.device:
+            check_same_device(x=x, bias=bias)
         if bias.shape != shape[:-1]:
             raise ValueError(f"{name}: bias must have shape {list(shape[:-1])}, got {list(bias.shape)}")
     for other in fused:

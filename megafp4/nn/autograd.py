@@ -42,6 +42,9 @@ class LinearFunction(torch.autograd.Function):
         return *_through_operator(_attach(call, saved, tensors), dy, weight, *facts), None, None, None
 
 
+#: `LinearFunction.apply` without the Python around it, which only serves `torch.func`.
+apply_eagerly = super(torch.autograd.Function, LinearFunction).apply  # type: ignore[misc]
+
 # A replayed CUDA graph would skip the Python inside.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
 _cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -49,7 +49,8 @@ class WeightCache:
 
     def clear(self) -> None:
         """Drop the copy."""
-        self._entry.clear()
+        if self._entry:
+            self._entry.clear()
 
     def get(
         self, empty: QuantizedOperand, weights: Sequence[torch.Tensor], layer: Layer, step: clock.Position, mode: bool
@@ -77,6 +78,7 @@ class WeightCache:
         cached_key, cached = self._entry.get(storage, (None, None))
         if cached_key == key:
             return cached
-        self._entry.clear()
+        if cached is None:
+            self._entry.clear()  # of another weight
         self._entry[storage] = key, empty
         return empty

@@ -26,7 +26,7 @@ from megafp4.nn.arguments import (
     unwrap,
     weight_groups,
 )
-from megafp4.nn.autograd import LinearFunction, linear_forward, new_handle
+from megafp4.nn.autograd import apply_eagerly, linear_forward, new_handle
 from megafp4.nn.cache import WeightCache
 from megafp4.nn.function import Call
 from megafp4.nn.operands import InputScale, Layer
@@ -128,14 +128,14 @@ class LinearCore:
             ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]
         else:
             call, operand = self.begin_call(matrix if x is x_floats else x, weight, fused_with, m_splits, dtype, needs)
-            out = LinearFunction.apply(matrix, weight_floats, call, operand, fused_with)
+            out = apply_eagerly(matrix, weight_floats, call, operand, fused_with)
             ends = None if operand.groups.offsets is None or bias is None else operand.groups.offsets[0, 1:-1]
 
         if bias is not None and ends is not None:
             group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=out.device), right=True)
             # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
             bias = bias.float().index_select(0, group_of_rows)
-        out, shape = out if bias is None else out + bias.to(dtype), x.shape
+        out, shape = out if bias is None else out + (bias if bias.dtype == dtype else bias.to(dtype)), x.shape
         if len(shape) == 1:
             return out.view(-1)
         return out if len(shape) == 2 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])

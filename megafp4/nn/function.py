@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from megafp4.format import NO_DRAW, Layout, Packed, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_memory
 from megafp4.nn.operands import InputScale, Layer, Schedule
 from megafp4.nn.plan import Plan
-from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
+from megafp4.parallel import all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
 
 
@@ -49,8 +49,8 @@ class SavedInput:
 
     def restore(self, tensors: Sequence[torch.Tensor]) -> QuantizedOperand:
         """Return the operand that `tensors` were saved of."""
-        check_memory("x", tensors[0])
         if self.spec is None:
+            check_memory("x", tensors[0])
             return QuantizedOperand(self.shape, self.groups, source=tensors[0])
         layout = Layout(self.spec, Packed(*tensors))
         return QuantizedOperand(self.shape, self.groups, None, *((None, layout) if self.transposed else (layout, None)))
@@ -69,16 +69,17 @@ def forward_pass(
     if fused_with:
         layer.weight.share_scale(started_weight, fused_with)
     layer.finish(started_x, started_weight)
-    all_tokens = layer.input.gather(x, transposed=False)
+    wait_for_tokens = layer.input.gather(x, transposed=False)
     scale.observe(started_x, call.grad_enabled)
     if call.recorder is not None:
         _record_forward(call, call.recorder, x, weight)
 
-    out = schedule.products.times_weight(all_tokens.wait(), weight, False, schedule.products.dtype)
+    out = schedule.products.times_weight(wait_for_tokens(), weight, False, schedule.products.dtype)
 
     if started_weight is not None:
         _keep_weight(call, weight)
-    return _sum_over_ranks(out, layer.plan, "row").wait(), *_save_input(call, x)
+    wait_for_output = _sum_over_ranks(out, layer.plan, "row")
+    return wait_for_output(), *_save_input(call, x)
 
 
 def backward_pass(
@@ -109,23 +110,23 @@ def backward_pass(
 
     # The gathers start before the first GEMM, and the reduction of its result overlaps the second.
     if needs_dx:
-        gradient_rows = layer.gradient.gather(gradient, transposed=False)
+        wait_for_rows = layer.gradient.gather(gradient, transposed=False)
     if x is not None:
         same_floats = needs_dx and schedule.gradient is None
-        gradient_columns = gradient_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
-        x_columns = layer.input.gather(x, transposed=True)
+        wait_for_columns = wait_for_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
+        wait_for_x = layer.input.gather(x, transposed=True)
     if call.recorder is not None:
         _record_backward(call, call.recorder, gradient, weight)
 
-    dx = dw = None
+    wait_for_dx = dw = None
     if needs_dx:
         assert saved.gradient_dtype is not None
-        partial = schedule.products.times_weight(gradient_rows.wait(), weight, True, saved.gradient_dtype)
-        dx = _sum_over_ranks(partial, layer.plan, "column")
+        partial = schedule.products.times_weight(wait_for_rows(), weight, True, saved.gradient_dtype)
+        wait_for_dx = _sum_over_ranks(partial, layer.plan, "column")
     if x is not None:
         assert weight_floats is not None
-        dw = _weight_gradient(call, weight_floats, gradient_columns.wait(), x_columns.wait())
-    return None if dx is None else dx.wait(), dw
+        dw = _weight_gradient(call, weight_floats, wait_for_columns(), wait_for_x())
+    return None if wait_for_dx is None else wait_for_dx(), dw
 
 
 def _keep_weight(call: Call, weight: QuantizedOperand) -> None:
@@ -148,10 +149,11 @@ def _save_input(call: Call, x: QuantizedOperand) -> tuple[SavedInput, list[torch
     return saved, layout.packed.tensors()
 
 
-def _sum_over_ranks(partial: torch.Tensor, plan: Plan, split: str) -> Pending[torch.Tensor]:
+def _sum_over_ranks(partial: torch.Tensor, plan: Plan, split: str) -> Callable[[], torch.Tensor]:
+    """Start to add up the ranks' `partial` results if the layer has this `split`, and return what waits for the sum."""
     if not plan.exchanges(split):
-        return Pending(lambda: partial)
-    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group)
+        return lambda: partial
+    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group).wait
 
 
 def _weight_gradient(
@@ -159,7 +161,7 @@ def _weight_gradient(
 ) -> torch.Tensor | None:
     products, parameter = call.schedule.products, call.parameter
     if not call.fuse_main_grad:
-        return products.weight_gradient(gradient, x, weight.dtype).view_as(weight)
+        return products.weight_gradient(gradient, x, weight.dtype)
     products.weight_gradient(gradient, x, weight.dtype, parameter.main_grad)
     if not hasattr(parameter, "grad_added_to_main_grad"):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from megafp4.format.layout import as_matrix
 from megafp4.nn.plan import Plan, Role
 from megafp4.ops.kernels import compare, decode_matrix
 from megafp4.ops.products import Products, multiplies_as_values
-from megafp4.parallel import Pending, all_gather_rows, gather_packed, reduce_amaxes
+from megafp4.parallel import all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
 from megafp4.recipe.recipe import GEMMS
 from megafp4.stats.collector import Recorder
@@ -116,19 +116,19 @@ class Quantizer:
                 f"use a multiple of {BLOCK * self.plan.ranks} tokens in all"
             )
 
-    def gather(self, operand: QuantizedOperand, transposed: bool) -> Pending[QuantizedOperand]:
-        """Start to gather all ranks' tokens of what a GEMM takes for this layout, under sequence parallelism."""
+    def gather(self, operand: QuantizedOperand, transposed: bool) -> Callable[[], QuantizedOperand]:
+        """Under sequence parallelism, start to gather all ranks' tokens for a GEMM. Return what waits for them."""
         if not self.gathered:
-            return Pending(lambda: operand)
+            return lambda: operand
         (layout, transposed), rows = operand.best_layout(transposed), operand.groups.rows * self.plan.ranks
         whole = functools.partial(QuantizedOperand, (rows, operand.shape[-1]), RowGroups.dense(rows))
         if layout is None:
             floats = all_gather_rows(operand.matrix(), self.plan.group)
-            return Pending(lambda: whole(source=floats.wait()))
+            return lambda: whole(source=floats.wait())
         packed = gather_packed(layout.packed, self.plan.group, transposed, layout.spec.tensor_scale == "row")
         if transposed:
-            return Pending(lambda: whole(transposed=Layout(layout.spec, packed.wait())))
-        return Pending(lambda: whole(rowwise=Layout(layout.spec, packed.wait())))
+            return lambda: whole(transposed=Layout(layout.spec, packed.wait()))
+        return lambda: whole(rowwise=Layout(layout.spec, packed.wait()))
 
     def record(self, recorder: Recorder | None, operand: QuantizedOperand) -> None:
         """Add the statistics of the row-wise layout, or of the transposed one where there is only that."""

@@ -9,7 +9,7 @@ from megafp4.backends import get_backend
 from megafp4.format import BLOCK, GroupedNVFP4Tensor, NVFP4Tensor, Packed, RowGroups
 from megafp4.format.checks import check_float_dtype, check_float_tensor, check_same_device, check_type
 from megafp4.format.layout import as_matrix
-from megafp4.ops import kernels, library
+from megafp4.ops import library
 from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 
 
@@ -142,4 +142,4 @@ def _over_contraction(
         raise ValueError(f"accumulate_into must be contiguous with shape {list(shape)}, got {list(total.shape)}")
     if library.is_traced(a.packed.codes, b.packed.codes, total) or library.under_checkpoint_policy():
         return total.add_(_multiply(a.packed, b.packed, a.groups, True, torch.float32))
-    return kernels.multiply_packed(get_backend(total.device), a.packed, b.packed, a.groups, True, total.dtype, total)
+    return get_backend(total.device).add_contracted(a.packed, b.packed, a.groups, total)

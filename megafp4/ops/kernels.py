@@ -8,28 +8,7 @@ from __future__ import annotations
 import torch
 
 from megafp4.backends import SUMS, Backend
-from megafp4.backends.base import product_shape
 from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, RowGroups
-
-
-def multiply_packed(
-    backend: Backend,
-    a: Packed | torch.Tensor,
-    b: Packed,
-    groups: RowGroups,
-    over_contraction: bool,
-    dtype: torch.dtype,
-    total: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Return a @ b.T for each group in `dtype`, or add it to `total`. `Backend.gemm` gives the shapes."""
-    left = a.codes if isinstance(a, Packed) else a
-    if left.numel() == 0 or b.codes.numel() == 0 or (groups.rows == 0 and not over_contraction):
-        shape = product_shape(left, b.codes, groups, over_contraction)
-        return b.codes.new_zeros(shape, dtype=dtype) if total is None else total
-    if total is None:
-        return backend.product(a, b, groups, over_contraction, dtype)
-    backend.gemm(a, b, groups, over_contraction, total, True)
-    return total
 
 
 def multiply_floats(

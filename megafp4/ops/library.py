@@ -38,7 +38,7 @@ def operator(fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Callab
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Return whether kernels must stay behind an op: for a tracer, or because one of `tensors` is no ordinary one."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return True
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_meta or tensor.is_neg()):
@@ -104,9 +104,9 @@ def _fake_gemm(
 def gemm(
     a: list[Tensor], b: list[Tensor], offsets: Tensor | None, rows: int, padded: int, over: bool, dtype: torch.dtype
 ) -> Tensor:
-    """Return `kernels.multiply_packed`, `over` the contraction or not. An `a` of one tensor is floating point."""
+    """Return `Backend.product`, `over` the contraction or not. An `a` of one tensor is floating point."""
     left, groups = Packed(*a) if len(a) > 1 else a[0].contiguous(), RowGroups(offsets, rows, padded)
-    return kernels.multiply_packed(get_backend(b[0].device), left, Packed(*b), groups, over, dtype)
+    return get_backend(b[0].device).product(left, Packed(*b), groups, over, dtype)
 
 
 @operator(lambda splits, *_: splits.new_empty(2, splits.shape[0] + 1))

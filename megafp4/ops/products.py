@@ -8,7 +8,7 @@ import torch
 
 from megafp4.backends import Backend
 from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups, block_count
-from megafp4.ops.kernels import decode_layout, dequantize, move_rows, multiply_floats, multiply_packed
+from megafp4.ops.kernels import decode_layout, dequantize, move_rows, multiply_floats
 
 # The most that is decoded to float32 at once.
 _SLAB_ELEMENTS = 2**21
@@ -34,9 +34,9 @@ class Products(NamedTuple):
     ) -> torch.Tensor:
         """Return input · weightᵀ as [tokens, out]; or going `backward`, gradient · weight as [tokens, in]."""
         a, b, groups = tokens.rowwise, weight.transposed if backward else weight.rowwise, tokens.groups
-        if a is not None and b is not None and not self._takes_values(a, b):
+        if a is not None and b is not None and not (self.as_values and multiplies_as_values(a.spec, b.spec)):
             right = b.packed if groups.offsets is None else b.packed.stacked(groups.size, weight.shape[-2], backward)
-            return multiply_packed(self.backend, a.packed, right, groups, False, dtype)
+            return self.backend.product(a.packed, right, groups, False, dtype)
         if a is not None and b is not None:
             # A rotation spreads the last block's values into its padding, so that is multiplied too.
             left = self._values(tokens, a, False)
@@ -52,23 +52,25 @@ class Products(NamedTuple):
     def weight_gradient(
         self, gradient: QuantizedOperand, x: QuantizedOperand, dtype: torch.dtype, total: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Return gradientᵀ · input as [groups, out, in] in `dtype`, or add it to `total`."""
+        """Return gradientᵀ · input in `dtype`, or add it to `total`. It has the weight's shape."""
         a, b, groups = gradient.transposed, x.transposed, gradient.groups
         shape = groups.size, gradient.shape[-1], x.shape[-1]
         total = None if total is None else total.view(shape)
-        if a is not None and b is not None and not self._takes_values(a, b):
-            return multiply_packed(self.backend, a.packed, b.packed, groups, True, dtype, total)
+        if a is not None and b is not None and not (self.as_values and multiplies_as_values(a.spec, b.spec)):
+            if total is not None:
+                return self.backend.add_contracted(a.packed, b.packed, groups, total)
+            if groups.offsets is None:
+                return self.backend.product(a.packed, b.packed, RowGroups.dense(shape[1]), False, dtype)
+            return self.backend.product(a.packed, b.packed, groups, True, dtype)
         if a is not None and b is not None:
             left, right = self._values(gradient, a, True), self._values(x, b, True).t()
-            return multiply_floats(self.backend, left, right, groups, dtype, total, _scale(a, b), True).view(shape)
+            return multiply_floats(self.backend, left, right, groups, dtype, total, _scale(a, b), True)
         if self._in_slabs(groups, a, x.best_layout(True)[0]):
             out = torch.empty(shape, dtype=dtype, device=gradient.device) if total is None else total
-            return self._weight_gradient_in_slabs(gradient, x, out, accumulate=total is not None)
+            self._weight_gradient_in_slabs(gradient, x, out, accumulate=total is not None)
+            return out[0] if groups.offsets is None else out
         left, right = self._token_rows(gradient).t(), self._token_rows(x)
-        return multiply_floats(self.backend, left, right, groups, dtype, total).view(shape)
-
-    def _takes_values(self, a: Layout, b: Layout) -> bool:
-        return self.as_values and multiplies_as_values(a.spec, b.spec)
+        return multiply_floats(self.backend, left, right, groups, dtype, total)
 
     def _values(self, operand: QuantizedOperand, layout: Layout, transposed: bool) -> torch.Tensor:
         """Return the values of `Form.DECODED`: those that the quantizer wrote, or else decoded ones."""
@@ -134,7 +136,7 @@ class Products(NamedTuple):
 
     def _weight_gradient_in_slabs(
         self, gradient: QuantizedOperand, x: QuantizedOperand, out: torch.Tensor, accumulate: bool
-    ) -> torch.Tensor:
+    ) -> None:
         for group, target in zip(_each(gradient.groups), out, strict=True):
             for rows in self._slabs(group.rows, max(target.shape)):
                 left, right = self._slab(gradient, True, group, rows).t(), self._slab(x, True, group, rows)
@@ -143,7 +145,6 @@ class Products(NamedTuple):
                     target.addmm_(left, right, beta=int(adds))
                 else:
                     (target.add_ if adds else target.copy_)(left @ right)
-        return out
 
 
 class _Group(NamedTuple):

@@ -46,6 +46,16 @@ def linear() -> Iterator[Row]:
     yield Row(f"{work}, `fast`", fast, search, "as fast as `search`", 1.15, at_least=True)
 
 
+def host_time() -> Iterator[Row]:
+    """Layers so small that their kernels take no time."""
+    layers = [mf.nn.Linear(16, 16, recipe=recipe) for recipe in ("fast", "nvidia")]
+    steps = (_layer_step(layer, 16) for layer in (*layers, torch.nn.Linear(16, 16)))
+    fast, nvidia, plain = best_ms(*steps, rounds=2000)
+    for recipe, time in (("fast", fast), ("nvidia", nvidia)):
+        work = f"Host time: `Linear` forward and backward, 16³, `{recipe}`"
+        yield Row(work, time * 1e3, plain * 1e3, "`torch.nn.Linear`'s", 3, unit="µs")
+
+
 def training() -> Iterator[Row]:
     from megafp4.recipe import recipe_from_dict
     from megafp4.train.cli import prepare_megatron
@@ -107,13 +117,13 @@ def overhead_table() -> Iterator[str]:
     """Layers so small that the kernels take no time."""
     layers: dict[str, tuple[Any, ...]] = {
         "`torch.nn.Linear`": (torch.nn.Linear(16, 16, bias=False), 16),
-        "`Linear`": (mf.nn.Linear(16, 16, bias=False, recipe="4over6"), 16),
-        "`GroupedLinear`, 4 experts": (mf.nn.GroupedLinear(4, 16, 16, recipe="4over6"), 16, [4] * 4),
-        "`GroupedLinear`, 40 experts": (mf.nn.GroupedLinear(40, 16, 16, recipe="4over6"), 160, [4] * 40),
+        "`Linear`": (mf.nn.Linear(16, 16, bias=False, recipe="fast"), 16),
+        "`GroupedLinear`, 4 experts": (mf.nn.GroupedLinear(4, 16, 16, recipe="fast"), 16, [4] * 4),
+        "`GroupedLinear`, 40 experts": (mf.nn.GroupedLinear(40, 16, 16, recipe="fast"), 160, [4] * 40),
     }
     runs = [_layer_step(*arguments) for arguments in layers.values()]
     yield "| Forward and backward | µs | Python calls | Our kernels | PyTorch's kernels |\n|---|--:|--:|--:|--:|"
-    for name, run, time in zip(layers, runs, best_ms(*runs, rounds=300), strict=True):
+    for name, run, time in zip(layers, runs, best_ms(*runs, rounds=2000), strict=True):
         profile = cProfile.Profile()
         profile.runcall(run)
         calls, (ours, theirs) = pstats.Stats(profile).total_calls, count_launches(run)

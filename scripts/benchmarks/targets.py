@@ -15,6 +15,7 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     "quantize": kernel_targets.quantize,
     "gemm": kernel_targets.gemm,
     "linear": layer_targets.linear,
+    "host": layer_targets.host_time,
     "training": layer_targets.training,
     "threads": kernel_targets.threads,
     "growth": layer_targets.growth,

@@ -11,7 +11,7 @@ from megafp4.backends.cuda.paths import Gemm, choose_paths
 from megafp4.moe import MoELayer
 from megafp4.nn import arguments
 from megafp4.ops.groups import gemm_alignment, row_groups
-from megafp4.ops.kernels import move_rows, multiply_floats, multiply_packed
+from megafp4.ops.kernels import move_rows, multiply_floats
 
 BUILT = (80, 90, 100, 103, 120, 121)
 
@@ -45,7 +45,7 @@ def test_bad_splits_on_the_device_give_nan(cuda_device, dirty_memory):
     a = packed_pair(x, groups, specs)[0]
     b = mf.split_quantize(x[:32], [16, 16]).packed.stacked(2, 16, False)
     for left in (a, x):
-        assert multiply_packed(get_backend(cuda_device), left, b, groups, False, torch.float32).isnan().all()
+        assert get_backend(cuda_device).product(left, b, groups, False, torch.float32).isnan().all()
     assert move_rows(get_backend(cuda_device), x.new_ones(groups.padded_rows, 8), groups, False).isnan().all()
 
 
@@ -57,7 +57,7 @@ def test_bad_splits_on_the_device_give_a_nan_weight_gradient(cuda_device: torch.
     specs = (None, mf.QuantSpec())
     columns = packed_pair(x, groups, specs)[1]
     backend = get_backend(cuda_device)
-    assert multiply_packed(backend, columns, columns, groups, True, x.dtype, x.new_zeros(2, 32, 32)).isnan().all()
+    assert backend.add_contracted(columns, columns, groups, x.new_zeros(2, 32, 32)).isnan().all()
     half = x.bfloat16()
     for left, right in ((half, half[:64].view(2, 32, 32)), (half.t(), half)):
         assert multiply_floats(backend, left, right, groups, half.dtype).isnan().all()

@@ -44,48 +44,59 @@ def _aligned_operand(a: Packed | torch.Tensor) -> Packed | torch.Tensor:
 
 
 class CudaBackend(NativeBackend):
+    """Chooses between our CUDA kernels and PyTorch's products. `Backend` describes the methods' arguments."""
+
     decodes_operands = True
 
     @abstractmethod
-    def paths(self, device: torch.device) -> Paths: ...
+    def paths(self, device: torch.device) -> Paths:
+        """Return which kernel or product does each kind of work on `device`."""
 
     @abstractmethod
     def on_paths(self, device: torch.device, paths: Paths) -> CudaBackend:
-        """A backend that takes these paths without checking them first, for the self-checks."""
+        """Return a backend that takes these paths without checking them first, for the self-checks."""
 
     def findings(self, device: torch.device) -> Findings:
-        """Run the self-checks."""
+        """Run the self-checks on `device`, and return what they found."""
         return check_paths(self, device, self.paths(device))
 
     def fuses_tensor_scales(self, device: torch.device) -> bool:
-        """Whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
+        """Return whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
         return True
 
+    # These five are PyTorch's GPU-only products, which the emulator stands in for.
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """This and the next four are PyTorch's GPU-only products, which the emulator stands in for."""
+        """Return a @ b of 16-bit matrices in float32."""
         return torch.mm(a, b, out_dtype=torch.float32)
 
     def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        """Add a @ b of 16-bit matrices to the float32 `total`, and return that."""
         return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
 
     def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Return `F.grouped_mm` of bfloat16 operands, whose groups end at the int32 `ends`."""
         return F.grouped_mm(a, b, offs=ends)
 
     def scaled_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return `F.scaled_mm` of these arguments."""
         return F.scaled_mm(*args, **kwargs)
 
     def scaled_grouped_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return `F.scaled_grouped_mm` of these arguments."""
         return F.scaled_grouped_mm(*args, **kwargs)  # type: ignore[attr-defined]
 
     def swizzles(self, device: torch.device) -> bool:
+        """Return whether a path on `device` ends in one of PyTorch's FP4 products."""
         paths = self.paths(device)
         return paths.grouped is Gemm.SCALED_GROUPED_MM or Gemm.SCALED_MM in (paths.small_dense, paths.large_dense)
 
     def group_alignment(self, device: torch.device) -> int:
+        """Return 128 rows where the scales are swizzled, and 64 elsewhere."""
         # The quantizers take 64 rows at a time.
         return SWIZZLE_ROWS if self.swizzles(device) else SWIZZLE_BLOCKS * BLOCK
 
     def best_form(self, tokens: RowGroups, weight: torch.Tensor, dtype: torch.dtype) -> Form:
+        """Return the form that PyTorch's product takes, where the sizes make that the fastest path."""
         paths, sides = self.paths(weight.device), weight.shape[-2:]
         if tokens.offsets is None:
             to_library = paths.large_dense is Gemm.CUBLAS and min(tokens.rows, *sides) >= LARGE_SIDE
@@ -97,15 +108,18 @@ class CudaBackend(NativeBackend):
         return Form.DECODED if to_library and paths.writes_values and dtype == torch.bfloat16 else Form.PACKED
 
     def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
+        """Find the offsets in one launch."""
         args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
         self._launch("group_offsets", args, offsets.device)
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor
     ) -> None:
+        """Compare all groups in one launch, from an aligned copy of the codes if need be."""
         super().statistics(x, groups, spec, _aligned_codes(operand), transposed, sums)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
+        """Decode in one launch, from an aligned copy of the codes if need be."""
         super().dequantize(_aligned_codes(source), out)
 
     def decode_operand(
@@ -118,6 +132,7 @@ class CudaBackend(NativeBackend):
         transposed: bool,
         out: torch.Tensor,
     ) -> None:
+        """Decode all groups in one launch."""
         spec = _DECODED_SPECS[tensor_scale is not None and tensor_scale.shape[1] > 1]
         # An empty tensor is a null pointer to the kernel, which reads no amax.
         scale = scales[:0] if tensor_scale is None else tensor_scale
@@ -133,7 +148,7 @@ class CudaBackend(NativeBackend):
         return result
 
     def swizzled_scales(self, operand: Packed) -> torch.Tensor:
-        """The scales of one matrix or a stack, in the tensor cores' order: the quantizer's copy where that fits."""
+        """Return the scales of a matrix or a stack in the tensor cores' order: the quantizer's copy if that fits."""
         *stack, rows, blocks = operand.scales.shape
         count = stack[0] if stack else 1
         size = count * swizzled_size(rows, blocks)
@@ -153,6 +168,7 @@ class CudaBackend(NativeBackend):
         out: torch.Tensor,
         accumulate: bool,
     ) -> None:
+        """Multiply on the path that these operands and sizes have on this GPU."""
         path = self.paths(out.device).choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
         a, b = _aligned_operand(a), _aligned_codes(b)
         if path in KERNELS:
@@ -163,10 +179,11 @@ class CudaBackend(NativeBackend):
     def product(
         self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
     ) -> torch.Tensor:
+        """Multiply as `gemm` does, and keep the result of one of PyTorch's products without a copy."""
         packed = isinstance(a, Packed)
         shape = product_shape(a.codes if isinstance(a, Packed) else a, b.codes, groups, over_contraction)
         path = self.paths(b.codes.device).choose(packed, groups.offsets is not None, *shape[-2:])
-        if path in KERNELS:
+        if path in KERNELS or 0 in shape or b.codes.numel() == 0:
             return super().product(a, b, groups, over_contraction, dtype)
         product = torch_gemms.Product(_aligned_operand(a), _aligned_codes(b), groups, over_contraction, dtype)
         # Autograd forbids changing a layer's output in place while it counts as a view.
@@ -175,6 +192,7 @@ class CudaBackend(NativeBackend):
     def float_product(
         self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None
     ) -> torch.Tensor:
+        """Multiply in PyTorch where it takes the operands, and else in our own kernel. Neither waits for the device."""
         paths = self.paths(a.device)
         if groups.offsets is None:
             if total is not None and total.dtype == torch.float32 != a.dtype and paths.adds_in_cublas and a.numel():
@@ -198,6 +216,7 @@ class CudaBackend(NativeBackend):
         return out
 
     def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Return a @ b with its float32 sums unrounded."""
         with torch.autocast(a.device.type, enabled=False):
             return a @ b if a.dtype == torch.float32 else self.mm_float32(a, b)
 
