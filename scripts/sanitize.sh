@@ -43,12 +43,12 @@ case "${1:-}" in
   --run) run "${@:2}" ;;
   "")
     build
-    # That one test takes half of the time, so it runs in bfloat16 only.
-    run $folder "${suite[@]}" "${both_orders[@]}" -k "not span_several_tasks or dtype1"
+    run $folder "${suite[@]}" "${both_orders[@]}"
     ;;
   --full)
     build
-    run $folder "${suite[@]}" "${both_orders[@]}" --backend=cuda_emulated:sm_100,safe
+    run $folder "${suite[@]}" "${both_orders[@]}" --backend=cuda_emulated:sm_100,safe \
+      --full -m "not slow or sanitized"
     # Order shows in the results, so the other one needs no sanitizer.
     pytest -q "${suite[@]}" --backend=cuda_emulated:{sm_80\,reversed,sm_90,sm_100\,reversed,sm_120} \
       --backend=cuda_emulated:{sm_103,sm_121\,reversed,sm_120\,safe\,reversed}

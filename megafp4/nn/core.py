@@ -135,7 +135,9 @@ class LinearCore:
             group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=out.device), right=True)
             # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
             bias = bias.float().index_select(0, group_of_rows)
-        out, shape = out if bias is None else out + (bias if bias.dtype == dtype else bias.to(dtype)), x.shape
+        if bias is not None:
+            out = out + (bias if bias.dtype == dtype else bias.to(dtype))
+        shape = x.shape
         if len(shape) == 1:
             return out.view(-1)
         return out if len(shape) == 2 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])
@@ -152,8 +154,12 @@ class LinearCore:
             with _disable_current_modes():
                 return self.operand(role, tensor, m_splits)
         check_float_tensor("tensor", tensor)
-        if role not in ("input", "weight") or is_traced(tensor):
-            raise ValueError(f"role must be 'input' or 'weight', and tensor an ordinary one; got the role {role!r}")
+        if role not in ("input", "weight"):
+            raise ValueError(f"role must be 'input' or 'weight', got {role!r}")
+        if role == "weight" and (tensor.dim() not in (2, 3) or m_splits is not None):
+            raise ValueError("a weight must be [out, in] or [groups, out, in], and takes no m_splits")
+        if is_traced(tensor):
+            raise TypeError("only an ordinary tensor can be made an operand, and that cannot be traced")
         layer, _, draws = self._begin(tensor.device, in_order=True)
         schedule = layer.schedule(True, torch.is_grad_enabled(), True, False, Form.PACKED, tensor.dtype)
         with torch.no_grad():
@@ -177,7 +183,10 @@ class LinearCore:
         needs: list[bool],
         in_order: bool = True,
     ) -> tuple[Call, QuantizedOperand]:
-        """Return what `forward_pass` needs: the call, and as an operand `x`, a contiguous matrix or an operand."""
+        """Return the call and the input that `forward_pass` takes, for checked arguments.
+
+        `x` is a contiguous matrix or a caller's operand, and `needs` is what `needed_gradients` gave.
+        """
         needs_dx, needs_dw, grad_enabled = needs
         device, plan = x.device, self.plan
         layer, moment, draws = self._begin(device, in_order)
@@ -208,6 +217,8 @@ class LinearCore:
             layer.input.check_tokens(operand.groups.rows, True, needs_dw)
             layer.gradient.check_tokens(operand.groups.rows // plan.ranks, needs_dx, needs_dw)
         state = self._clock, moment, draws, recorder, self.input_scale, grad_enabled, self.fuse_main_grad
+        # Held only if needed, since a checkpoint could not drop a temporary weight that the call holds.
+        parameter = parameter if self.fuse_main_grad or recorder is not None else None
         return Call(layer, schedule, *state, cached or layouts, cached is not None, parameter), operand
 
     def _begin(self, device: torch.device, in_order: bool) -> tuple[Layer, clock.Moment, clock.Draws]:

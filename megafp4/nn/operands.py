@@ -11,12 +11,12 @@ import torch
 
 from megafp4.backends import Backend
 from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
+from megafp4.backends.kernels import compare, decode_matrix
+from megafp4.backends.products import Products, multiplies_as_values
 from megafp4.clock import hash64
 from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.format.layout import as_matrix
 from megafp4.nn.plan import Plan, Role
-from megafp4.ops.kernels import compare, decode_matrix
-from megafp4.ops.products import Products, multiplies_as_values
 from megafp4.parallel import all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
 from megafp4.recipe.recipe import GEMMS

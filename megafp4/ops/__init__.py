@@ -1,4 +1,4 @@
-"""Quantizing and multiplying: the public functions, and the typed ones that they and the layers share."""
+"""The public functions that quantize and multiply: argument checks, in front of `torch.library` ops."""
 
 from megafp4.ops.gemm import gemm, grouped_gemm, nvfp4_gemm
 from megafp4.ops.quantize import quantize, split_quantize

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 
 import torch
 
-from megafp4.backends import Backend, get_backend
+from megafp4.backends import Backend, get_backend, kernels
 from megafp4.format import BLOCK, RowGroups
 from megafp4.format.checks import as_integer, check_memory
-from megafp4.ops import kernels, library
+from megafp4.ops import library
 
 Splits = Sequence[int] | torch.Tensor
 

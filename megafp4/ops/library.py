@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _modes
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
-from megafp4.backends import SUMS, get_backend
+from megafp4.backends import SUMS, get_backend, kernels
 from megafp4.backends.base import product_shape
 from megafp4.backends.encoding import Target, allocators, measure
 from megafp4.backends.encoding import encode as encode_layouts
 from megafp4.format import UNSHARDED, Draw, Layout, Layouts, Packed, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
-from megafp4.ops import kernels
 
 _LIBRARY = torch.library.Library("megafp4", "DEF")
 _POLICY_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)

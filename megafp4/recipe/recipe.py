@@ -121,15 +121,22 @@ class Recipe:
 
         If `step` is None, no switch is made.
         """
-        if step is not None and self.high_precision_from is not None and step >= self.high_precision_from:
-            return self.high_precision()
-        if (
-            step is not None
-            and self.high_precision_forward_from is not None
-            and step >= self.high_precision_forward_from
-        ):
-            return dataclasses.replace(self, input=None, weight=None)
+        if step is None:
+            return self
+        if self.high_precision_from is not None and step >= self.high_precision_from:
+            return self._after_switch
+        if self.high_precision_forward_from is not None and step >= self.high_precision_forward_from:
+            return self._after_forward_switch
         return self
+
+    # Layers ask at every call.
+    @functools.cached_property
+    def _after_switch(self) -> Recipe:
+        return self.high_precision()
+
+    @functools.cached_property
+    def _after_forward_switch(self) -> Recipe:
+        return dataclasses.replace(self, input=None, weight=None)
 
     def for_layer(self, name: str, index: int | None = None, depth: int | None = None) -> Recipe:
         """Return this recipe if it applies to a linear layer, or else its high-precision copy.

@@ -8,10 +8,10 @@ from cases import assert_near
 import megafp4 as mf
 from megafp4.backends import get_backend
 from megafp4.backends.cuda.paths import Gemm, choose_paths
+from megafp4.backends.kernels import move_rows, multiply_floats
 from megafp4.moe import MoELayer
 from megafp4.nn import arguments
 from megafp4.ops.groups import gemm_alignment, row_groups
-from megafp4.ops.kernels import move_rows, multiply_floats
 
 BUILT = (80, 90, 100, 103, 120, 121)
 

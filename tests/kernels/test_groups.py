@@ -6,8 +6,8 @@ from cases import DTYPES, assert_same_bytes, awkward, block, every_spec
 
 import megafp4 as mf
 from megafp4.backends import get_backend
+from megafp4.backends.kernels import move_rows
 from megafp4.ops.groups import row_groups
-from megafp4.ops.kernels import move_rows
 
 SPLITS = [17, 0, 130, 1, 16, 0]
 

@@ -51,7 +51,8 @@ def test_every_spec_gives_the_reference_bytes(native_device, dirty_memory, trans
         assert_same_bytes(mf.quantize(x.to(native_device), spec, transpose, seed=seed), expected, f"{spec} {x.dtype}")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [DTYPES[1], *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES[::2])])
+@pytest.mark.sanitized
 def test_tensors_that_span_several_tasks(native_device, dirty_memory, dtype):
     for x in (awkward(20, 4200, dtype), awkward(270, 384, dtype)):
         for spec in MAIN_SPECS:

@@ -11,8 +11,8 @@ from plain_statistics import plain_statistics
 import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.backends import get_backend
+from megafp4.backends.kernels import compare
 from megafp4.format import Layout
-from megafp4.ops.kernels import compare
 from megafp4.stats.measure import STATISTICS, statistics
 
 SPECS = [

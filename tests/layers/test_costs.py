@@ -6,7 +6,7 @@ from cases import assert_near
 from traffic import count_launches
 
 import megafp4 as mf
-from megafp4.ops import products
+from megafp4.backends import products
 
 
 @pytest.mark.parametrize("experts", [None, 2, 40])

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import megafp4 as mf
 from megafp4.backends import get_backend
+from megafp4.backends.kernels import multiply_floats
 from megafp4.format import RowGroups
 from megafp4.nn import arguments
-from megafp4.ops.kernels import multiply_floats
 
 SPLITS = [301, 0, 470]
 PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "scaled_grouped_mm"}

@@ -1,13 +1,13 @@
 """One function for each kernel beside the quantizers: it allocates the result, and calls a backend.
 
-None checks its arguments or goes through PyTorch's dispatcher. Layers call them directly, and `library` wraps them.
+None checks its arguments or goes through PyTorch's dispatcher. Layers call them directly, and `ops` wraps them.
 """
 
 from __future__ import annotations
 
 import torch
 
-from megafp4.backends import SUMS, Backend
+from megafp4.backends.base import SUMS, Backend
 from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, RowGroups
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from megafp4.backends import Backend
+from megafp4.backends.base import Backend
+from megafp4.backends.kernels import decode_layout, dequantize, move_rows, multiply_floats
 from megafp4.format import BLOCK, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups, block_count
-from megafp4.ops.kernels import decode_layout, dequantize, move_rows, multiply_floats
 
 # The most that is decoded to float32 at once.
 _SLAB_ELEMENTS = 2**21
