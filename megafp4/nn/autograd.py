@@ -43,7 +43,7 @@ class LinearFunction(torch.autograd.Function):
 
 
 #: `LinearFunction.apply` without the Python around it, which only serves `torch.func`.
-apply_eagerly = super(torch.autograd.Function, LinearFunction).apply  # type: ignore[misc]
+apply_eagerly = super(torch.autograd.Function, LinearFunction).apply
 
 # A replayed CUDA graph would skip the Python inside.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
