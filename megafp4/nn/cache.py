@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -37,8 +38,19 @@ def _count_writes(tensor: torch.Tensor) -> int | None:
             torch._lazy_clone(tensor)
         except RuntimeError:
             return None
+        vars(storage)["resize_"] = functools.partial(_unmark_and_resize, weakref.proxy(storage))
         _writes[storage] = _writes.get(storage, 0) + 1
     return _writes.get(storage, 0)
+
+
+def _unmark_and_resize(storage: Any, size: int) -> Any:
+    """Stand in for a marked storage's `resize_`, with which FSDP frees and refills a weight.
+
+    PyTorch 2.13 keeps a part of the mark when it swaps the memory, and then fails an assertion at every write.
+    """
+    storage.data_ptr()  # counts as a write
+    vars(storage).pop("resize_", None)
+    return storage.resize_(size)
 
 
 class WeightCache:

@@ -159,6 +159,16 @@ def train_data_parallel():
     for model in (ddp, by_block, by_layer):
         torch.testing.assert_close(gradients(model, dist.get_rank(), model), expected)
 
+    # FSDP2 frees and refills the memory of a frozen weight, which the weight cache watches.
+    alone, sharded = build(), build()
+    for model in (alone, sharded):
+        model[0].down_proj.requires_grad_(False)
+    for module in (*sharded, sharded):
+        fully_shard(module)
+    for _ in range(2):
+        expected = gradients(alone, 0, alone)
+        torch.testing.assert_close(gradients(sharded, 0, sharded), expected)
+
 
 def test_ddp_and_fsdp2_give_the_mean_of_the_ranks_gradients():
     run_ranks(2, train_data_parallel)

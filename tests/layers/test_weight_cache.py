@@ -213,3 +213,14 @@ def frozen_shards():
 
 def test_ranks_that_share_an_amax_requantize_together():
     run_ranks(2, frozen_shards)
+
+
+def test_a_frozen_weights_memory_can_be_freed_and_filled_again():
+    core, weight = mf.nn.LinearCore("layer", "nvidia"), torch.randn(16, 32)
+    for step in range(2):
+        with mf.step(step):
+            assert torch.equal(core(X, weight), fresh(weight))
+        # As FSDP does between passes.
+        weight.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(weight.nbytes)
+        weight.normal_()
