@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-#: The types whose memory a kernel can read. Other subclasses may have none.
+#: The types whose memory a kernel can read. Of other subclasses, ask `has_own_dispatch`.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -70,14 +70,18 @@ def check_float_tensor(name: str, x: torch.Tensor) -> None:
         raise ValueError(f"{name} must have at least one dimension")
 
 
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is of a subclass that decides for itself what ops see, and so may have no memory."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Raise unless `tensor` is an ordinary one whose memory is there, since kernels get a bare address."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
     if torch.compiler.is_dynamo_compiling():
         return
-    # Such a subclass decides for itself what ops see.
-    if type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) not in PLAIN_TENSORS and has_own_dispatch(tensor):
         if hasattr(tensor, "to_local"):
             raise TypeError(f"{name} must be a local tensor, got a DTensor: pass its to_local() or its full_tensor()")
         return

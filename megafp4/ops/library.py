@@ -16,7 +16,7 @@ from megafp4.backends.base import product_shape
 from megafp4.backends.encoding import Target, allocators, measure
 from megafp4.backends.encoding import encode as encode_layouts
 from megafp4.format import UNSHARDED, Draw, Layout, Layouts, Packed, QuantSpec, RowGroups
-from megafp4.format.checks import PLAIN_TENSORS
+from megafp4.format.checks import PLAIN_TENSORS, has_own_dispatch
 
 _LIBRARY = torch.library.Library("megafp4", "DEF")
 _POLICY_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
@@ -40,7 +40,9 @@ def is_traced(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return True
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_meta or tensor.is_neg()):
+        if tensor is None:
+            continue
+        if (type(tensor) not in PLAIN_TENSORS and has_own_dispatch(tensor)) or tensor.is_meta or tensor.is_neg():
             return True
     # Other dispatch modes only watch, and so they may see a layer's collectives and PyTorch's own products.
     return torch._C._len_torch_dispatch_stack() > 0 and any(mode.is_infra_mode() for mode in _modes())

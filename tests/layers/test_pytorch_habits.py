@@ -214,3 +214,21 @@ def test_every_op_passes_opcheck():
     assert names == {*arguments, "linear_backward"}
     for name, values in arguments.items():
         assert set(torch.library.opcheck(getattr(torch.ops.megafp4, name).default, values).values()) == {"SUCCESS"}
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class TaggedParameter(nn.Parameter):
+    pass
+
+
+def test_subclasses_with_memory_of_their_own_run_under_hooks_that_copy():
+    layer, x = mf.nn.Linear(32, 16, recipe="nvidia"), torch.randn(16, 32, requires_grad=True)
+    with mf.step(0):
+        expected = torch.autograd.grad(layer(x).square().sum(), (x, layer.weight))
+        layer.weight = TaggedParameter(layer.weight.detach())
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+            y = layer(x.as_subclass(Tagged))
+    assert all(map(torch.equal, torch.autograd.grad(y.square().sum(), (x, layer.weight)), expected))
