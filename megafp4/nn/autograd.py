@@ -125,4 +125,9 @@ def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
     return None, *_through_operator(state, dy, weight, *ctx.sizes), [None] * ctx.fused, None, None, None, None
 
 
+def _refuse_second_derivative(*_: Any) -> None:
+    raise RuntimeError("an NVFP4 layer has no second derivative")
+
+
 torch.library.register_autograd("megafp4::linear_forward", _differentiate, setup_context=_keep)
+torch.library.register_autograd("megafp4::linear_backward", _refuse_second_derivative)

@@ -123,6 +123,8 @@ class LinearCore:
         if is_traced(matrix, weight_floats, *fused_with) or under_checkpoint_policy():
             if quantized or matrix is None:
                 raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
+            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+                raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
             splits, rows = splits_as_tensor(m_splits, weight.shape[0]), self.plan.output_rows(matrix.shape[0])
             out = linear_forward(self._handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
             ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import megafp4 as mf
 from megafp4 import QuantSpec
@@ -232,3 +232,17 @@ def test_subclasses_with_memory_of_their_own_run_under_hooks_that_copy():
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
             y = layer(x.as_subclass(Tagged))
     assert all(map(torch.equal, torch.autograd.grad(y.square().sum(), (x, layer.weight)), expected))
+
+
+def test_a_forward_derivative_is_refused():
+    layer, x = mf.nn.Linear(32, 16, recipe="nvidia"), torch.randn(16, 32)
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.jvp(layer, (x,), (x,))
+
+
+def test_a_second_derivative_of_the_op_is_refused():
+    layer, x = mf.nn.Linear(32, 16, recipe="nvidia"), torch.randn(16, 32, requires_grad=True)
+    y = checkpoint(layer, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts([]))
+    (dx,) = torch.autograd.grad(y, x, torch.ones_like(y, requires_grad=True), create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        dx.sum().backward()
