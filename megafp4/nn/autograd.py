@@ -32,16 +32,20 @@ class LinearFunction(torch.autograd.Function):
         """Return the gradients of the input and of the weight."""
         if torch.is_grad_enabled():  # under create_graph; the wrapper is too slow to use always
             return once_differentiable(LinearFunction.backward)(ctx, dy)
+        traced = is_traced(dy)
+        if traced and torch.compiler.is_dynamo_compiling():  # compiled autograd, after an eager forward pass
+            return _backward_outside_graph(ctx, dy)
         (weight, *tensors), (call, saved) = ctx.saved_tensors, ctx.kept
         # A loss that is added to a running total keeps this node, which must not keep a quantized weight.
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.kept = None
-        if weight is None or not is_traced(dy):
+        if weight is None or not traced:
             return *backward_pass(call, saved, tensors, weight, dy), None, None, None
         facts = saved.groups.rows, saved.gradient_dtype, call.schedule[:2]
         return *_through_operator(_attach(call, saved, tensors), dy, weight, *facts), None, None, None
 
 
+_backward_outside_graph = torch._disable_dynamo(LinearFunction.backward)
 #: `LinearFunction.apply` without the Python around it, which only serves `torch.func`.
 apply_eagerly = super(torch.autograd.Function, LinearFunction).apply
 

@@ -246,3 +246,15 @@ def test_a_second_derivative_of_the_op_is_refused():
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y, requires_grad=True), create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         dx.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("packed", [False, True])
+def test_compiled_autograd_follows_an_eager_forward_pass(packed):
+    core, x = mf.nn.LinearCore("layer", "nvidia"), torch.randn(16, 32, requires_grad=True)
+    weight = mf.quantize(torch.randn(16, 32)) if packed else torch.randn(16, 32, requires_grad=True)
+    with mf.step(0):
+        expected, loss = torch.autograd.grad(core(x, weight).sum(), x)[0], core(x, weight).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert torch.equal(x.grad, expected)
