@@ -55,10 +55,15 @@ _cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def new_handle(core: object) -> Tensor:
-    """Return how an op finds `core`. It is a tensor so that a model's equal blocks share one compiled graph."""
+def register_core(core: object) -> int:
+    """Return the number by which an op finds `core`."""
     number = next(_numbers)
     _cores[number] = core
+    return number
+
+
+def new_handle(number: int) -> Tensor:
+    """Return a core's number as an op takes it: a tensor, so that a model's equal blocks share one compiled graph."""
     with torch.inference_mode(False):
         return torch.tensor(number, device="cpu")
 

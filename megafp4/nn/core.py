@@ -26,7 +26,7 @@ from megafp4.nn.arguments import (
     unwrap,
     weight_groups,
 )
-from megafp4.nn.autograd import apply_eagerly, linear_forward, new_handle
+from megafp4.nn.autograd import apply_eagerly, linear_forward, new_handle, register_core
 from megafp4.nn.cache import WeightCache
 from megafp4.nn.function import Call
 from megafp4.nn.operands import InputScale, Layer
@@ -72,7 +72,9 @@ class LinearCore:
         self._start(clock.PassCounter(), None)
 
     def _start(self, passes: clock.PassCounter, latest_step: int | None) -> None:
-        self._clock, self._cache, self._handle = clock.LayerClock(passes, latest_step), WeightCache(), new_handle(self)
+        self._clock, self._cache = clock.LayerClock(passes, latest_step), WeightCache()
+        self._number = register_core(self)
+        self._handle = new_handle(self._number)
         self._resolved: tuple[Any, Any] = None, None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,7 +128,9 @@ class LinearCore:
             if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
                 raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
             splits, rows = splits_as_tensor(m_splits, weight.shape[0]), self.plan.output_rows(matrix.shape[0])
-            out = linear_forward(self._handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
+            # A fake tensor mode takes only tensors that were made under it.
+            handle = self._handle if torch.compiler.is_compiling() else new_handle(self._number)
+            out = linear_forward(handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
             ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]
         else:
             call, operand = self.begin_call(matrix if x is x_floats else x, weight, fused_with, m_splits, dtype, needs)

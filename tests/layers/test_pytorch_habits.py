@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import megafp4 as mf
@@ -258,3 +259,11 @@ def test_compiled_autograd_follows_an_eager_forward_pass(packed):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert torch.equal(x.grad, expected)
+
+
+def test_a_real_layer_runs_on_fake_tensors():
+    layer, mode = mf.nn.Linear(32, 16, recipe="nvidia"), FakeTensorMode()
+    fakes = {name: mode.from_tensor(parameter) for name, parameter in layer.named_parameters()}
+    with mode:
+        torch.func.functional_call(layer, fakes, torch.randn(8, 32)).sum().backward()
+    assert fakes["weight"].grad.shape == (16, 32)
