@@ -10,7 +10,7 @@ import torch
 from megafp4.format import NVFP4Tensor, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_same_device
 from megafp4.nn.operands import Layer
-from megafp4.ops.groups import Splits, equal_groups, gemm_alignment, read_splits, row_groups
+from megafp4.ops.groups import Splits, check_split_sum, equal_groups, gemm_alignment, read_splits, row_groups
 
 #: What a core takes as its input and as its weight.
 Operand = torch.Tensor | QuantizedOperand | NVFP4Tensor
@@ -86,9 +86,13 @@ def needed_gradients(x: torch.Tensor | None, weight: torch.Tensor | None) -> lis
     return [on and x is not None and x.requires_grad, on and weight is not None and weight.requires_grad, on]
 
 
-def splits_as_tensor(m_splits: Splits | None, count: int) -> torch.Tensor | None:
-    """Return the `count` splits as an op takes them."""
-    sizes = m_splits if m_splits is None or torch.compiler.is_compiling() else read_splits(m_splits, count)
+def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Tensor | None:
+    """Return the `count` splits of `rows` rows as an op takes them."""
+    sizes = m_splits
+    if m_splits is not None and not torch.compiler.is_compiling():
+        sizes = read_splits(m_splits, count)
+        if isinstance(sizes, list):  # on meta and fake tensors, the op that would check them never runs
+            check_split_sum(sizes, rows)
     return sizes if isinstance(sizes, torch.Tensor | None) else torch.tensor(sizes, device="cpu")
 
 

@@ -127,7 +127,8 @@ class LinearCore:
                 raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
             if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
                 raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
-            splits, rows = splits_as_tensor(m_splits, weight.shape[0]), self.plan.output_rows(matrix.shape[0])
+            splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
+            rows = self.plan.output_rows(matrix.shape[0])
             # A fake tensor mode takes only tensors that were made under it.
             handle = self._handle if torch.compiler.is_compiling() else new_handle(self._number)
             out = linear_forward(handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]

@@ -41,6 +41,12 @@ def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch
     return splits
 
 
+def check_split_sum(splits: list[int], rows: int) -> None:
+    """Raise a ValueError unless `splits` add up to `rows`."""
+    if sum(splits) != rows:
+        raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
+
+
 def row_groups(
     splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: Backend | None = None
 ) -> RowGroups:
@@ -52,8 +58,7 @@ def row_groups(
         capacity = (rows // align + len(splits)) * align
         find_offsets = library.group_offsets if backend is None else functools.partial(kernels.group_offsets, backend)
         return RowGroups(find_offsets(splits.to(device), rows, capacity, align), rows, capacity)
-    if sum(splits) != rows:
-        raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
+    check_split_sum(splits, rows)
     if device.type != "cuda":
         return RowGroups.of_sizes(splits, align, device)
     if torch.cuda.is_current_stream_capturing():

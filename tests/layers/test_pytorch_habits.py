@@ -267,3 +267,9 @@ def test_a_real_layer_runs_on_fake_tensors():
     with mode:
         torch.func.functional_call(layer, fakes, torch.randn(8, 32)).sum().backward()
     assert fakes["weight"].grad.shape == (16, 32)
+
+
+def test_splits_are_checked_on_the_meta_device():
+    layer = mf.nn.GroupedLinear(2, 32, 16, recipe="nvidia", device="meta")
+    with pytest.raises(ValueError, match="add up to the 8 rows"):
+        layer(torch.empty(8, 32, device="meta"), [3, 4])
