@@ -152,7 +152,10 @@ class Moment:
     is_known: bool = True
     #: The forward pass's draw outside `mf.step`.
     draw: Draw | None = None
+    #: Whether the statistics have this call's input already.
     input_recorded: bool = False
+    #: How many recomputes have taken this moment from among equal ones.
+    repeats: int = 0
 
 
 def unknown_recompute(layer: str) -> RuntimeError:
@@ -225,13 +228,21 @@ class LayerClock:
             if repeated is not None or node is not None:
                 moment = self._original(moment, repeated or node, replay or node, in_order)
             else:
-                self._pending.add(moment)
-                self._held.append(moment)
+                self._await_backward(moment)
             for checkpoint in (*recording, *(_running_functions() if in_function else ())):
                 self._by_checkpoint.setdefault(checkpoint, []).append(moment)
         if moment.position is not None:
             self.latest_step = moment.position.step
         return moment
+
+    def _await_backward(self, moment: Moment) -> None:
+        self._pending.add(moment)
+        held = self._held
+        # Two calls at one position must not push out one at another, whose recompute would then take their noise.
+        if not (
+            len(held) == 2 and held[0] in self._pending and held[0].position != held[1].position == moment.position
+        ):
+            held.append(moment)
 
     def _original(self, new: Moment, checkpoint: object, replay: object, in_order: bool) -> Moment:
         if checkpoint not in self._by_checkpoint:
@@ -243,7 +254,10 @@ class LayerClock:
         if new.position is not None and new.position.backward_pass == torch._C._current_graph_task_id() != -1:
             return new  # the recomputed code has entered `mf.step` itself
         if len({(call.position and call.position[:3], id(call.draw)) for call in candidates}) == 1:
-            return candidates[0]
+            # In turn, so that each of them ends with a backward pass.
+            original = min(candidates, key=lambda call: call.repeats)
+            original.repeats += 1
+            return original
         return Moment(new.position, new.backend, is_known=False)
 
     def forward_draws(self, moment: Moment, device: torch.device, changes_output: bool) -> Draws:

@@ -234,3 +234,38 @@ def test_a_policy_that_saves_our_ops_saves_their_work(monkeypatch):
         outputs = layer(x), selective(POLICIES["our ops"](), layer, x)
     monkeypatch.setattr("megafp4.nn.autograd.forward_pass", None)
     assert_equal(*(torch.autograd.grad(y.sum(), (x, *layer.parameters())) for y in outputs))
+
+
+class WithoutCtx(torch.autograd.Function):
+    """A reentrant checkpoint whose `forward` has no `ctx`, so that its calls cannot be filed under it."""
+
+    @staticmethod
+    def forward(block, x):
+        return block(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.block, ctx.x = inputs
+
+    @staticmethod
+    def backward(ctx, dy):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.block(x).backward(dy)
+        return None, x.grad
+
+
+def test_later_calls_with_equal_noise_do_not_hide_an_earlier_one():
+    layer, x = mf.nn.Linear(32, 32, recipe="nvidia"), torch.randn(16, 32, requires_grad=True)
+
+    def loss(microbatch, wrap=WithoutCtx.apply):
+        with mf.step(0, microbatch):
+            return wrap(lambda x: layer(layer(x)), x).square().sum()
+
+    for microbatch in range(3):
+        x.grad = None
+        loss(microbatch).backward()
+        assert torch.equal(x.grad, torch.autograd.grad(loss(microbatch, lambda block, x: block(x)), x)[0])
+    first, _second = loss(0), loss(1)
+    with pytest.raises(RuntimeError, match="cannot tell which"):
+        first.backward()
