@@ -274,6 +274,6 @@ class LayerClock:
         return _draw_at(moment.position, device, of_weight=False)
 
     def end_call(self, moment: Moment) -> None:
-        """Note that the call at `moment` has had its last backward pass."""
+        """Note that the call at `moment` no longer awaits a backward pass."""
         if self._held:
             self._pending.discard(moment)

@@ -9,15 +9,15 @@ import torch
 
 from megafp4.format import NVFP4Tensor, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_same_device
-from megafp4.nn.operands import Layer
+from megafp4.nn.operands import ResolvedLayer
 from megafp4.ops.groups import Splits, check_split_sum, equal_groups, gemm_alignment, read_splits, row_groups
 
 #: What a core takes as its input and as its weight.
-Operand = torch.Tensor | QuantizedOperand | NVFP4Tensor
+FloatsOrQuantized = torch.Tensor | QuantizedOperand | NVFP4Tensor
 QUANTIZED = (QuantizedOperand, NVFP4Tensor)
 
 
-def unwrap(name: str, value: Operand) -> tuple[Any, Any]:
+def unwrap(name: str, value: FloatsOrQuantized) -> tuple[Any, Any]:
     """Return the argument `name` as a checked tensor or `QuantizedOperand`, and its floats if it has any."""
     if not isinstance(value, QUANTIZED):
         check_float_tensor(name, value)
@@ -59,7 +59,7 @@ def check_call(core: Any, x: Any, weight: Any, floats: Any, bias: Any, m_splits:
             raise ValueError(f"{name}: fuse_main_grad needs weight.main_grad, in the weight's shape and device")
 
 
-def accept(layer: Layer, role: str, given: QuantizedOperand, needs_transposed: bool) -> QuantizedOperand:
+def accept(layer: ResolvedLayer, role: str, given: QuantizedOperand, needs_transposed: bool) -> QuantizedOperand:
     """Return a copy of a caller's operand for the passes to add layouts to, if it goes with the recipe's others."""
     for layout, spec in zip((given.rowwise, given.transposed), getattr(layer, role).specs, strict=True):
         if layout is not None and layout.spec.hadamard != bool(spec and spec.hadamard):
@@ -96,7 +96,7 @@ def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Te
     return sizes if isinstance(sizes, torch.Tensor | None) else torch.tensor(sizes, device="cpu")
 
 
-def token_groups(layer: Layer, x: torch.Tensor, m_splits: Splits | None, count: int | None = None) -> RowGroups:
+def token_groups(layer: ResolvedLayer, x: torch.Tensor, m_splits: Splits | None, count: int | None = None) -> RowGroups:
     """Return the groups of the rows of the matrix `x`. With `m_splits`, there must be `count` of them."""
     if m_splits is None:
         return RowGroups.dense(x.shape[0])
@@ -104,7 +104,7 @@ def token_groups(layer: Layer, x: torch.Tensor, m_splits: Splits | None, count: 
     return row_groups(read_splits(m_splits, count), x.shape[0], align, x.device, layer.backend)
 
 
-def weight_groups(layer: Layer, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
+def weight_groups(layer: ResolvedLayer, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
     """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
     *stack, rows, _ = weight.shape
     if not stack:

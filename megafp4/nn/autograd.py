@@ -41,7 +41,7 @@ class LinearFunction(torch.autograd.Function):
             ctx.kept = None
         if weight is None or not traced:
             return *backward_pass(call, saved, tensors, weight, dy), None, None, None
-        facts = saved.groups.rows, saved.gradient_dtype, call.schedule[:2]
+        facts = saved.groups.rows, saved.gradient_dtype, (call.schedule.needs_dx, call.schedule.needs_dw)
         return *_through_operator(_attach(call, saved, tensors), dy, weight, *facts), None, None, None
 
 

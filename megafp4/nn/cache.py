@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megafp4 import clock
 from megafp4.format import QuantizedOperand
-from megafp4.nn.operands import Layer
+from megafp4.nn.operands import ResolvedLayer
 
 _optimizer_steps = 0
 _writes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -33,6 +33,8 @@ def _count_writes(tensor: torch.Tensor) -> int | None:
     is gone by then. Memory that PyTorch does not own, such as a NumPy array's, cannot be marked, and gives None.
     """
     storage = tensor.untyped_storage()
+    if not storage.resizable():  # as once NumPy has a view of it, which writes without clearing the mark
+        return None
     if not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
         try:
             torch._lazy_clone(tensor)
@@ -65,11 +67,16 @@ class WeightCache:
             self._entry.clear()
 
     def get(
-        self, empty: QuantizedOperand, weights: Sequence[torch.Tensor], layer: Layer, step: clock.Position, mode: bool
+        self,
+        empty: QuantizedOperand,
+        weights: Sequence[torch.Tensor],
+        layer: ResolvedLayer,
+        at: clock.Position,
+        trains: bool,
     ) -> QuantizedOperand | None:
         """Return the copy of `weights[0]`; or `empty`, which the caller fills; or None if it cannot have one.
 
-        The other `weights` share its tensor scale. `mode` tells training from evaluation.
+        The other `weights` share its tensor scale. `at` is where training stands, and `trains` is False in evaluation.
         """
         # Ranks that reduce the amax together must all miss together, and a rank sees only its own writes.
         can_watch, all_watched = not layer.weight.shared, True
@@ -85,7 +92,7 @@ class WeightCache:
             key += weakref.ref(weight.untyped_storage()), place, version
             all_watched &= writes is not None
         if not all_watched or layer.weight.random:
-            key += step.seed, step.step, clock.state.restarts, _optimizer_steps, mode
+            key += at.seed, at.step, clock.state.restarts, _optimizer_steps, trains
         storage = weights[0].untyped_storage()
         cached_key, cached = self._entry.get(storage, (None, None))
         if cached_key == key:

@@ -16,7 +16,7 @@ from megafp4.format.checks import check_float_tensor, check_type
 from megafp4.format.layout import as_matrix
 from megafp4.nn.arguments import (
     QUANTIZED,
-    Operand,
+    FloatsOrQuantized,
     accept,
     check_call,
     needed_gradients,
@@ -29,7 +29,7 @@ from megafp4.nn.arguments import (
 from megafp4.nn.autograd import apply_eagerly, linear_forward, new_handle, register_core
 from megafp4.nn.cache import WeightCache
 from megafp4.nn.function import Call
-from megafp4.nn.operands import InputScale, Layer
+from megafp4.nn.operands import InputScale, ResolvedLayer
 from megafp4.nn.plan import Plan
 from megafp4.ops.groups import Splits
 from megafp4.ops.library import is_traced, under_checkpoint_policy
@@ -95,8 +95,8 @@ class LinearCore:
 
     def __call__(
         self,
-        x: Operand,
-        weight: Operand,
+        x: FloatsOrQuantized,
+        weight: FloatsOrQuantized,
         bias: torch.Tensor | None = None,
         m_splits: Splits | None = None,
         fused_with: Sequence[torch.Tensor] = (),
@@ -223,17 +223,31 @@ class LinearCore:
         if plan.sequence_parallel:
             layer.input.check_tokens(operand.groups.rows, True, needs_dw)
             layer.gradient.check_tokens(operand.groups.rows // plan.ranks, needs_dx, needs_dw)
-        state = self._clock, moment, draws, recorder, self.input_scale, grad_enabled, self.fuse_main_grad
         # Held only if needed, since a checkpoint could not drop a temporary weight that the call holds.
         parameter = parameter if self.fuse_main_grad or recorder is not None else None
-        return Call(layer, schedule, *state, cached or layouts, cached is not None, parameter), operand
+        kept_weight, caches_weight = cached or layouts, cached is not None
+        call = Call(
+            layer,
+            schedule,
+            self._clock,
+            moment,
+            draws,
+            recorder,
+            self.input_scale,
+            grad_enabled,
+            self.fuse_main_grad,
+            kept_weight,
+            caches_weight,
+            parameter,
+        )
+        return call, operand
 
-    def _begin(self, device: torch.device, in_order: bool) -> tuple[Layer, clock.Moment, clock.Draws]:
+    def _begin(self, device: torch.device, in_order: bool) -> tuple[ResolvedLayer, clock.Moment, clock.Draws]:
         moment = self._clock.begin_call(backend_name(device), in_order)
         # An evaluation outside `mf.step` sees the recipe as the latest step left it.
         key = self.name, self.recipe.at_step(self._clock.latest_step), self.plan, get_backend(device, moment.backend)
         if self._resolved[0] != key:
-            self._resolved = key, Layer(*key)
+            self._resolved = key, ResolvedLayer(*key)
         layer, recipe = self._resolved[1], self.recipe
         random = layer.input.random or layer.weight.random
         if not moment.is_known and (random or recipe.high_precision_from or recipe.high_precision_forward_from):

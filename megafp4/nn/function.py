@@ -1,4 +1,12 @@
-"""The forward and the backward pass of every plain, tensor-parallel and grouped linear."""
+"""The forward and the backward pass of every plain, tensor-parallel and grouped linear.
+
+    output = input · weightᵀ                from the row-wise input and the row-wise weight
+    input's gradient = gradient · weight    from the row-wise gradient and the transposed weight
+    weight's gradient = gradientᵀ · input   from the transposed gradient and the transposed input
+
+Each of the three tensors is a `QuantizedOperand`. `start` measures those layouts of the call's schedule that it lacks,
+and `finish` adds them to it, in place. Where the recipe has no spec for a layout, the GEMM takes the operand's floats.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +19,7 @@ import torch
 from megafp4.clock import Draws, LayerClock, Moment, unknown_recompute
 from megafp4.format import NO_DRAW, Layout, Packed, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_memory
-from megafp4.nn.operands import InputScale, Layer, Schedule
+from megafp4.nn.operands import InputScale, ResolvedLayer, Schedule
 from megafp4.nn.plan import Plan
 from megafp4.parallel import all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
@@ -21,7 +29,7 @@ from megafp4.stats.collector import Recorder
 class Call:
     """One call of a layer, from its forward pass to its backward pass. `LinearCore` sets it up."""
 
-    layer: Layer
+    layer: ResolvedLayer
     schedule: Schedule
     clock: LayerClock
     moment: Moment
@@ -31,7 +39,7 @@ class Call:
     grad_enabled: bool
     fuse_main_grad: bool
     #: The weight's layouts without its floats. If `caches_weight`, the layer's other calls share this object.
-    weight: QuantizedOperand
+    kept_weight: QuantizedOperand
     caches_weight: bool
     #: The weight as it was passed. What saved-tensor hooks give back may lack the attributes that Megatron sets.
     parameter: Any
@@ -53,7 +61,9 @@ class SavedInput:
             check_memory("x", tensors[0])
             return QuantizedOperand(self.shape, self.groups, source=tensors[0])
         layout = Layout(self.spec, Packed(*tensors))
-        return QuantizedOperand(self.shape, self.groups, None, *((None, layout) if self.transposed else (layout, None)))
+        if self.transposed:
+            return QuantizedOperand(self.shape, self.groups, transposed=layout)
+        return QuantizedOperand(self.shape, self.groups, rowwise=layout)
 
 
 def forward_pass(
@@ -61,7 +71,7 @@ def forward_pass(
 ) -> tuple[torch.Tensor, SavedInput, list[torch.Tensor]]:
     """Return x [tokens, in] times the weight's transpose, as [tokens, out], and what to save of `x`."""
     layer, schedule, scale = call.layer, call.schedule, call.input_scale
-    weight = call.weight.with_source(weight_floats)
+    weight = call.kept_weight.with_source(weight_floats)
 
     # Layouts that are there already, from the caller or from the cache, pass through.
     started_x = layer.input.start(x, schedule.input, call.draws.tokens, scale.given_amax)
@@ -74,11 +84,11 @@ def forward_pass(
     if call.recorder is not None:
         _record_forward(call, call.recorder, x, weight)
 
-    out = schedule.products.times_weight(wait_for_tokens(), weight, False, schedule.products.dtype)
+    out = schedule.products.times_weight(wait_for_tokens(), weight, backward=False, dtype=schedule.products.dtype)
 
     if started_weight is not None:
         _keep_weight(call, weight)
-    wait_for_output = _sum_over_ranks(out, layer.plan, "row")
+    wait_for_output = _sum_over_ranks(out, layer.plan, if_split="row")
     return wait_for_output(), *_save_input(call, x)
 
 
@@ -86,16 +96,18 @@ def backward_pass(
     call: Call, saved: SavedInput, tensors: Sequence[torch.Tensor], weight_floats: torch.Tensor | None, dy: torch.Tensor
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Return the gradients of the input and of the weight, given that of the output, `dy` [tokens, out]."""
-    layer, schedule, (needs_dx, needs_dw) = call.layer, call.schedule, call.schedule[:2]
+    layer, schedule = call.layer, call.schedule
+    needs_dx, needs_dw = schedule.needs_dx, schedule.needs_dw
     check_memory("the gradient", dy)
     if weight_floats is not None:
         check_memory("weight", weight_floats)
+    # Under sequence parallelism, the output had other rows than the input.
     groups = (
         RowGroups.dense(dy.shape[0]) if layer.plan.sequence_parallel and saved.groups.offsets is None else saved.groups
     )
     gradient = QuantizedOperand(dy.shape, groups, dy.contiguous())
     # Without its floats, an operand's transposed layout comes from the values that the forward pass used.
-    weight = call.weight.with_source(None if layer.weight.follows_forward else weight_floats)
+    weight = call.kept_weight.with_source(None if layer.weight.follows_forward else weight_floats)
     x = saved.restore(tensors) if needs_dw else None
 
     if not call.moment.is_known and schedule.backward_is_random and call.clock.latest_step is not None:
@@ -106,12 +118,13 @@ def backward_pass(
     started_x = None if x is None else layer.input.start(x, schedule.late_input, draw)
     layer.finish(started_x, started_weight, layer.gradient.start(gradient, schedule.gradient, draw))
     if started_weight is not None and call.caches_weight:
-        call.weight.transposed = weight.transposed and weight.transposed.in_four_bits()
+        call.kept_weight.transposed = weight.transposed and weight.transposed.in_four_bits()
 
     # The gathers start before the first GEMM, and the reduction of its result overlaps the second.
     if needs_dx:
         wait_for_rows = layer.gradient.gather(gradient, transposed=False)
     if x is not None:
+        # A gradient that stays in high precision serves both GEMMs, and is gathered once.
         same_floats = needs_dx and schedule.gradient is None
         wait_for_columns = wait_for_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
         wait_for_x = layer.input.gather(x, transposed=True)
@@ -121,8 +134,8 @@ def backward_pass(
     wait_for_dx = dw = None
     if needs_dx:
         assert saved.gradient_dtype is not None
-        partial = schedule.products.times_weight(wait_for_rows(), weight, True, saved.gradient_dtype)
-        wait_for_dx = _sum_over_ranks(partial, layer.plan, "column")
+        partial = schedule.products.times_weight(wait_for_rows(), weight, backward=True, dtype=saved.gradient_dtype)
+        wait_for_dx = _sum_over_ranks(partial, layer.plan, if_split="column")
     if x is not None:
         assert weight_floats is not None
         dw = _weight_gradient(call, weight_floats, wait_for_columns(), wait_for_x())
@@ -131,7 +144,7 @@ def backward_pass(
 
 def _keep_weight(call: Call, weight: QuantizedOperand) -> None:
     """Keep what the cache or the backward pass wants of the layouts that the forward pass has made."""
-    kept = call.weight
+    kept = call.kept_weight
     kept.amax, kept.transposed = weight.amax, weight.transposed
     if weight.rowwise is not None and (call.caches_weight or call.layer.weight.follows_forward):
         kept.rowwise = weight.rowwise.in_four_bits()
@@ -149,9 +162,9 @@ def _save_input(call: Call, x: QuantizedOperand) -> tuple[SavedInput, list[torch
     return saved, layout.packed.tensors()
 
 
-def _sum_over_ranks(partial: torch.Tensor, plan: Plan, split: str) -> Callable[[], torch.Tensor]:
-    """Start to add up the ranks' `partial` results if the layer has this `split`, and return what waits for the sum."""
-    if not plan.exchanges(split):
+def _sum_over_ranks(partial: torch.Tensor, plan: Plan, if_split: str) -> Callable[[], torch.Tensor]:
+    """Start to add up the ranks' `partial` results if the layer is split so, and return what waits for the sum."""
+    if not plan.exchanges(if_split):
         return lambda: partial
     return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group).wait
 

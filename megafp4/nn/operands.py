@@ -156,7 +156,7 @@ class Schedule(NamedTuple):
     products: Products
 
 
-class Layer:
+class ResolvedLayer:
     """The quantizers of the layer called `name`, under the `recipe` of one phase of training."""
 
     def __init__(self, name: str, recipe: Recipe, plan: Plan, backend: Backend) -> None:

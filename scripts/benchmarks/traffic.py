@@ -33,7 +33,7 @@ class Traffic:
 def _on_launch(note: Callable[[str], object]) -> Iterator[None]:
     """Calls `note` with the name of each kernel that the CPU tensors' backend launches."""
     backend: Any = get_backend(torch.device("cpu"))
-    launch = backend._launch
+    launch = getattr(backend, "_launch", None)  # the reference backend launches none
     backend._launch = lambda kernel, *args: (note(kernel), launch(kernel, *args))
     try:
         yield

@@ -83,7 +83,7 @@ def test_each_gives_the_reference_bytes(cuda_device, dirty_memory, rows, cols, s
     for index, specs in enumerate(SPECIALISED):
         x = awkward(rows, cols, torch.bfloat16, seed=index)
         found, expected = encode(x.to(cuda_device), specs, splits, align), on_reference(x, specs, splits, align)
-        for ours, theirs in zip(filter(None, found), filter(None, expected), strict=True):
+        for ours, theirs in zip((each.packed for each in pair(found) if each), filter(None, expected), strict=True):
             assert_same(ours[:3], theirs[:3], specs)
             if ours.swizzled is not None and not splits:
                 assert_same(

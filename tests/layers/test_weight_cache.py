@@ -183,6 +183,15 @@ def test_a_frozen_weight_is_quantized_once_until_it_is_written_to(recipe):
     torch.testing.assert_close(train(3), train(3, copy.deepcopy(model)), rtol=0, atol=0)
 
 
+def test_a_frozen_weight_that_numpy_can_write_to_is_quantized_at_each_step():
+    layer = mf.nn.Linear(32, 16, bias=False, recipe="nvidia").requires_grad_(False)
+    view = layer.weight.numpy()
+    for step in range(3):
+        view *= 3
+        with mf.step(step):
+            assert torch.equal(layer(X), fresh(layer.weight))
+
+
 def test_frozen_weights_in_one_buffer_all_see_a_write_to_it():
     buffer, cores = torch.randn(2, 16, 32), [mf.nn.LinearCore("layer", "nvidia") for _ in range(2)]
     for step in range(2):

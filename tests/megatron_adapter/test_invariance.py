@@ -75,7 +75,9 @@ def join(shards, dim, segments=1):
     return torch.cat([piece[segment] for segment in range(segments) for piece in pieces], dim)
 
 
-@pytest.mark.parametrize("recipe", [ALL_RANDOM, mf.load_recipe("fast")], ids=["all random", "fast"])
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(ALL_RANDOM, marks=pytest.mark.slow), mf.load_recipe("fast")], ids=["all random", "fast"]
+)
 def test_megatron_modules_do_not_depend_on_the_layout(recipe):
     jobs = [
         ("qkv", "parallel.tp=2"),

@@ -50,12 +50,16 @@ def _on_device(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
     return product
 
 
-def _data_ptr(tensor: torch.Tensor) -> int:
-    """The emulator could read a host address, where a GPU would fault."""
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    if caller.startswith("megafp4.backends.") and not memory.on_device(tensor):
-        raise RuntimeError(f"{caller} gave a kernel the address of a host tensor")
-    return torch._C.TensorBase.data_ptr(tensor)
+def _only_on_device(address_of: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], int]:
+    """The emulator could read a host address, where a GPU would fault. The bindings ask from within `launch`."""
+
+    def checked(tensor: torch.Tensor) -> int:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith(("megafp4.backends.", __name__)) and not memory.on_device(tensor):
+            raise RuntimeError(f"{caller} gave a kernel the address of a host tensor")
+        return address_of(tensor)
+
+    return checked
 
 
 def install(sm: int) -> None:
@@ -71,4 +75,5 @@ def install(sm: int) -> None:
     for name in vars(EmulatedBackend):
         if "mm" in name.split("_"):
             setattr(GpuBackend, name, _on_device(name, getattr(emulated, name)))
-    torch.Tensor.data_ptr = _data_ptr
+    torch.Tensor.data_ptr = _only_on_device(torch._C.TensorBase.data_ptr)
+    torch._C._data_address = _only_on_device(torch._C._data_address)

@@ -144,7 +144,7 @@ PLANTED = """
 import json, simulated_gpu
 simulated_gpu.install()
 import torch, torch.distributed as dist
-from megafp4.backends.native import strided_bytes
+from megafp4.backends.native import _matrix, _source
 from simulated_gpu import syncs
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -178,8 +178,9 @@ def test_the_device_notices_what_a_gpu_would():
         "m = torch.nn.RMSNorm(2); weight = m.weight; assert m.to('cuda').weight is weight": "copy to the device",
         "x + host": "refused",
         "host.to('cuda:1')": "refused",
-        "strided_bytes(x)": "no wait",
-        "strided_bytes(host)": "refused",
+        "_matrix(x), _source(x)": "no wait",
+        "_matrix(host)": "refused",
+        "_source(host)": "refused",
     }
     outcomes = simulate("-c", PLANTED.format(statements=json.dumps(list(expected)))).splitlines()
     assert dict(zip(expected, outcomes, strict=True)) == expected
