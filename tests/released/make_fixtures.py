@@ -135,9 +135,9 @@ def jittered_curve(config: Any, trial: int) -> dict[str, list[float]]:
     return probes.curve(trainer)
 
 
-def steady_curves(recipe: str) -> dict[int, Any]:
+def steady_curves(recipe: str, run: str) -> dict[int, Any]:
     """Two seeds in whose runs no code flips under jitter."""
-    found, config = {}, load_config([*probes.TINY_RUN.split(), f"recipe={recipe}"])
+    found, config = {}, load_config([*run.split(), f"recipe={recipe}"])
     while len(found) < 2:
         first = jittered_curve(config, 0)
         norms = (torch.tensor(jittered_curve(config, trial)["grad_norm"]) for trial in range(1, 17))
@@ -198,9 +198,11 @@ def main(out: Path) -> None:
     write_json(out / "folders.json", folders())
     write_json(out / "quantized.json", quantized())
     results = {recipe: probes.layer_results(recipe, "cpu") for recipe in probes.RECIPES} | {"modules": pickles(out)}
-    curves = {recipe: steady_curves(recipe) for recipe in probes.RECIPES}
-    write_json(out / "curves.json", curves)
-    write_json(out / "run.json", stopped_run(out, seed=min(curves["search"])))
+    curves = {}
+    for name, run in probes.RUNS.items():
+        curves[name] = {recipe: steady_curves(recipe, run) for recipe in probes.RECIPES}
+        write_json(out / f"{name}.json", curves[name])
+    write_json(out / "run.json", stopped_run(out, seed=min(curves["curves"]["search"])))
     for name in probes.FORMATS:
         python("megafp4.export", out / "run", out / "exports" / name, "--format", name)
     results["logits"] = {name: probes.export_logits(out / "exports" / name) for name in probes.FORMATS}

@@ -25,6 +25,7 @@ TINY_RUN = """model.num_layers=2 model.hidden_size=32 model.ffn_hidden_size=32 m
     model.num_query_groups=2 model.num_experts=3 data.path=corpus.txt data.cache_dir=cache data.sequence_length=16
     train.global_batch_size=2 train.steps=6 checkpoint.every=3 stats.every=3 stats.per_expert=true validation.batches=1
     wandb.mode=disabled"""
+RUNS = {"curves": TINY_RUN, "dense_curves": "model=tiny_dense " + TINY_RUN.replace("model.num_experts=3", "")}
 
 
 def stored(name: str) -> Any:
