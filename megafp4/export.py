@@ -96,8 +96,9 @@ def export_checkpoint(options: argparse.Namespace) -> str:
             amax = INPUT_RANGE if has_fixed_scale else amaxes.get(name)
             if layer_recipe.weight and activations and amax is None:
                 raise ValueError(
-                    f"the run recorded no input amax for {name}, so there is no activation scale. Pass --weights-only; "
-                    "or pass --format float, and calibrate that model with mf.convert"
+                    f"the run recorded no input amax for {name} that a server would meet, so there is no activation "
+                    "scale. Pass --weights-only; or resume the run for some steps, which records one; or pass "
+                    "--format float, and calibrate that model with mf.convert"
                 )
             writer.add_linear(parts, tensor, layer_recipe.weight, amax)
         if format is not None and not writer.quantized:

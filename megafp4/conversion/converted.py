@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.experts import Projection, run_experts
 from megafp4.nn.core import CoreOwner, HasCore, LinearCore
+from megafp4.nn.swiglu import swiglu
 
 
 class Converted(CoreOwner, torch.nn.Module):
@@ -74,10 +76,16 @@ class ConvertedExperts(Converted):
         `hidden_states` is [tokens, hidden]. `top_k_index` and `top_k_weights`, both [tokens, top_k], are each token's
         chosen experts and their weights.
         """
+        first, second = Projection(self.gate_up_core, self.gate_up_proj), Projection(self.down_core, self.down_proj)
+        experts = functools.partial(run_experts, first, second, activation=self._activation())
         dispatch = Dispatch(top_k_index, len(self.gate_up_proj), None)
-        gate_up = self.gate_up_core(dispatch.to_experts(hidden_states), self.gate_up_proj, m_splits=dispatch.m_splits)
-        rows = self.down_core(self._apply_gate(gate_up), self.down_proj, m_splits=dispatch.m_splits)
-        return (dispatch.from_experts(rows) * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
+        return dispatch.through(experts, hidden_states, top_k_weights).to(hidden_states.dtype)
+
+    def _activation(self) -> Any:
+        """Return `swiglu` where transformers' default gate with SiLU computes just that, and else the model's gate."""
+        default_gate = getattr(self._apply_gate, "__name__", "") == "_default_apply_gate"
+        silu = default_gate and type(self.act_fn).__name__ in ("SiLU", "SiLUActivation")
+        return swiglu if silu else self._apply_gate
 
     def extra_repr(self) -> str:
         """Return the recipe's name, for printing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from typing import Any
@@ -16,6 +17,8 @@ from megafp4.format import NVFP4Tensor
 from megafp4.format.checks import check_float_dtype, check_type
 from megafp4.hf.names import expert_layers, stored_name
 from megafp4.hf.reader import Checkpoint
+from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.experts import run_experts
 from megafp4.ops import gemm, quantize
 
 
@@ -87,12 +90,19 @@ class PackedExperts(torch.nn.ModuleList):
         `hidden_states` is [tokens, hidden]. `top_k_index` and `top_k_weights`, both [tokens, top_k], are each token's
         chosen experts and their weights.
         """
-        outputs = hidden_states.new_empty(*top_k_index.shape, hidden_states.shape[-1])
-        for index in top_k_index.unique().tolist():
-            (gate, up, down), (tokens, slots) = self[index].children(), torch.where(top_k_index == index)
-            rows = hidden_states[tokens]
-            outputs[tokens, slots] = down(self.apply_gate(torch.cat([gate(rows), up(rows)], dim=-1)))
-        return (outputs * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
+        experts = functools.partial(run_experts, self._gate_and_up, self._down, activation=self.apply_gate)
+        return Dispatch(top_k_index, len(self), None).through(experts, hidden_states, top_k_weights)
+
+    def _gate_and_up(self, rows: torch.Tensor, m_splits: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self._project(0, rows, m_splits), self._project(1, rows, m_splits)], dim=-1)
+
+    def _down(self, rows: torch.Tensor, m_splits: torch.Tensor) -> torch.Tensor:
+        return self._project(2, rows, m_splits)
+
+    def _project(self, which: int, rows: torch.Tensor, m_splits: torch.Tensor) -> torch.Tensor:
+        experts: list[Any] = list(self)
+        busy = [(expert, own) for expert, own in zip(experts, rows.split(m_splits.tolist()), strict=True) if len(own)]
+        return torch.cat([expert[which](own) for expert, own in busy or [(experts[0], rows)]])
 
 
 class _Loader:

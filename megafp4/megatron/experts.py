@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import divide
 
 from megafp4.megatron.linear import RecipeLinear
+from megafp4.moe.experts import projection_of, run_experts
 from megafp4.nn import Plan
+from megafp4.nn.swiglu import swiglu
 
 # (axis, this shard's index on it, the number of shards on it), as Megatron's checkpoints describe a shard.
 ShardOffsets = tuple[tuple[int, int, int], ...]
@@ -57,7 +60,9 @@ class ExpertsLinear(RecipeLinear, torch.nn.Module):
         vars(self.weight)["allreduce"] = False
         if config.perform_initialization:
             with tensor_parallel.get_cuda_rng_tracker().fork(tensor_parallel.get_expert_parallel_rng_tracker_name()):
-                init_method(self.weight)
+                # One by one, since a method such as Xavier's would take the stack's sizes for a matrix's fans.
+                for matrix in self.weight.data:
+                    init_method(matrix)
 
     def forward(self, x: torch.Tensor, tokens_per_expert: torch.Tensor) -> torch.Tensor:
         """Return [tokens, out] for `x`, [tokens, in], whose rows are sorted by expert.
@@ -168,15 +173,16 @@ class GroupedExperts(MegatronModule):
         `x` is [tokens, hidden], sorted by expert, and `tokens_per_expert`, [local experts], gives each expert's number
         of rows. `probs`, [tokens], is the router's weight for each row.
         """
-        hidden = self.linear_fc1(x, tokens_per_expert)
-        if self.config.gated_linear_unit:
-            gate, up = hidden.chunk(2, dim=-1)
-            offset = self.config.glu_linear_offset
-            hidden = self.config.activation_func(gate) * (up + offset if offset else up)
-        else:
-            hidden = self.config.activation_func(hidden)
-        hidden = (hidden * probs.unsqueeze(-1)).to(x.dtype)
-        return self.linear_fc2(hidden, tokens_per_expert), None
+        config = self.config
+        is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.glu_linear_offset
+        first, second = projection_of(self.linear_fc1, ExpertsLinear), projection_of(self.linear_fc2, ExpertsLinear)
+        return run_experts(first, second, x, tokens_per_expert, probs, swiglu if is_swiglu else self._activate), None
+
+    def _activate(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not self.config.gated_linear_unit:
+            return self.config.activation_func(hidden)
+        (gate, up), offset = hidden.chunk(2, dim=-1), self.config.glu_linear_offset
+        return self.config.activation_func(gate) * (up + offset if offset else up)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: ShardOffsets = (), metadata: dict[str, Any] | None = None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from megafp4.parallel import Group, all_gather_rows, all_to_all, rank_in, size_of
@@ -13,10 +16,44 @@ def _inverse(permutation: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _copy_to_experts(tokens: torch.Tensor, by_expert: torch.Tensor, top_k: int) -> torch.Tensor:
+    return tokens.index_select(0, by_expert // top_k)
+
+
+def _sum_over_experts(rows: torch.Tensor, by_token: torch.Tensor, top_k: int) -> torch.Tensor:
+    copies = rows.index_select(0, by_token).view(rows.shape[0] // top_k, top_k, rows.shape[1])
+    return copies.sum(dim=1).to(rows.dtype)  # a GPU's autocast sums in float32
+
+
+# Each is the other's gradient. PyTorch's own would add up a token's rows with atomics, in no fixed order.
+class _CopyToExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int) -> Any:
+        ctx.save_for_backward(by_token)
+        ctx.top_k = top_k
+        return _copy_to_experts(tokens, by_expert, top_k)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return _sum_over_experts(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None
+
+
+class _SumOverExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int) -> Any:
+        ctx.save_for_backward(by_expert)
+        ctx.top_k = top_k
+        return _sum_over_experts(rows, by_token, top_k)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return _copy_to_experts(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None
+
+
 class Dispatch:
     """Moves one batch's tokens to their experts, and the experts' outputs back.
 
-    Rows only ever move by permutation, so gradients are deterministic on any device.
+    Rows are only ever gathered, so results and gradients are deterministic on any device.
 
     Args:
         experts: Each token's chosen experts, [tokens, top_k].
@@ -32,6 +69,7 @@ class Dispatch:
         self._shape, self._group = experts.shape, ep_group
         chosen = experts.flatten()
         self._by_expert = chosen.argsort(stable=True)
+        self._by_token = _inverse(self._by_expert)
         # bincount would wait for the device.
         counts = chosen.new_zeros(num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
         self._ranks = ranks = size_of(ep_group)
@@ -48,23 +86,29 @@ class Dispatch:
         arrivals = local_experts.repeat_interleave(traffic[:, rank].flatten(), output_size=sum(self._receive))
         self._arrivals_by_expert = arrivals.argsort(stable=True)
 
-    def to_experts(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Send `tokens`, [tokens, features], to their experts, and return the rows for this rank's, sorted by expert.
+    def through(
+        self, experts: Callable[..., torch.Tensor], tokens: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the weighted sum of each token's experts, [tokens, features].
 
-        The result is [sum(m_splits), features].
+        Args:
+            experts: Takes this rank's rows sorted by expert, their `m_splits` and their weights. It returns the rows'
+                weighted outputs.
+            tokens: [tokens, features].
+            weights: The router's weight for each chosen expert, [tokens, top_k].
         """
-        copies = tokens.unsqueeze(1).expand(*self._shape, tokens.shape[1]).flatten(0, 1)
-        rows = copies.index_select(0, self._by_expert)
+        rows = self._to_ranks(_CopyToExperts.apply(tokens, self._by_expert, self._by_token, self._shape[1]))
+        row_weights = self._to_ranks(weights.flatten().index_select(0, self._by_expert))
+        outputs = experts(rows, self.m_splits, row_weights)
+        if self._ranks > 1:
+            outputs = outputs.index_select(0, _inverse(self._arrivals_by_expert))
+            outputs = all_to_all(outputs, self._receive, self._send, self._group)
+        return _SumOverExperts.apply(outputs, self._by_expert, self._by_token, self._shape[1])
+
+    def _to_ranks(self, rows: torch.Tensor) -> torch.Tensor:
         if self._ranks == 1:
             return rows
         if torch.is_grad_enabled() and not rows.requires_grad:
             # Every rank must join the exchange of gradients, even one whose own tokens need none.
             rows.requires_grad_()
         return all_to_all(rows, self._send, self._receive, self._group).index_select(0, self._arrivals_by_expert)
-
-    def from_experts(self, rows: torch.Tensor) -> torch.Tensor:
-        """Send the experts' output `rows`, [sum(m_splits), features], back, and return [tokens, top_k, features]."""
-        if self._ranks > 1:
-            rows = rows.index_select(0, _inverse(self._arrivals_by_expert))
-            rows = all_to_all(rows, self._receive, self._send, self._group)
-        return rows.index_select(0, _inverse(self._by_expert)).view(*self._shape, rows.shape[1])

@@ -1,17 +1,67 @@
-"""SwiGLU experts, computed together with grouped matrix multiplications."""
+"""The one forward pass of all experts, and the SwiGLU modules that `MoELayer` is made of."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from megafp4.nn import GroupedLinear, Plan
+from megafp4.format.layout import as_matrix
+from megafp4.nn import GroupedLinear, Linear, LinearCore, Plan
+from megafp4.nn.swiglu import scale_rows, swiglu, swiglu_linears
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group
 from megafp4.recipe import Recipe
+
+
+class Projection(NamedTuple):
+    """One linear of a set of experts, without a bias. Calling it with rows and their `m_splits` multiplies them."""
+
+    core: LinearCore
+    weight: torch.Tensor
+
+    def __call__(self, rows: torch.Tensor, m_splits: Splits | None) -> torch.Tensor:
+        """Return the output for `rows`, [rows, in], of which each expert has its `m_splits`."""
+        return self.core(rows, self.weight, None, m_splits)
+
+
+def projection_of(linear: Any, expected: type) -> Any:
+    """Return the core and the weight of a module of the `expected` class; or the module, if it has to be called.
+
+    That is so where a hook, a wrapper or a parametrization may bring or change its weight, or wants to see its tensors.
+    """
+    hooked = linear._forward_pre_hooks or linear._forward_hooks or linear._backward_pre_hooks or linear._backward_hooks
+    untouched = type(linear) is expected and not hooked and "forward" not in linear.__dict__
+    plain = untouched and linear.core is not None and getattr(linear, "bias", None) is None
+    return Projection(linear.core, linear.weight) if plain else linear
+
+
+def run_experts(
+    first: Projection | Callable[..., torch.Tensor],
+    second: Projection | Callable[..., torch.Tensor],
+    rows: torch.Tensor,
+    m_splits: Splits,
+    router_weights: torch.Tensor | None,
+    activation: Callable[[torch.Tensor], torch.Tensor] = swiglu,
+) -> torch.Tensor:
+    """Return each row's output from its expert, times the router's weight for it, as [rows, hidden].
+
+    The weight comes after the second linear, as in a server, so that both quantize the same tensors.
+
+    Args:
+        first: The first linear of all experts, which takes rows and `m_splits`.
+        second: Their second linear.
+        rows: The tokens, [rows, hidden], sorted by expert.
+        m_splits: Each expert's number of rows.
+        router_weights: [rows], or None for no weighting.
+        activation: Makes the second linear's input from the first one's output. With `swiglu` between two
+            `Projection`s, the backward pass needs only the 4-bit rows and the first linear's output.
+    """
+    if activation is swiglu and isinstance(first, Projection) and isinstance(second, Projection):
+        return swiglu_linears((first.core, second.core), rows, first.weight, second.weight, m_splits, router_weights)
+    return scale_rows(second(activation(first(rows, m_splits)), m_splits), router_weights)
 
 
 class SwiGLUExperts(torch.nn.Module):
@@ -56,15 +106,45 @@ class SwiGLUExperts(torch.nn.Module):
             count, ffn_hidden_size, hidden_size, recipe=recipe, name=f"{name}.linear_fc2", plan=row, **factory
         )
 
-    def forward(self, rows: torch.Tensor, m_splits: Splits) -> torch.Tensor:
+    def forward(self, rows: torch.Tensor, m_splits: Splits, router_weights: torch.Tensor | None = None) -> torch.Tensor:
         """Apply each expert to its own rows.
 
         Args:
             rows: The tokens, [rows, hidden_size], sorted by expert.
             m_splits: Each expert's number of rows, as a list or an integer tensor of length `count`.
+            router_weights: A factor for each row's output, [rows].
 
         Returns:
             The outputs in the same order, [rows, hidden_size].
         """
-        gate, up = self.linear_fc1(rows, m_splits).chunk(2, dim=-1)
-        return self.linear_fc2(F.silu(gate) * up, m_splits)
+        first, second = projection_of(self.linear_fc1, GroupedLinear), projection_of(self.linear_fc2, GroupedLinear)
+        if not isinstance(rows, torch.Tensor) or m_splits is None:
+            first = self.linear_fc1  # which says what is wrong
+        elif rows.dim() != 2:
+            return self.forward(as_matrix(rows), m_splits, router_weights).view(
+                *rows.shape[:-1], self.linear_fc2.out_features
+            )
+        return run_experts(first, second, rows, m_splits, router_weights)
+
+
+class SharedExpert(torch.nn.Module):
+    """One SwiGLU expert that every token goes through. The arguments are those of `SwiGLUExperts`.
+
+    `linear_fc1.weight` is [2 * ffn_hidden_size, hidden_size], and `linear_fc2.weight` [hidden_size, ffn_hidden_size].
+    """
+
+    def __init__(
+        self, hidden_size: int, ffn_hidden_size: int, *, recipe: Recipe, name: str, tp_group: Group, **factory: Any
+    ) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"bias": False, "recipe": recipe, **factory}
+        column, row = Plan("column", tp_group, segments=2), Plan("row", tp_group)
+        self.linear_fc1 = Linear(hidden_size, 2 * ffn_hidden_size, name=f"{name}.linear_fc1", plan=column, **options)
+        self.linear_fc2 = Linear(ffn_hidden_size, hidden_size, name=f"{name}.linear_fc2", plan=row, **options)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the output for `tokens`. Both are [tokens, hidden_size]."""
+        first, second = projection_of(self.linear_fc1, Linear), projection_of(self.linear_fc2, Linear)
+        if isinstance(first, Projection) and isinstance(second, Projection):
+            return swiglu_linears((first.core, second.core), tokens, first.weight, second.weight)
+        return self.linear_fc2(swiglu(self.linear_fc1(tokens)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ import torch.distributed as dist
 from megafp4.format.checks import as_integer, check_factory, check_float_tensor, check_same_device
 from megafp4.format.layout import as_matrix
 from megafp4.moe.dispatch import Dispatch
-from megafp4.moe.experts import SwiGLUExperts
-from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss
+from megafp4.moe.experts import SharedExpert, SwiGLUExperts
+from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss, check_coefficient
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
 from megafp4.nn.linear import Device
@@ -44,7 +44,14 @@ class MoELayer(torch.nn.Module):
         tp_group: The tensor-parallel ranks, which bring the same tokens and hold different parts of each expert. They
             copy their first rank's router at the first call.
         aux_loss_coeff: The weight of the load-balancing loss. In training, the backward pass adds that loss's gradient
-            by itself, so if you scale your own loss, scale this too.
+            by itself.
+        aux_loss_scale: Scales the load-balancing loss as you scale your own, such as a `GradScaler`'s `scale` method.
+        score_function: The router's "softmax" over all experts, or a "sigmoid" of each.
+        bias_update_rate: Above 0, a bias for each expert steers the router's choice, and `update_expert_biases` moves
+            it by this much a step towards an even load.
+        routed_scale: A factor for the router's weights.
+        shared_ffn_hidden_size: The width of one more expert, which every token goes through. Over `ep_group` it is a
+            data-parallel weight, as the router is.
         name: The layer's name, which labels its statistics and keys its rounding noise. Unnamed layers are numbered.
         device: The device of the weights.
         dtype: The dtype of the weights.
@@ -53,6 +60,10 @@ class MoELayer(torch.nn.Module):
         aux_loss: The latest load-balancing loss, without its coefficient, for logging. Under expert parallelism, it is
             this rank's share.
     """
+
+    # For a layer that an earlier release pickled.
+    aux_loss_scale: Callable[[torch.Tensor], torch.Tensor] | None = None
+    shared_ffn_hidden_size: int | None = None
 
     def __init__(
         self,
@@ -65,6 +76,11 @@ class MoELayer(torch.nn.Module):
         ep_group: Group = None,
         tp_group: Group = None,
         aux_loss_coeff: float = 0.01,
+        aux_loss_scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        score_function: str = "softmax",
+        bias_update_rate: float = 0.0,
+        routed_scale: float = 1.0,
+        shared_ffn_hidden_size: int | None = None,
         name: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -76,20 +92,28 @@ class MoELayer(torch.nn.Module):
             raise ValueError(f"top_k must be at most num_experts={num_experts}, got {top_k}")
         if num_experts % size_of(ep_group):
             raise ValueError(f"num_experts={num_experts} must divide among the {size_of(ep_group)} ranks of ep_group")
-        if not isinstance(aux_loss_coeff, int | float):
-            raise TypeError(f"aux_loss_coeff must be a number, got {type(aux_loss_coeff).__name__}")
-        if not 0 <= aux_loss_coeff < math.inf:
-            raise ValueError(f"aux_loss_coeff must be finite and 0 or more, got {aux_loss_coeff}")
+        check_coefficient("aux_loss_coeff", aux_loss_coeff)
+        if aux_loss_scale is not None and not callable(aux_loss_scale):
+            raise TypeError(f"aux_loss_scale must be a function of the loss, got {type(aux_loss_scale).__name__}")
         check_factory(device, dtype)
         recipe = as_recipe(recipe)
         ffn_hidden_size = as_integer("ffn_hidden_size", ffn_hidden_size, minimum=1)
         Plan("row", tp_group).shard_size("ffn_hidden_size", ffn_hidden_size, recipe.enabled)
         self.name = layer_name(name, "moe")
-        self.aux_loss_coeff = aux_loss_coeff
+        self.aux_loss_coeff, self.aux_loss_scale = aux_loss_coeff, aux_loss_scale
         self.aux_loss: torch.Tensor | None = None
         self._groups = _Groups(ep_group, tp_group)
         self._router_shared = size_of(tp_group) == 1
-        self.router = TopKRouter(hidden_size, num_experts, top_k, device=device, dtype=dtype)
+        self.router = TopKRouter(
+            hidden_size,
+            num_experts,
+            top_k,
+            score_function=score_function,
+            bias_update_rate=bias_update_rate,
+            routed_scale=routed_scale,
+            device=device,
+            dtype=dtype,
+        )
         local = num_experts // size_of(ep_group)
         self.experts = SwiGLUExperts(
             local,
@@ -103,6 +127,20 @@ class MoELayer(torch.nn.Module):
             device=device,
             dtype=dtype,
         )
+        if shared_ffn_hidden_size is not None:
+            width = self.shared_ffn_hidden_size = as_integer(
+                "shared_ffn_hidden_size", shared_ffn_hidden_size, minimum=1
+            )
+            Plan("row", tp_group).shard_size("shared_ffn_hidden_size", width, recipe.enabled)
+            self.shared_expert = SharedExpert(
+                hidden_size,
+                width,
+                recipe=recipe,
+                name=f"{self.name}.shared_expert",
+                tp_group=tp_group,
+                device=device,
+                dtype=dtype,
+            )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Send each token to its `top_k` experts, and add up their outputs with the router's weights.
@@ -129,6 +167,9 @@ class MoELayer(torch.nn.Module):
         self.aux_loss = loss.detach()
         weights = routing.weights
         if self.training and self.aux_loss_coeff:
-            weights = AttachLoss.apply(weights, loss * self.aux_loss_coeff)
-        outputs = dispatch.from_experts(self.experts(dispatch.to_experts(tokens), dispatch.m_splits))
-        return (outputs * weights.unsqueeze(-1)).sum(dim=1).to(outputs.dtype).view(x.shape)
+            loss = loss * self.aux_loss_coeff
+            weights = AttachLoss.apply(weights, loss if self.aux_loss_scale is None else self.aux_loss_scale(loss))
+        out = dispatch.through(self.experts, tokens, weights)
+        if self.shared_ffn_hidden_size is not None:
+            out = out + self.shared_expert(tokens)
+        return out.view(x.shape)

@@ -42,7 +42,7 @@ class LinearFunction(torch.autograd.Function):
         if weight is None or not traced:
             return *backward_pass(call, saved, tensors, weight, dy), None, None, None
         facts = saved.groups.rows, saved.gradient_dtype, (call.schedule.needs_dx, call.schedule.needs_dw)
-        return *_through_operator(_attach(call, saved, tensors), dy, weight, *facts), None, None, None
+        return *_through_operator(attach(call, saved, tensors), dy, weight, *facts), None, None, None
 
 
 _backward_outside_graph = torch._disable_dynamo(LinearFunction.backward)
@@ -50,7 +50,7 @@ _backward_outside_graph = torch._disable_dynamo(LinearFunction.backward)
 apply_eagerly = super(torch.autograd.Function, LinearFunction).apply
 
 # A replayed CUDA graph would skip the Python inside.
-_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
+OP_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
 _cores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -68,18 +68,31 @@ def new_handle(number: int) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
-def _attach(*kept: Any) -> Tensor:
+def core_of_handle(handle: Tensor) -> Any:
+    """Return the core that `new_handle` gave this handle for."""
+    return _cores[int(handle)]
+
+
+def attach(*kept: Any) -> Tensor:
     """Return a tensor that keeps these Python objects alive for as long as autograd keeps it."""
     state = torch.zeros(1, device="cpu")
     vars(state.untyped_storage())["kept"] = kept
     return state
 
 
+def attached(state: Tensor) -> tuple[Any, ...]:
+    """Return the objects that `attach` was given."""
+    kept = vars(state.untyped_storage()).get("kept")
+    if kept is None:
+        raise RuntimeError("a compiled NVFP4 layer cannot run under saved-tensor hooks that copy CPU tensors")
+    return kept
+
+
 def _fake_forward(_: Any, x: Tensor, weight: Tensor, fused: Any, splits: Any, rows: int, dtype: Any, needs: Any) -> Any:
     return x.new_empty(rows, weight.shape[-2], dtype=dtype), torch.empty(1, device="cpu")
 
 
-@operator(_fake_forward, _TAGS)
+@operator(_fake_forward, OP_TAGS)
 def linear_forward(
     handle: Tensor,
     x: Tensor,
@@ -94,10 +107,10 @@ def linear_forward(
 
     `needs` says whether `x` and `weight` want gradients, and whether gradients are enabled.
     """
-    call, operand = _cores[int(handle)].begin_call(x, weight, fused_with, m_splits, dtype, needs, in_order=False)
+    call, operand = core_of_handle(handle).begin_call(x, weight, fused_with, m_splits, dtype, needs, in_order=False)
     out, saved, tensors = forward_pass(call, operand, weight, fused_with)
     # The compiler may reuse the memory of x, since it does not know that it is kept.
-    return out, _attach(call, saved, [part.clone() if part is x else part for part in tensors])
+    return out, attach(call, saved, [part.clone() if part is x else part for part in tensors])
 
 
 def _fake_backward(_: Any, dy: Tensor, weight: Tensor, rows: int, dtype: Any, needs: list[bool]) -> list[Tensor]:
@@ -105,15 +118,12 @@ def _fake_backward(_: Any, dy: Tensor, weight: Tensor, rows: int, dtype: Any, ne
     return list(itertools.compress(gradients, needs))
 
 
-@operator(_fake_backward, _TAGS)
+@operator(_fake_backward, OP_TAGS)
 def linear_backward(
     state: Tensor, dy: Tensor, weight: Tensor, rows: int, dtype: torch.dtype | None, needs: list[bool]
 ) -> list[Tensor]:
     """Return those gradients of the input, [rows, in] in `dtype`, and of the weight that `needs` asks for."""
-    kept = vars(state.untyped_storage()).get("kept")
-    if kept is None:
-        raise RuntimeError("a compiled NVFP4 layer cannot run under saved-tensor hooks that copy CPU tensors")
-    call, saved, tensors = kept
+    call, saved, tensors = attached(state)
     return [gradient for gradient in backward_pass(call, saved, tensors, weight, dy) if gradient is not None]
 
 
@@ -134,9 +144,10 @@ def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
     return None, *_through_operator(state, dy, weight, *ctx.sizes), [None] * ctx.fused, None, None, None, None
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: Any) -> None:
+    """Raise, as the gradient of a backward op."""
     raise RuntimeError("an NVFP4 layer has no second derivative")
 
 
 torch.library.register_autograd("megafp4::linear_forward", _differentiate, setup_context=_keep)
-torch.library.register_autograd("megafp4::linear_backward", _refuse_second_derivative)
+torch.library.register_autograd("megafp4::linear_backward", refuse_second_derivative)

@@ -125,13 +125,9 @@ class LinearCore:
         if is_traced(matrix, weight_floats, *fused_with) or under_checkpoint_policy():
             if quantized or matrix is None:
                 raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
-            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-                raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
             splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
             rows = self.plan.output_rows(matrix.shape[0])
-            # A fake tensor mode takes only tensors that were made under it.
-            handle = self._handle if torch.compiler.is_compiling() else new_handle(self._number)
-            out = linear_forward(handle, matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
+            out = linear_forward(self.handle(), matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
             ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]
         else:
             call, operand = self.begin_call(matrix if x is x_floats else x, weight, fused_with, m_splits, dtype, needs)
@@ -179,6 +175,15 @@ class LinearCore:
             layer.finish(started, None)
         self.input_scale.observe(started, torch.is_grad_enabled())
         return operand
+
+    def handle(self) -> torch.Tensor:
+        """Return the argument by which an op finds this core."""
+        if torch.compiler.is_compiling():
+            return self._handle
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
+        # A fake tensor mode takes only tensors that were made under it.
+        return new_handle(self._number)
 
     def begin_call(
         self,

@@ -130,6 +130,8 @@ def backward_pass(
         wait_for_x = layer.input.gather(x, transposed=True)
     if call.recorder is not None:
         _record_backward(call, call.recorder, gradient, weight)
+        if x is not None and started_x is not None and layer.recipe.input is None:
+            layer.input.record(call.recorder, x)  # its only layout was left to this pass
 
     wait_for_dx = dw = None
     if needs_dx:

@@ -85,8 +85,10 @@ class Linear(_LinearModule):
         name: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        plan: Plan = Plan(),  # noqa: B008
     ) -> None:
-        super().__init__((), in_features, out_features, bias, LinearCore(name, recipe), device=device, dtype=dtype)
+        core = LinearCore(name, recipe, plan)
+        super().__init__((), in_features, out_features, bias, core, device=device, dtype=dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Return the output [..., out_features] for `x` [..., in_features]."""

@@ -7,7 +7,7 @@ from cases import assert_near
 from ranks import run_ranks
 
 import megafp4 as mf
-from megafp4.moe import MoELayer
+from megafp4.moe import MoELayer, update_expert_biases
 
 OPERANDS = ("input", "weight", "gradient", "weight_t", "gradient_t", "input_t")
 ALL_RANDOM = mf.Recipe(**dict.fromkeys(OPERANDS, mf.QuantSpec("4over6", rounding="unbiased", hadamard=True)))
@@ -26,7 +26,7 @@ def run(layer, x, dy):
     return y, torch.zeros_like(x) if x.grad is None else x.grad
 
 
-def compare(ep, tp, recipes=("none", "nvidia", ALL_RANDOM)):
+def compare(ep, tp, recipes=("none", "nvidia", "fast", "qat", ALL_RANDOM)):
     ep_group, tp_group = make_groups(ep, tp)
     ep_rank, tp_rank = ep_group.rank(), tp_group.rank()
     uneven, one_rank_has_none = [50, 7, 30, 21][:ep], [0, 40, 0, 9][:ep] if ep > 1 else [0]
@@ -59,9 +59,26 @@ def compare(ep, tp, recipes=("none", "nvidia", ALL_RANDOM)):
             assert_near(part.router.weight.grad, whole.router.weight.grad)
 
 
+def compare_with_a_bias_and_a_shared_expert(ep, tp):
+    (ep_group, tp_group), layers = make_groups(ep, tp), []
+    options = {"score_function": "sigmoid", "bias_update_rate": 0.001, "shared_ffn_hidden_size": 64}
+    for groups in ({}, {"ep_group": ep_group, "tp_group": tp_group}):
+        torch.manual_seed(0)
+        layers.append(MoELayer(48, 64, 4, 2, recipe="none", **options, **groups))
+    x, dy = torch.randn(2, 24 * ep, 48)
+    for _ in range(2):
+        found = run(layers[1], x.chunk(ep)[ep_group.rank()], dy.chunk(ep)[ep_group.rank()])
+        for ours, theirs in zip(found, run(layers[0], x, dy), strict=True):
+            assert_near(ours, theirs.chunk(ep)[ep_group.rank()])
+        for layer in layers:
+            update_expert_biases(layer)
+        assert torch.equal(*(layer.router.expert_bias for layer in layers)) and layers[0].router.expert_bias.any()
+
+
 def compare_layouts(layouts):
     for ep, tp in layouts:
         compare(ep, tp)
+        compare_with_a_bias_and_a_shared_expert(ep, tp)
     for backend in ("reference", "cuda_emulated:sm_90") if dist.get_world_size() == 2 else ():
         with mf.use_backend(backend):
             compare(2, 1, ["nvidia"])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from cases import assert_near
 
 import megafp4 as mf
-from megafp4.moe import MoELayer
+from megafp4.moe import MoELayer, update_expert_biases
 
 
 def plain_moe(layer, x):
@@ -62,3 +62,77 @@ def test_autocast_and_copies():
         assert torch.equal(copy.deepcopy(layer)(x), y)
     y.sum().backward()
     assert layer.experts.linear_fc1.weight.grad.any()
+
+
+DEEPSEEK = {"score_function": "sigmoid", "bias_update_rate": 0.01, "routed_scale": 2.5, "shared_ffn_hidden_size": 48}
+
+
+def test_a_sigmoid_router_with_a_bias_and_a_shared_expert_equal_deepseeks():
+    from transformers import DeepseekV3Config
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 24, "n_routed_experts": 6, "num_experts_per_tok": 3}
+    theirs = DeepseekV3MoE(DeepseekV3Config(**sizes, n_shared_experts=2, n_group=1, topk_group=1))
+    ours = MoELayer(32, 24, 6, 3, recipe="none", aux_loss_coeff=0, **DEEPSEEK)
+    ours.router.expert_bias.normal_(std=0.2)
+    gate, up = ours.shared_expert.linear_fc1.weight.chunk(2)
+    theirs.load_state_dict(
+        {
+            "gate.weight": ours.router.weight,
+            "gate.e_score_correction_bias": ours.router.expert_bias,
+            "experts.gate_up_proj": ours.experts.linear_fc1.weight,
+            "experts.down_proj": ours.experts.linear_fc2.weight,
+            "shared_experts.gate_proj.weight": gate,
+            "shared_experts.up_proj.weight": up,
+            "shared_experts.down_proj.weight": ours.shared_expert.linear_fc2.weight,
+        }
+    )
+    x = torch.randn(2, 25, 32, requires_grad=True)
+    found, expected = (
+        (y := layer(x), *torch.autograd.grad(y.square().sum(), (x, router.weight)))
+        for layer, router in ((ours, ours.router), (theirs, theirs.gate))
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair)
+
+
+def test_the_bias_evens_out_the_load_and_stays_in_float32():
+    layer = MoELayer(32, 16, 8, 2, recipe="none", score_function="sigmoid", bias_update_rate=0.01).bfloat16()
+    x, busiest = (torch.randn(512, 32) + torch.randn(32)).bfloat16(), []
+    for _ in range(80):
+        busiest.append(layer.router(x).experts.flatten().bincount().max() / 128)
+        update_expert_biases(layer)
+    assert busiest[0] > 2 and busiest[-1] < 1.25
+    bias = layer.router.expert_bias.clone()
+    with torch.no_grad():
+        layer(x)
+    layer.eval()(x)
+    update_expert_biases(layer)
+    assert bias.dtype == torch.float32 and torch.equal(layer.half().state_dict()["router.expert_bias"], bias)
+
+
+def test_the_balancing_loss_follows_a_loss_scaler():
+    x, gradients = torch.randn(50, 32), []
+    for scaler in (torch.amp.GradScaler("cpu", enabled=False), torch.amp.GradScaler("cpu", init_scale=4096)):
+        torch.manual_seed(0)
+        layer = MoELayer(32, 24, 4, 2, recipe="none", aux_loss_coeff=10, aux_loss_scale=scaler.scale)
+        scaler.scale(layer(x).square().mean()).backward()
+        scaler.unscale_(torch.optim.SGD(layer.parameters()))
+        gradients.append(layer.router.weight.grad)
+    assert_near(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"score_function": "relu"}, ValueError, "'softmax' or 'sigmoid'"),
+        ({"bias_update_rate": -1}, ValueError, "bias_update_rate must be finite"),
+        ({"routed_scale": "2"}, TypeError, "routed_scale must be a number"),
+        ({"shared_ffn_hidden_size": 0}, ValueError, "shared_ffn_hidden_size must be at least 1"),
+        ({"aux_loss_scale": 4096}, TypeError, "a function of the loss"),
+        ({}, ValueError, "no router with a bias"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        update_expert_biases(MoELayer(32, 32, 4, 2, recipe="fast", **options))

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import RowGroups
-from megafp4.moe import MoELayer
+from megafp4.moe import MoELayer, SwiGLUExperts
 from megafp4.nn import autograd, function
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
@@ -53,6 +53,17 @@ MODELS = {
     "converted": lambda recipe: mf.convert(Gated(), recipe),
     "padded": Padded,
     "moe": lambda recipe: MoELayer(32, 32, 4, 2, recipe=recipe, name="moe"),
+    "sigmoid moe": lambda recipe: MoELayer(
+        32,
+        32,
+        4,
+        2,
+        recipe=recipe,
+        name="moe",
+        score_function="sigmoid",
+        bias_update_rate=1e-3,
+        shared_ffn_hidden_size=16,
+    ),
 }
 
 
@@ -195,7 +206,10 @@ def op_arguments():
     packed = mf.quantize(x, spec).packed().tensors()
     layer = mf.nn.Linear(32, 16, recipe=mf.load_recipe("qat"))
     wanted = x.clone().requires_grad_()
-    return layer, {
+    experts = SwiGLUExperts(2, 32, 16, recipe="qat", name="experts")
+    handles, weights = [linear.core._handle for linear in experts.children()], torch.rand(20, requires_grad=True)
+    return (layer, experts), {
+        "swiglu_forward": (handles, wanted, *experts.parameters(), weights, torch.tensor([17, 3]), x.dtype, [True] * 5),
         "amax": (x, groups.offsets, 48, spec.code, False),
         "encode": (x, groups.offsets, 48, random.code, True, None, -(2**40)),
         "statistics": (x, spec.code, packed),
@@ -211,8 +225,8 @@ def op_arguments():
 def test_every_op_passes_opcheck():
     _layer, arguments = op_arguments()
     names = {name.removeprefix("megafp4::") for name in torch._C._dispatch_get_all_op_names() if "megafp4::" in name}
-    # opcheck copies an op's arguments, and that one's state cannot be copied. It runs as linear_forward's gradient.
-    assert names == {*arguments, "linear_backward"}
+    # opcheck copies an op's arguments, and the state of those two cannot be. They run as the others' gradients.
+    assert names == {*arguments, "linear_backward", "swiglu_backward"}
     for name, values in arguments.items():
         assert set(torch.library.opcheck(getattr(torch.ops.megafp4, name).default, values).values()) == {"SUCCESS"}
 

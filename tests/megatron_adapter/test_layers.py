@@ -11,6 +11,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, apply_factories
 from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer.transformer_block import TransformerBlock
 from ranks import run_ranks
 
 import megafp4 as mf
@@ -201,3 +202,19 @@ def test_checkpoints_interchange_with_stock_layers(tmp_path):
 
 def test_nvfp4_layers_equal_unsharded_ones_and_get_their_recipes():
     run_ranks(2, check_nvfp4_layers)
+
+
+def check_each_expert_is_initialized_as_a_matrix():
+    options = {"perform_initialization": True, "init_method": torch.nn.init.xavier_uniform_}
+    config = dataclasses.replace(start("model=tiny_moe")[1], **options)
+    specs = gpt_block_spec(config), gpt_block_spec(config, StockProvider())
+    ours, stock = (TransformerBlock(config, spec).layers[0].mlp.experts for spec in specs)
+    expected = stock.local_experts[0].linear_fc1.weight.std().item()
+    assert ours.linear_fc1.weight.std(dim=(1, 2)).tolist() == pytest.approx(
+        [expected] * len(stock.local_experts), rel=0.05
+    )
+    assert not torch.equal(*ours.linear_fc1.weight[:2]) and expected > 0.05
+
+
+def test_each_expert_is_initialized_as_a_matrix():
+    run_ranks(1, check_each_expert_is_initialized_as_a_matrix)

@@ -58,4 +58,8 @@ def test_a_pickled_tensor_decodes_the_same():
 
 
 def test_pickled_modules_compute_the_same():
-    assert_all_near(module_results(load("modules")), load("results")["modules"])
+    found, expected = module_results(load("modules")), load("results")["modules"]
+    # The router's gradient now comes through the quantized transposed weight, and has its rounding.
+    through_router = {key for key in expected if key.endswith(("MoELayer.input", "MoELayer.router.weight"))}
+    assert_all_near(found, {key: expected[key] for key in through_router}, 0.25)
+    assert_all_near(found, {key: value for key, value in expected.items() if key not in through_router})

@@ -3,6 +3,9 @@
 Another CPU changes PyTorch's last bits. That moves a loss by 1e-7 until a code flips, and by up to 1e-3 from then on,
 as much as another recipe would. No one tolerance is both safe and telling. So the fixtures' seeds are ones where such
 changes flip no code, and `TIGHT` is asked only where one flip cannot fail the test.
+
+The release applied the router's weights before the experts' second linear, and so quantized other tensors there than a
+server does. In NVFP4, its runs with experts are therefore held only to `LOOSE`.
 """
 
 import json
@@ -23,6 +26,7 @@ from safetensors.torch import load_file
 from megafp4 import export
 from megafp4.report import read_runs, render
 from megafp4.stats.sinks import JsonLinesSink
+from megafp4.train.checkpoint.manifest import read_manifest
 from megafp4.train.config import load_config, run_directory
 
 TIGHT, LOOSE = 2e-5, 1e-2
@@ -49,11 +53,11 @@ def resume(*overrides):
         trainer.run([sink])
 
 
-def curve_errors(recipe):
+def curve_errors(run, recipe):
     """The largest relative errors of each seed that it takes to find a run without a flip."""
     errors = []
-    for seed, expected in stored("curves")[recipe].items():
-        config = load_config([*probes.TINY_RUN.split(), f"recipe={recipe}", f"train.seed={seed}"])
+    for seed, expected in stored(run)[recipe].items():
+        config = load_config([*probes.RUNS[run].split(), f"recipe={recipe}", f"train.seed={seed}"])
         found = probes.curve(probes.new_trainer(config))
         ratios = {key: torch.tensor(found[key]) / torch.tensor(expected[key]) for key in expected}
         errors.append({key: (ratio - 1).abs().max().item() for key, ratio in ratios.items()})
@@ -66,7 +70,7 @@ def train_all(root):
     os.chdir(root)
     resume()
     resume("recipe=none", "run.dir=other")
-    return {recipe: curve_errors(recipe) for recipe in RECIPES}
+    return {(run, recipe): curve_errors(run, recipe) for run in probes.RUNS for recipe in RECIPES}
 
 
 @pytest.fixture(scope="module")
@@ -75,13 +79,11 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     own, other = restore_run(root), shutil.copytree(FIXTURES / "run", root / "other")
     (errors,) = run_ranks(1, train_all, root)
-    return SimpleNamespace(rows=read_rows(own), rows_under_none=read_rows(other), curve_errors=errors)
+    return SimpleNamespace(folder=own, rows=read_rows(own), rows_under_none=read_rows(other), curve_errors=errors)
 
 
 def assert_goes_on_as_released(rows):
     assert rows[:3] == read_rows(FIXTURES / "run")[:3]
-    # The first forward pass has the stored weights, and so the fewest chances of a flip.
-    assert rows[3]["loss"] == pytest.approx(RUN["rows"][0]["loss"], rel=TIGHT)
     for row, expected in zip(rows[3:], RUN["rows"], strict=True):
         assert row["loss"] == pytest.approx(expected["loss"], rel=LOOSE)
 
@@ -121,10 +123,12 @@ def test_the_run_gives_a_report():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_recipes_keep_their_loss_curves(trained, recipe):
-    errors = trained.curve_errors[recipe]
+@pytest.mark.parametrize("run", probes.RUNS)
+def test_recipes_keep_their_loss_curves(trained, run, recipe):
+    errors = trained.curve_errors[run, recipe]
     assert all(seed["loss"] < LOOSE for seed in errors), errors
-    assert all(error < TIGHT for error in errors[-1].values()), errors
+    if run == "dense_curves" or recipe == "none":
+        assert all(error < TIGHT for error in errors[-1].values()), errors
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -141,5 +145,15 @@ def test_the_checkpoint_exports_to_the_same_bytes(name, tmp_path):
         tensors = {key: value for path in folder.glob("*.safetensors") for key, value in load_file(path).items()}
         return {key: (value.dtype, value.shape, probes.digest(value)) for key, value in tensors.items()}
 
-    assert export.main([str(FIXTURES / "run"), str(tmp_path / name), "--format", name]) == 0
-    assert digests(tmp_path / name) == digests(FIXTURES / "exports" / name) != {}
+    assert export.main([str(FIXTURES / "run"), str(tmp_path / name), "--format", name, "--weights-only"]) == 0
+    expected = {key: value for key, value in digests(FIXTURES / "exports" / name).items() if "_proj.input" not in key}
+    assert digests(tmp_path / name) == expected != {}
+
+
+@pytest.mark.filterwarnings("ignore:transformers 5 drops")
+def test_its_wrong_expert_amaxes_are_refused_until_it_has_trained_on(trained, tmp_path, capsys):
+    assert export.main([str(FIXTURES / "run"), str(tmp_path / "refused")]) == 1
+    assert re.search("no input amax for .*experts.linear_fc2 .* resume the run", capsys.readouterr().err)
+    assert export.main([str(trained.folder), str(tmp_path / "resumed")]) == 0
+    kept = read_manifest(FIXTURES / "run/checkpoints/step_00000003").input_amaxes
+    assert {name.split(".", 4)[-1] for name in kept} == {"linear_qkv", "linear_proj", "experts.linear_fc1"}

@@ -100,7 +100,7 @@ DAMAGE = {
     ".metadata is missing": lambda path: (path / ".metadata").unlink(),
     "megafp4.json is missing": lambda path: (path / "megafp4.json").unlink(),
     "its checksum is wrong": lambda path: (path / "megafp4.json").write_text(
-        (path / "megafp4.json").read_text().replace('"format_version": 1', '"format_version": 3')
+        (path / "megafp4.json").read_text().replace('"format_version": 2', '"format_version": 3')
     ),
 }
 

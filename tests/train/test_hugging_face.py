@@ -130,6 +130,26 @@ def test_exports_of_a_run_hold_its_forward_pass(runs, tmp_path, capsys):
     assert not list(tmp_path.glob("*refused*"))
 
 
+def train_top_8(folder):
+    """With weights that stay as they are, on one batch."""
+    options = "model.num_layers=1 model.num_experts=16 model.top_k=8 recipe=qat optimizer.lr=1e-30"
+    trainer = make_trainer(folder, f"{options} train.steps=1 train.micro_batch_size=8 stats.every=0")
+    run(trainer)
+    return trainer.training_data.batch(0, 8)
+
+
+def test_a_run_and_its_export_quantize_the_same_tensors(tmp_path):
+    (batch,) = run_ranks(1, train_top_8, tmp_path / "run")
+    assert export([str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    model, seen = mf.hf.load(tmp_path / "out"), []
+    downs = [expert[2] for expert in model.model.layers[0].mlp.experts]
+    for down in downs:
+        down.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].abs().max().item()))
+    logits(model, batch[:, :-1])
+    # Its first linear has one static scale for all experts, where training measures each one's.
+    assert max(seen) == pytest.approx(downs[0].input_amax, rel=0.2)
+
+
 @pytest.mark.slow
 def test_transformers_4_loads_a_run_with_experts(runs, tmp_path):
     folders = [tmp_path / name for name in ("moe", "w4a4")]

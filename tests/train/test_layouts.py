@@ -272,7 +272,7 @@ def check_checkpoint_counters(folder):
     run(trainer)
     path = folder / "checkpoints/step_00000002/megafp4.json"
     manifest = json.loads(path.read_text())
-    expected = {"format_version": 1, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+    expected = {"format_version": 2, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
     assert manifest["data_fingerprint"] and {key: manifest[key] for key in expected} == expected
 
     resumed = make_trainer(folder, "train.seed=5 train.steps=2")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
 MANIFEST = "megafp4.json"
 
 
@@ -78,16 +79,20 @@ def read_manifest(folder: Path) -> Manifest:
         content = json.loads((folder / MANIFEST).read_bytes())
         version = content["format_version"]
         # Before the version, which damage can change too.
-        if ("checksum" in content or version == FORMAT_VERSION) and content.pop("checksum") != _checksum(content):
+        if ("checksum" in content or version in _READABLE_VERSIONS) and content.pop("checksum") != _checksum(content):
             raise ValueError("its checksum is wrong")
-        if version == FORMAT_VERSION:
+        if version == 1:
+            # It measured the input of the experts' second linear after the router's weight, where no server does.
+            amaxes = dict(content["input_amaxes"]).items()
+            content["input_amaxes"] = {name: amax for name, amax in amaxes if not name.endswith(".experts.linear_fc2")}
+        if version in _READABLE_VERSIONS:
             progress = Progress(**{field.name: int(content[field.name]) for field in dataclasses.fields(Progress)})
             return Manifest(progress, *(content[field.name] for field in dataclasses.fields(Manifest)[1:]))
     except FileNotFoundError:
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing") from None
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(folder, f"{MANIFEST}: {'no ' * isinstance(error, KeyError)}{error}") from None
-    raise ValueError(f"{folder} has format version {version}, and this megafp4 reads {FORMAT_VERSION}")
+    raise ValueError(f"{folder} has format version {version}, and this megafp4 reads 1 to {FORMAT_VERSION}")
 
 
 def list_checkpoints(directory: Path) -> list[Path]:
