@@ -127,7 +127,8 @@ def _backward(
     if weights is not None and d_hidden is not None:
         if needs.row_weights:
             # The gradient of a row's weight is dy · output, which equals d_hidden · hidden. So no output is saved.
-            weights_gradient = (hidden * d_hidden).sum(dim=-1, dtype=torch.float32)
+            wide = hidden.float() if hidden.dtype == torch.float16 else hidden  # the products leave float16's range
+            weights_gradient = (wide * d_hidden).sum(dim=-1, dtype=torch.float32)
             if layer.plan.exchanges("row"):
                 all_reduce(weights_gradient, layer.plan.group).wait()
             weights_gradient = weights_gradient.to(weights.dtype)

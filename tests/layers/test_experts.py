@@ -103,3 +103,13 @@ def test_bad_arguments_are_refused():
         with pytest.raises(error, match=message):
             experts(*arguments)
     assert torch.equal(experts(x.view(2, 20, 48), SPLITS).view(40, 48), experts(x, SPLITS))
+
+
+@pytest.mark.parametrize(("x_scale", "dy_scale"), [(10, 4096), (0.3, 1e-4)])
+def test_the_routers_gradient_is_not_held_to_float16s_range(x_scale, dy_scale):
+    experts, x, weights, dy = experts_and_tensors("none")
+    (expected,) = torch.autograd.grad(experts(x * x_scale, SPLITS, weights), weights, dy * dy_scale)
+    with torch.autocast("cpu", torch.float16):
+        y = experts(x * x_scale, SPLITS, weights)
+    (found,) = torch.autograd.grad(y, weights, (dy * dy_scale).half())
+    assert (found - expected).norm() < 3e-3 * expected.norm()
