@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megafp4.backends.kernels import decode_matrix
 from megafp4.format.checks import check_float_tensor, check_same_device
@@ -151,14 +150,14 @@ class _SwiGLUFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_dynamo_compiling():  # compiled autograd, after an eager forward pass
             return _backward_outside_graph(ctx, dy)
         (first, second, weights, *tensors), saved = ctx.saved_tensors, ctx.saved
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.saved = None
-        if not is_traced(dy):
+        # Under create_graph, the op refuses a second derivative even where only one tensor's is asked for.
+        if not is_traced(dy) and not torch.is_grad_enabled():
             return *_backward(saved, tensors, first, second, weights, dy), None
         facts = saved.x.gradient_dtype, saved.needs
         return *_through_operator(attach(saved, tensors), dy, first, second, weights, *facts), None

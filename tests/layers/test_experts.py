@@ -113,3 +113,11 @@ def test_the_routers_gradient_is_not_held_to_float16s_range(x_scale, dy_scale):
         y = experts(x * x_scale, SPLITS, weights)
     (found,) = torch.autograd.grad(y, weights, (dy * dy_scale).half())
     assert (found - expected).norm() < 3e-3 * expected.norm()
+
+
+def test_a_second_derivative_for_the_router_is_refused():
+    layer, x = MoELayer(32, 32, 4, 2, recipe="qat"), torch.randn(20, 32)
+    (gradient,) = torch.autograd.grad(layer(x).square().sum(), layer.router.weight, create_graph=True)
+    assert torch.equal(gradient, *torch.autograd.grad(layer(x).square().sum(), layer.router.weight))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.square().sum(), layer.router.weight)
