@@ -100,14 +100,25 @@ class TopKRouter(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if not self.bias_update_rate:
             return super()._apply(fn, recurse)
-        bias, load = self.expert_bias, self._load
+        bias = self.expert_bias
         super()._apply(fn, recurse)
         # In 16 bits, the bias would soon be too coarse for its updates.
-        device = self.expert_bias.device
         if self.expert_bias.dtype != torch.float32:
-            self.expert_bias = bias.to(device)
-        self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+            self.expert_bias = bias.to(self.expert_bias.device)
+        self._counts()
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.bias_update_rate:  # with assign=True, the bias is the state's own tensor
+            self.expert_bias = self.expert_bias.float()
+
+    def _counts(self) -> torch.Tensor:
+        """Return the load since the last update, on the bias's device. Loaders and FSDP2 move only buffers there."""
+        load, device = self._load, self.expert_bias.device
+        if load.device != device:
+            self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+        return self._load
 
     def reset_parameters(self) -> None:
         """Draw the weight anew, uniformly within ±1 / sqrt(hidden_size), as `torch.nn.Linear` does. Zero any bias."""
@@ -136,7 +147,7 @@ class TopKRouter(torch.nn.Module):
             experts = (scores.detach() + self.expert_bias).topk(self.top_k, dim=-1).indices
             weights = scores.gather(-1, experts)
             if self.training and torch.is_grad_enabled():
-                self._load.scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
+                self._counts().scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
         else:
             weights, experts = scores.topk(self.top_k, dim=-1)
         # A lone weight renormalised is always 1, and the router would learn nothing from the model's loss.
@@ -165,7 +176,7 @@ def update_expert_biases(model: torch.nn.Module, group: Group = None) -> None:
     routers = [module for module in model.modules() if isinstance(module, TopKRouter) and module.bias_update_rate]
     if not routers:
         raise ValueError("the model has no router with a bias: build its MoELayers with a bias_update_rate above 0")
-    loads = torch.cat([router._load.to(routers[0].expert_bias.device) for router in routers])
+    loads = torch.cat([router._counts().to(routers[0].expert_bias.device) for router in routers])
     if dist.is_initialized():
         dist.all_reduce(loads, group=group)
     for router, load in zip(routers, loads.split([len(router._load) for router in routers]), strict=True):

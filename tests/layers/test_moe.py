@@ -136,3 +136,15 @@ def test_the_balancing_loss_follows_a_loss_scaler():
 def test_bad_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         update_expert_biases(MoELayer(32, 32, 4, 2, recipe="fast", **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_bias_works_after_a_state_is_assigned_to_a_meta_layer(dtype):
+    source, layer = (MoELayer(32, 32, 4, 2, recipe="none", device=device, **DEEPSEEK) for device in ("cpu", "meta"))
+    layer.load_state_dict({key: value.to(dtype) for key, value in source.state_dict().items()}, assign=True)
+    x = torch.randn(25, 32, dtype=dtype)
+    for each in (source.to(dtype), layer):
+        each(x)
+        update_expert_biases(each)
+    torch.testing.assert_close(layer.router.expert_bias, source.router.expert_bias, rtol=0, atol=0)
+    assert layer.router.expert_bias.any()
