@@ -33,14 +33,15 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(tokens, weight)
+        ctx.save_for_backward(tokens if ctx.needs_input_grad[1] else None, weight)
+        ctx.dtype = tokens.dtype
         return F.linear(tokens.float(), weight.float())
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         (tokens, weight), (for_tokens, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        with torch.autocast(tokens.device.type, enabled=False):
-            d_tokens = (gradient @ weight.float()).to(tokens.dtype) if for_tokens else None
+        with torch.autocast(weight.device.type, enabled=False):
+            d_tokens = (gradient @ weight.float()).to(ctx.dtype) if for_tokens else None
             return d_tokens, (gradient.t() @ tokens.float()).to(weight.dtype) if for_weight else None
 
 

@@ -148,3 +148,11 @@ def test_the_bias_works_after_a_state_is_assigned_to_a_meta_layer(dtype):
         update_expert_biases(each)
     torch.testing.assert_close(layer.router.expert_bias, source.router.expert_bias, rtol=0, atol=0)
     assert layer.router.expert_bias.any()
+
+
+def test_a_frozen_router_keeps_no_tokens():
+    layer, x = MoELayer(32, 32, 4, 2, recipe="qat"), torch.randn(20, 32, requires_grad=True)
+    layer.router.requires_grad_(False)
+    residual = x.clone()
+    residual += layer(residual)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (residual, x + layer(x))))
