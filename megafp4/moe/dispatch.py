@@ -11,9 +11,7 @@ from megafp4.parallel import Group, all_gather_rows, all_to_all, rank_in, size_o
 
 
 def _inverse(permutation: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(permutation).scatter_(
-        0, permutation, torch.arange(len(permutation), device=permutation.device)
-    )
+    return permutation.scatter(0, permutation, torch.arange(len(permutation), device=permutation.device))
 
 
 def _copy_to_experts(tokens: torch.Tensor, by_expert: torch.Tensor, top_k: int) -> torch.Tensor:
@@ -71,7 +69,7 @@ class Dispatch:
         self._by_expert = chosen.argsort(stable=True)
         self._by_token = _inverse(self._by_expert)
         # bincount would wait for the device.
-        counts = chosen.new_zeros(num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+        counts = chosen.new_zeros(num_experts).scatter_add(0, chosen, torch.ones_like(chosen))
         self._ranks = ranks = size_of(ep_group)
         self.load = self.m_splits = counts
         if ranks == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4.format.checks import check_type
+from megafp4.ops.library import under_checkpoint_policy
 from megafp4.parallel import Group
 
 
@@ -148,7 +151,10 @@ class TopKRouter(torch.nn.Module):
             experts = (scores.detach() + self.expert_bias).topk(self.top_k, dim=-1).indices
             weights = scores.gather(-1, experts)
             if self.training and torch.is_grad_enabled():
-                self._counts().scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
+                # A selective checkpoint must not keep the counter, which goes on changing.
+                hidden = not torch.compiler.is_compiling() and under_checkpoint_policy()
+                with _disable_current_modes() if hidden else contextlib.nullcontext():
+                    self._counts().scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
         else:
             weights, experts = scores.topk(self.top_k, dim=-1)
         # A lone weight renormalised is always 1, and the router would learn nothing from the model's loss.

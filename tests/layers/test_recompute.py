@@ -269,3 +269,11 @@ def test_later_calls_with_equal_noise_do_not_hide_an_earlier_one():
     first, _second = loss(0), loss(1)
     with pytest.raises(RuntimeError, match="cannot tell which"):
         first.backward()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_any_policy_around_a_router_with_a_bias(policy):
+    layer = MoELayer(16, 16, 3, 2, recipe="qat", score_function="sigmoid", bias_update_rate=0.01)
+    x = torch.randn(16, 16, requires_grad=True)
+    outputs = selective(POLICIES[policy](), layer, x), layer(x)
+    assert_equal(*(torch.autograd.grad(y.sum(), (x, *layer.parameters())) for y in outputs))
