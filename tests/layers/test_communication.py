@@ -49,7 +49,7 @@ def check_traffic():
 
     for experts in (2, 16):
         layer, x = MoELayer(32, 64, experts, 2, recipe="4over6", tp_group=dist.group.WORLD), torch.ones(40, 32)
-        assert len(observe(lambda layer=layer, x=x: layer(x)).collectives("amax")) == 3
+        assert len(observe(lambda layer=layer, x=x: layer(x)).collectives("amax")) == 4
 
 
 def test_collectives_and_their_sizes():
