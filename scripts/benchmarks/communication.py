@@ -22,7 +22,7 @@ def second_microbatch(build: Callable[..., torch.nn.Module], recipe: mf.Recipe, 
     torch.manual_seed(0)
     layer = build(recipe=recipe, dtype=torch.bfloat16)
     x = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
-    with mf.step(0), torch.no_grad():
+    with mf.step(0):
         layer(x, *args)
     with mf.step(0, microbatch=1):
         return observe(lambda: layer(x, *args))
