@@ -23,29 +23,24 @@ def _sum_over_experts(rows: torch.Tensor, by_token: torch.Tensor, top_k: int) ->
     return copies.sum(dim=1).to(rows.dtype)  # a GPU's autocast sums in float32
 
 
-# Each is the other's gradient. PyTorch's own would add up a token's rows with atomics, in no fixed order.
-class _CopyToExperts(torch.autograd.Function):
+class _Route(torch.autograd.Function):
+    """Copies each token to its rows among the experts', or adds those rows up again. Each is the other's gradient.
+
+    PyTorch's own gradient of the copy would add a token's rows with atomics, in no fixed order.
+    """
+
     @staticmethod
-    def forward(ctx: Any, tokens: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int) -> Any:
-        ctx.save_for_backward(by_token)
-        ctx.top_k = top_k
-        return _copy_to_experts(tokens, by_expert, top_k)
+    def forward(
+        ctx: Any, x: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int, copy: bool
+    ) -> Any:
+        ctx.save_for_backward(by_token if copy else by_expert)
+        ctx.top_k, ctx.copy = top_k, copy
+        return _copy_to_experts(x, by_expert, top_k) if copy else _sum_over_experts(x, by_token, top_k)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _sum_over_experts(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None
-
-
-class _SumOverExperts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int) -> Any:
-        ctx.save_for_backward(by_expert)
-        ctx.top_k = top_k
-        return _sum_over_experts(rows, by_token, top_k)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _copy_to_experts(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None
+        opposite = _sum_over_experts if ctx.copy else _copy_to_experts
+        return opposite(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None, None
 
 
 class Dispatch:
@@ -95,13 +90,13 @@ class Dispatch:
             tokens: [tokens, features].
             weights: The router's weight for each chosen expert, [tokens, top_k].
         """
-        rows = self._to_ranks(_CopyToExperts.apply(tokens, self._by_expert, self._by_token, self._shape[1]))
+        rows = self._to_ranks(_Route.apply(tokens, self._by_expert, self._by_token, self._shape[1], True))
         row_weights = self._to_ranks(weights.flatten().index_select(0, self._by_expert))
         outputs = experts(rows, self.m_splits, row_weights)
         if self._ranks > 1:
             outputs = outputs.index_select(0, _inverse(self._arrivals_by_expert))
             outputs = all_to_all(outputs, self._receive, self._send, self._group)
-        return _SumOverExperts.apply(outputs, self._by_expert, self._by_token, self._shape[1])
+        return _Route.apply(outputs, self._by_expert, self._by_token, self._shape[1], False)
 
     def _to_ranks(self, rows: torch.Tensor) -> torch.Tensor:
         if self._ranks == 1:

@@ -32,11 +32,13 @@ class Routing(NamedTuple):
 
 
 class _Logits(torch.autograd.Function):
-    """tokens · weightᵀ in float32. It saves the tokens as they are, where autograd would save their float32 copy."""
+    """tokens · weightᵀ in float32. It saves the tokens in their dtype, where autograd would save their float32 copy."""
 
     @staticmethod
     def forward(ctx: Any, tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(tokens if ctx.needs_input_grad[1] else None, weight)
+        # 16-bit tokens are copied, so that the caller may go on to change them in place, as in `x += layer(x)`.
+        kept = None if not ctx.needs_input_grad[1] else tokens if tokens.dtype == torch.float32 else tokens.clone()
+        ctx.save_for_backward(kept, weight)
         ctx.dtype = tokens.dtype
         return F.linear(tokens.float(), weight.float())
 

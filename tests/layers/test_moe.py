@@ -156,3 +156,11 @@ def test_a_frozen_router_keeps_no_tokens():
     residual = x.clone()
     residual += layer(residual)
     assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (residual, x + layer(x))))
+
+
+def test_a_16_bit_input_may_be_changed_in_place_afterwards():
+    layer, x = MoELayer(32, 32, 4, 2, recipe="fast", dtype=torch.bfloat16), torch.randn(20, 32).bfloat16()
+    with mf.step(0):
+        expected = torch.autograd.grad((x + layer(x)).sum(), layer.router.weight)
+        x += layer(x)
+    assert torch.equal(*expected, *torch.autograd.grad(x.sum(), layer.router.weight))
