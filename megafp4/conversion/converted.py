@@ -9,8 +9,8 @@ import torch
 
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import Projection, run_experts
+from megafp4.moe.swiglu import swiglu
 from megafp4.nn.core import CoreOwner, HasCore, LinearCore
-from megafp4.nn.swiglu import swiglu
 
 
 class Converted(CoreOwner, torch.nn.Module):

@@ -12,8 +12,8 @@ from megatron.core.utils import divide
 
 from megafp4.megatron.linear import RecipeLinear
 from megafp4.moe.experts import projection_of, run_experts
+from megafp4.moe.swiglu import swiglu
 from megafp4.nn import Plan
-from megafp4.nn.swiglu import swiglu
 
 # (axis, this shard's index on it, the number of shards on it), as Megatron's checkpoints describe a shard.
 ShardOffsets = tuple[tuple[int, int, int], ...]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from megafp4.format.layout import as_matrix
+from megafp4.moe.swiglu import scale_rows, swiglu, swiglu_linears
 from megafp4.nn import GroupedLinear, Linear, LinearCore, Plan
-from megafp4.nn.swiglu import scale_rows, swiglu, swiglu_linears
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group
 from megafp4.recipe import Recipe
