@@ -37,8 +37,10 @@ class Target(NamedTuple):
     key: int = 0
 
 
-def share_amax(rowwise: QuantSpec, transposed: QuantSpec) -> bool:
+def share_amax(rowwise: QuantSpec | None, transposed: QuantSpec | None) -> bool:
     """Return whether layouts with these specs must have the same amax, so that one measurement serves both."""
+    if rowwise is None or transposed is None:
+        return False
     same_kind = rowwise.one_scale and rowwise.tensor_scale == transposed.tensor_scale
     return same_kind and not (rowwise.hadamard or transposed.hadamard)
 
@@ -78,7 +80,7 @@ class Encoder:
     def __init__(self, backend: Backend, targets: Layouts[Target]) -> None:
         self.backend, self.targets = backend, targets
         specs = [None if target is None else target.spec for target in targets]
-        self.shares_amax = specs[0] is not None and specs[1] is not None and share_amax(specs[0], specs[1])
+        self.shares_amax = share_amax(*specs)
         # A launch takes layouts of one kind. A power-of-two tensor scale is known only after a draft of the codes.
         self.drafted = [spec is not None and spec.power_of_two for spec in specs]
         self.measured = [spec is not None and spec.tensor_scale in ("tensor", "row") for spec in specs]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megafp4.backends.kernels import decode_matrix
 from megafp4.format.checks import check_float_tensor, check_same_device
-from megafp4.nn.arguments import check_call, output_dtype, splits_as_tensor
+from megafp4.nn.arguments import check_call, needed_gradients, output_dtype, splits_as_tensor
 from megafp4.nn.autograd import OP_TAGS, attach, attached, core_of_handle, refuse_second_derivative
 from megafp4.nn.core import LinearCore
 from megafp4.nn.function import Call, SavedInput, backward_pass, forward_pass
@@ -119,7 +119,7 @@ def _backward(
             decode_matrix(layer.backend, saved_hidden.restore(hidden_tensors)) if hidden_tensors else activated * up
         )
         saved_hidden = dataclasses.replace(saved_hidden, spec=None)
-        hidden_tensors = [scale_rows(hidden, weights)] * needs.second_weight
+        hidden_tensors = [scale_rows(hidden, weights)] if needs.second_weight else []
 
     d_hidden, second_gradient = backward_pass(saved.second, saved_hidden, hidden_tensors, second, dy)
 
@@ -265,9 +265,9 @@ def swiglu_linears(
         if row_weights.shape != x.shape[:1]:
             raise ValueError(f"{cores[1].name}: row_weights must be [{x.shape[0]}], got {list(row_weights.shape)}")
 
-    x, dtype, enabled = x.contiguous(), output_dtype(x.device, x, first), torch.is_grad_enabled()
+    x, dtype = x.contiguous(), output_dtype(x.device, x, first)
     tensors = x, first, second, row_weights
-    needs = [enabled and tensor is not None and tensor.requires_grad for tensor in tensors] + [enabled]
+    needs = needed_gradients(*tensors)
     if is_traced(*tensors) or under_checkpoint_policy():
         handles, splits = [core.handle() for core in cores], splits_as_tensor(m_splits, first.shape[0], x.shape[0])
         return swiglu_forward(handles, *tensors, splits, dtype, needs)[0]

@@ -80,10 +80,10 @@ def output_dtype(device: torch.device, x: torch.Tensor | None, weight: torch.Ten
     return x.dtype if x is not None else torch.float32 if weight is None else weight.dtype
 
 
-def needed_gradients(x: torch.Tensor | None, weight: torch.Tensor | None) -> list[bool]:
-    """Return whether `x` wants a gradient, whether `weight` does, and whether gradients are enabled."""
-    on = torch.is_grad_enabled()
-    return [on and x is not None and x.requires_grad, on and weight is not None and weight.requires_grad, on]
+def needed_gradients(*tensors: torch.Tensor | None) -> list[bool]:
+    """Return whether each of `tensors` wants a gradient, and then whether gradients are enabled."""
+    enabled = torch.is_grad_enabled()
+    return [enabled and tensor is not None and tensor.requires_grad for tensor in tensors] + [enabled]
 
 
 def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Tensor | None:

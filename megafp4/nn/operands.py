@@ -48,9 +48,11 @@ class InputScale:
         if amax is None or amax.numel() == 0:
             return
         seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
-        # In place, so that a replayed CUDA graph goes on recording.
-        first = self.largest is None or self.largest.is_meta
-        self.largest = seen if first else self.largest.to(seen.device).clamp_(min=seen)  # type: ignore[union-attr]
+        if self.largest is None or self.largest.is_meta:
+            self.largest = seen
+        else:
+            # In place, so that a replayed CUDA graph goes on recording.
+            self.largest = self.largest.to(seen.device).clamp_(min=seen)
 
 
 class Quantizer:
@@ -63,7 +65,7 @@ class Quantizer:
         # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
         twins = transposed is not None and transposed.tiled and transposed == rowwise
         self.keys = hash64(name, role), hash64(name, role if twins else f"{role}_t")
-        self.layouts_share_amax = rowwise is not None and transposed is not None and share_amax(rowwise, transposed)
+        self.layouts_share_amax = share_amax(rowwise, transposed)
         self.random = any(spec.random for spec in self.specs if spec)
         self.gathered, self.follows_forward = plan.gathers(role), role != "gradient" and recipe.follows_forward(role)
         axis = plan.sharded_axis(role)
