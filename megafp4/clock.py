@@ -47,9 +47,13 @@ class Position(NamedTuple):
     step: int
     microbatch: int
     backward_pass: int = -1
+    #: Which part of each sequence this process holds; see `set_sequence_part`.
+    sequence_part: int = 0
 
     def draw(self, of_weight: bool) -> Draw:
         """Return the draw for weights, which holds for the whole step, or else that for inputs and gradients."""
+        if self.sequence_part and not of_weight:
+            return Draw(hash64(self.seed, self.step, self.microbatch, self.sequence_part))
         return Draw(hash64(self.seed, self.step) if of_weight else hash64(self.seed, self.step, self.microbatch))
 
 
@@ -57,6 +61,7 @@ class Position(NamedTuple):
 class _State:
     seed: int = 0
     restarts: int = 0
+    sequence_part: int = 0
     position: Setting[Position] = field(default_factory=Setting)
     # The position's draws in each GPU's memory, so that a CUDA graph replays with new noise.
     device_draws: dict[torch.device, torch.Tensor] = field(default_factory=dict)
@@ -71,6 +76,11 @@ def manual_seed(seed: int) -> None:
     state.restarts += 1
 
 
+def set_sequence_part(part: int) -> None:
+    """Say which context-parallel rank this process is, so that under `mf.step` its tokens get noise of their own."""
+    state.sequence_part = part
+
+
 @contextlib.contextmanager
 def step(step: int, microbatch: int = 0) -> Iterator[None]:
     """Tell the layers that run inside this block where training stands.
@@ -81,7 +91,9 @@ def step(step: int, microbatch: int = 0) -> Iterator[None]:
     """
     _refuse_in_capture("enter mf.step")
     numbers = as_integer("step", step), as_integer("microbatch", microbatch)
-    handle = state.position.enter(Position(state.seed, *numbers, torch._C._current_graph_task_id()))
+    handle = state.position.enter(
+        Position(state.seed, *numbers, torch._C._current_graph_task_id(), state.sequence_part)
+    )
     try:
         _update_device_draws()
         yield

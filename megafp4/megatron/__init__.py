@@ -1,7 +1,15 @@
 """NVFP4 layers for Megatron-Core: build a model from `gpt_block_spec`, then call `apply_recipe` on it."""
 
 from megafp4.megatron.cpu import run_megatron_on_cpu
+from megafp4.megatron.documents import document_params
 from megafp4.megatron.initialize import initialize_weights
 from megafp4.megatron.spec import NVFP4SpecProvider, apply_recipe, gpt_block_spec
 
-__all__ = ["NVFP4SpecProvider", "apply_recipe", "gpt_block_spec", "initialize_weights", "run_megatron_on_cpu"]
+__all__ = [
+    "NVFP4SpecProvider",
+    "apply_recipe",
+    "document_params",
+    "gpt_block_spec",
+    "initialize_weights",
+    "run_megatron_on_cpu",
+]

@@ -12,6 +12,7 @@ import megatron.core
 import torch
 import torch.distributed.checkpoint as torch_checkpoint
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 
 TESTED_VERSIONS = ("0.16.1", "0.19.2")
@@ -22,9 +23,11 @@ if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
     warnings.warn(f"megafp4 is tested with Megatron-Core {' and '.join(TESTED_VERSIONS)}, not {VERSION}", stacklevel=1)
 
 
-def patch_router_without_transformer_engine() -> None:
-    """Define a name that the router of Megatron-Core 0.16.1 reads, but lacks unless TransformerEngine is installed."""
+def patch_without_transformer_engine() -> None:
+    """Set two names that Megatron-Core 0.16.1 reads, but gets wrong unless TransformerEngine is installed."""
     vars(moe_utils).setdefault("te_general_gemm", None)
+    if not isinstance(multi_latent_attention.TELinear, type):
+        multi_latent_attention.HAVE_TE = False
 
 
 def import_deferred_modules() -> None:

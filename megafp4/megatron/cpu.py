@@ -5,9 +5,10 @@ Megatron's modules are handed a view of `torch` in which CUDA means the CPU. All
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     def create(*args: Any, **kwargs: Any) -> torch.Tensor:
         if kwargs.get("device") == "cuda":
             kwargs["device"] = _CPU
+        kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 
     return create
@@ -96,6 +98,15 @@ def _cuda_type_name(original: Callable[..., Any], tensor: torch.Tensor, *args: A
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
+def _remove_compilation(owner: Any) -> None:
+    """Put back the plain form of each compiled function of a module or class. On a CPU, compiling takes minutes."""
+    for name, value in list(vars(owner).items()):
+        if isinstance(value, FunctionType) and hasattr(value, "get_compiler_config"):
+            setattr(owner, name, vars(value)["_torchdynamo_orig_callable"])
+        elif isinstance(owner, ModuleType) and inspect.isclass(value) and value.__module__ == owner.__name__:
+            _remove_compilation(value)
+
+
 @functools.cache
 def _install() -> ModuleType:
     """Make the one-time replacements, and return the view of `torch` for Megatron's modules."""
@@ -128,5 +139,8 @@ def run_megatron_on_cpu() -> None:
     compat.import_deferred_modules()
     torch_view = _install()
     for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+        if not name.startswith("megatron."):
+            continue
+        _remove_compilation(module)
+        if vars(module).get("torch") is torch:
             vars(module)["torch"] = torch_view

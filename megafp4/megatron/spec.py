@@ -5,16 +5,22 @@ from typing import Any
 import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
-from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from megafp4 import clock
 from megafp4.megatron import compat
 from megafp4.megatron.attention import CausalAttention
+from megafp4.megatron.checkpoint_keys import norm_keys
+from megafp4.megatron.chunks import Model, chunks_of
 from megafp4.megatron.experts import GroupedExperts
+from megafp4.megatron.latent import LatentAttention
 from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParallelLinear
 from megafp4.megatron.norm import default_norm
+from megafp4.megatron.options import refuse_unsupported
 from megafp4.nn import LinearCore
-from megafp4.parallel import gather_objects
+from megafp4.parallel import gather_objects, rank_in
 from megafp4.recipe import Recipe
 
 
@@ -53,52 +59,78 @@ class NVFP4SpecProvider(LocalSpecProvider):
         return compat.experts_for_spec(GroupedExperts)
 
 
-def gpt_block_spec(config: TransformerConfig, provider: LocalSpecProvider | None = None) -> TransformerBlockSubmodules:
+def gpt_block_spec(
+    config: TransformerConfig, provider: LocalSpecProvider | None = None, vp_stage: int | None = None
+) -> TransformerBlockSubmodules:
     """Describe a stack of transformer layers whose linears and experts can run in NVFP4.
 
-    Build a `GPTModel` from the result, and then call `apply_recipe` on it.
+    Build a `GPTModel` from the result, and then call `enable` or `apply_recipe` on it.
 
     Args:
-        config: The model's configuration: dense, or MoE with or without shared experts.
+        config: The model's configuration: grouped-query or latent attention, and dense layers, MoE layers or both.
         provider: Chooses the class of each part. The default is an `NVFP4SpecProvider`.
+        vp_stage: Which of this rank's virtual pipeline stages to describe, if it has several.
 
     Returns:
         The `transformer_layer_spec` for a `GPTModel`, with this pipeline stage's layers and the final norm.
 
     Raises:
-        ValueError: If `config` asks for something unsupported, such as latent attention or context parallelism.
+        ValueError: If `config` sets an option that these layers would not honour.
     """
-    if config.multi_latent_attention or config.moe_layer_freq != 1 or config.virtual_pipeline_model_parallel_size:
-        raise ValueError("gpt_block_spec supports no latent attention, moe_layer_freq or virtual pipeline stages")
-    if config.qk_l2_norm or config.experimental_attention_variant:
-        raise ValueError("gpt_block_spec supports no qk_l2_norm or experimental_attention_variant")
-    if config.context_parallel_size > 1:
-        raise ValueError("context parallelism is not supported yet: set context_parallel_size=1")
-    if config.moe_shared_expert_overlap:
-        raise ValueError("NVFP4 shared experts do their own communication: set moe_shared_expert_overlap=False")
-    compat.patch_router_without_transformer_engine()
     provider = provider or NVFP4SpecProvider()
-    rms_norm = config.normalization == "RMSNorm"
-    norm = provider.layer_norm(rms_norm=rms_norm)
+    refuse_unsupported(config, provider.core_attention())
+    stages = config.virtual_pipeline_model_parallel_size
+    if stages and vp_stage not in range(stages):
+        raise ValueError(f"with {stages} virtual pipeline stages, vp_stage must be 0 to {stages - 1}, got {vp_stage}")
+    compat.patch_without_transformer_engine()
 
-    # The stock spec takes no provider, so its parts are replaced. Its checkpoint key names stay.
-    layer = get_gpt_layer_local_spec(normalization=config.normalization)
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-    layer.submodules.mlp = get_mlp_module_spec_for_backend(provider, num_experts=config.num_moe_experts)
-    attention = layer.submodules.self_attention.submodules
-    attention.linear_qkv = provider.column_parallel_linear()
+    layers = [_layer_spec(config, provider, is_moe) for is_moe in _moe_pattern(config)]
+    first = get_transformer_layer_offset(config, vp_stage=vp_stage)
+    return TransformerBlockSubmodules(
+        layer_specs=layers[first : first + get_num_layers_to_build(config, vp_stage=vp_stage)],
+        layer_norm=provider.layer_norm(rms_norm=config.normalization == "RMSNorm"),
+    )
+
+
+def _moe_pattern(config: TransformerConfig) -> list[bool]:
+    """Return whether each layer of the whole model has experts."""
+    pattern = config.moe_layer_freq
+    if isinstance(pattern, int) and pattern > 0:
+        pattern = [int(index % pattern == 0) for index in range(config.num_layers)]
+    if not isinstance(pattern, list) or len(pattern) != config.num_layers or set(pattern) - {0, 1}:
+        raise ValueError(
+            f"moe_layer_freq must be a positive integer, or a list with a 0 or 1 for each of the {config.num_layers} "
+            f"layers, got {pattern}"
+        )
+    return [bool(is_moe and config.num_moe_experts) for is_moe in pattern]
+
+
+def _layer_spec(config: TransformerConfig, provider: LocalSpecProvider, is_moe: bool) -> ModuleSpec:
+    rms_norm, is_latent = config.normalization == "RMSNorm", config.multi_latent_attention
+    # The stock spec takes no provider, so its parts are replaced.
+    layer = get_gpt_layer_local_spec(normalization=config.normalization, multi_latent_attention=is_latent)
+    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = provider.layer_norm(rms_norm=rms_norm)
+    parts.mlp = get_mlp_module_spec_for_backend(provider, num_experts=config.num_moe_experts if is_moe else None)
+    parts.sharded_state_dict_keys_map = norm_keys(config, is_moe)
+
     attention.core_attention = provider.core_attention()
     attention.linear_proj = provider.row_parallel_linear()
+    if is_latent and isinstance(provider, NVFP4SpecProvider):
+        parts.self_attention.module = LatentAttention
+    for name in ("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj") if is_latent else ("linear_qkv",):
+        setattr(attention, name, provider.column_parallel_linear())
     if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = provider.layer_norm(rms_norm=rms_norm, for_qk=True)
-    return TransformerBlockSubmodules(layer_specs=[layer] * get_num_layers_to_build(config), layer_norm=norm)
+        for name in ("q_layernorm", "kv_layernorm" if is_latent else "k_layernorm"):
+            setattr(attention, name, provider.layer_norm(rms_norm=rms_norm, for_qk=True))
+    return layer
 
 
-def apply_recipe(model: torch.nn.Module, recipe: Recipe, fuse_main_grad: bool = False) -> dict[str, bool]:
+def apply_recipe(model: Model, recipe: Recipe, fuse_main_grad: bool = False) -> dict[str, bool]:
     """Name the linears of a Megatron model, and give each its part of a recipe. Every rank must call it.
 
     Args:
-        model: This rank's part of a model that was built from `gpt_block_spec`. It is changed in place.
+        model: This rank's part of a model from `gpt_block_spec`, or a list of its chunks. It is changed in place.
         recipe: How to quantize, and which layers to leave in high precision.
         fuse_main_grad: Whether weight gradients go straight into the buffers of Megatron's `DistributedDataParallel`.
 
@@ -109,11 +141,12 @@ def apply_recipe(model: torch.nn.Module, recipe: Recipe, fuse_main_grad: bool = 
         ValueError: If the model has none of megafp4's linears, or if a pattern of the recipe matches no layer.
     """
     local: dict[str, bool] = {}
-    for layer in model.modules():
+    for layer in torch.nn.ModuleList(chunks_of(model)).modules():
         if not isinstance(layer, TransformerLayer):
             continue
         # Module paths count layers from the start of the stage. Names key the noise, so they count from layer 0.
         index = layer.layer_number - 1
+        clock.set_sequence_part(rank_in(layer.self_attention.pg_collection.cp))
         for path, linear in layer.named_modules():
             if isinstance(linear, RecipeLinear):
                 name = f"decoder.layers.{index}.{path}"
