@@ -21,8 +21,9 @@ PYBIND11_MODULE(_cpu, module) {
     using namespace py::literals;
     const cpu::Kernels& kernels = cpu::kernels_for(instruction_set);
     return py::dict("amax"_a = bound(kernels.amax), "encode"_a = bound(kernels.encode),
-                    "narrow_scales"_a = bound(kernels.narrow_scales), "statistics"_a = bound(kernels.statistics),
-                    "dequantize"_a = bound(kernels.dequantize), "gemm"_a = bound(kernels.gemm),
-                    "pad_rows"_a = bound(cpu::pad_rows));
+                    "encode_produced"_a = bound(kernels.encode_produced), "produce"_a = bound(kernels.produce),
+                    "place_rows"_a = bound(kernels.place_rows), "narrow_scales"_a = bound(kernels.narrow_scales),
+                    "statistics"_a = bound(kernels.statistics), "dequantize"_a = bound(kernels.dequantize),
+                    "gemm"_a = bound(kernels.gemm), "pad_rows"_a = bound(cpu::pad_rows));
   });
 }

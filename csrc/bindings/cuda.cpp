@@ -17,6 +17,9 @@ auto bound(void (*kernel)(const Args&, const cuda::Target&)) {
 PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   module.def("amax", bound(cuda::amax));
   module.def("encode", bound(cuda::encode));
+  module.def("encode_produced", bound(cuda::encode_produced));
+  module.def("produce", bound(cuda::produce));
+  module.def("place_rows", bound(cuda::place_rows));
   module.def("narrow_scales", bound(cuda::narrow_scales));
   module.def("decode_operand", bound(cuda::decode_operand));
   module.def("fill_unwritten", bound(cuda::fill_unwritten));

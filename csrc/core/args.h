@@ -102,6 +102,44 @@ struct QuantizeArgs {
   Placement placement;
 };
 
+// The classes of megafp4/format/producers.py, whose docstrings say what they compute.
+enum class Produces { kSwiglu, kSwigluGradient, kDraftedRows };
+constexpr int kDotCols = 64;
+
+struct DraftedRow {
+  const uint8_t* codes;
+  const uint16_t* wide_scales;
+  const uint32_t* amax_bits;
+};
+
+struct Producer {
+  Produces kind;
+  int64_t width;  // The elements in a row of the gate, or of a record.
+  int64_t pitch;  // From one row to the next: elements of the gate and of up, or bytes of the records.
+  const void* gate;
+  const void* up;
+  const float* row_weights;
+  const void* upstream;
+  int64_t first_col;
+  float* row_dots;
+  const uint8_t* records;
+  const int64_t* order;
+
+  MEGAFP4_INLINE DraftedRow drafted_row(int64_t row) const {
+    const uint8_t* record = records + order[row] * pitch;
+    const uint32_t code_bytes = (static_cast<uint32_t>(width) + kBlock - 1) / kBlock * kBlockBytes;
+    return {record, reinterpret_cast<const uint16_t*>(record + code_bytes),
+            reinterpret_cast<const uint32_t*>(record + pitch) - 1};
+  }
+};
+
+// `quantize.x` has the type and the shape of the producer's matrix. Only the kernel that writes that matrix has its
+// data.
+struct ProducedArgs {
+  QuantizeArgs quantize;
+  Producer producer;
+};
+
 // In the order of SUMS in megafp4/backends/base.py. The counts come first, and the last is a maximum.
 enum Sum {
   kElements,

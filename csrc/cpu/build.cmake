@@ -5,7 +5,7 @@ install(TARGETS _cpu DESTINATION megafp4/backends)
 function(add_instruction_set name lanes)
   add_library(cpu_${name} OBJECT
     csrc/cpu/amax.cpp csrc/cpu/encode.cpp csrc/cpu/tuned.cpp csrc/cpu/narrow.cpp csrc/cpu/statistics.cpp
-    csrc/cpu/dequantize.cpp csrc/cpu/gemm.cpp)
+    csrc/cpu/produce.cpp csrc/cpu/dequantize.cpp csrc/cpu/gemm.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MEGAFP4_ISA=${name} MEGAFP4_LANES=${lanes})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
   target_link_libraries(cpu_${name} PRIVATE OpenMP::OpenMP_CXX)

@@ -334,16 +334,21 @@ void encode_tiles(const Task<kType>& task, const Encoder& out, bool transposed) 
   }
 }
 
-}  // namespace
-
-void encode(const QuantizeArgs& args, int threads) {
+void encode_input(const QuantizeArgs& args, const Producer* producer, int threads) {
   const Encoder rows(args, false), columns(args, true);
   rows.start(scale_count(args, false));
   columns.start(scale_count(args, true));
-  for_each_task(args, threads, [&](const auto& task) {
+  const auto encode_task = [&](const auto& task) {
     if (args.rowwise.wanted) rows.spec.tiled ? encode_tiles(task, rows, false) : encode_rows(task, rows);
     if (args.transposed.wanted) columns.spec.tiled ? encode_tiles(task, columns, true) : encode_columns(task, columns);
-  });
+  };
+  for_each_task(args, threads, encode_task, producer);
 }
+
+}  // namespace
+
+void encode(const QuantizeArgs& args, int threads) { encode_input(args, nullptr, threads); }
+
+void encode_produced(const ProducedArgs& args, int threads) { encode_input(args.quantize, &args.producer, threads); }
 
 }  // namespace megafp4::MEGAFP4_ISA

@@ -12,6 +12,9 @@ namespace megafp4::cpu {
 struct Kernels {
   void (*amax)(const QuantizeArgs&, int threads);
   void (*encode)(const QuantizeArgs&, int threads);
+  void (*encode_produced)(const ProducedArgs&, int threads);
+  void (*produce)(const ProducedArgs&, int threads);
+  void (*place_rows)(const ProducedArgs&, int threads);
   void (*narrow_scales)(const QuantizeArgs&, int threads);
   void (*statistics)(const StatisticsArgs&, int threads);
   void (*dequantize)(const DequantizeArgs&, int threads);
@@ -26,14 +29,17 @@ void pad_rows(const PadArgs& args, int threads);
 
 }  // namespace megafp4::cpu
 
-#define MEGAFP4_DECLARE_KERNELS(isa)                    \
-  namespace megafp4::isa {                              \
-  void amax(const QuantizeArgs&, int threads);          \
-  void encode(const QuantizeArgs&, int threads);        \
-  void narrow_scales(const QuantizeArgs&, int threads); \
-  void statistics(const StatisticsArgs&, int threads);  \
-  void dequantize(const DequantizeArgs&, int threads);  \
-  void gemm(const GemmArgs&, int threads);              \
+#define MEGAFP4_DECLARE_KERNELS(isa)                      \
+  namespace megafp4::isa {                                \
+  void amax(const QuantizeArgs&, int threads);            \
+  void encode(const QuantizeArgs&, int threads);          \
+  void encode_produced(const ProducedArgs&, int threads); \
+  void produce(const ProducedArgs&, int threads);         \
+  void place_rows(const ProducedArgs&, int threads);      \
+  void narrow_scales(const QuantizeArgs&, int threads);   \
+  void statistics(const StatisticsArgs&, int threads);    \
+  void dequantize(const DequantizeArgs&, int threads);    \
+  void gemm(const GemmArgs&, int threads);                \
   }
 
 MEGAFP4_DECLARE_KERNELS(portable)

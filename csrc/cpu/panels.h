@@ -3,10 +3,12 @@
 #pragma once
 
 #include <type_traits>
+#include <vector>
 
 #include "core/groups.h"
 #include "core/hadamard.h"
 #include "cpu/parallel.h"
+#include "cpu/produce.h"
 #include "cpu/simd.h"
 
 namespace megafp4::MEGAFP4_ISA {
@@ -16,6 +18,8 @@ constexpr int kUnitCols = kBlock * kLanes;
 // Eight panels fill a cache line of transposed codes.
 constexpr int kTaskPanels = 8;
 constexpr int64_t kTaskCols = 4096;
+// A task that computes its own input takes few enough columns to keep that in the cache.
+constexpr int64_t kProducedTaskCols = 4 * kUnitCols;
 
 // Consecutive blocks of the input: part of one row, or several whole rows. Zeros follow its `real` elements.
 template <DType kType>
@@ -55,12 +59,14 @@ struct Panel {
   const Matrix* x;
   int64_t padded_row;
   RowSpan span;
+  // Where its first row has the column `origin_col`, and the bytes from one row to the next.
+  const uint8_t* origin;
+  int64_t origin_col;
+  int64_t stride;
 
   int real_rows() const { return static_cast<int>(smaller(span.rows_left, kBlock)); }
 
-  const uint8_t* at(int row, int64_t col) const {
-    return static_cast<const uint8_t*>(x->data) + ((span.source_row + row) * x->cols + col) * kBytes;
-  }
+  const uint8_t* at(int row, int64_t col) const { return origin + row * stride + (col - origin_col) * kBytes; }
 
   void copy_unit(int64_t col, Unit& unit) const {
     const int64_t bytes = smaller(kUnitCols, x->cols - col) * kBytes;
@@ -100,7 +106,6 @@ struct Panel {
   template <int kVectors>
   MEGAFP4_INLINE void load_whole_columns(int64_t col, F32 (&values)[kVectors][kBlock]) const {
     const uint8_t* source = at(0, col);
-    const int64_t stride = x->cols * kBytes;
     for (int row = 0; row < kBlock; ++row) {
       MEGAFP4_UNROLL
       for (int i = 0; i < kVectors; ++i)
@@ -118,6 +123,21 @@ struct Task {
 
   const Panel<kType>* begin() const { return panels; }
   const Panel<kType>* end() const { return panels + panel_count; }
+
+  // Computes the input into a buffer of this thread, and has the panels read it there.
+  void produce(const Producer& producer) {
+    thread_local std::vector<uint8_t> buffer(kTaskPanels * kBlock * kProducedTaskCols * element_bytes(kType));
+    for (int i = 0; i < panel_count; ++i) {
+      Panel<kType>& panel = panels[i];
+      panel.stride = (end_col - first_col) * element_bytes(kType);
+      uint8_t* rows = buffer.data() + i * kBlock * panel.stride;
+      panel.origin = rows;
+      panel.origin_col = first_col;
+      for (int row = 0; row < panel.real_rows(); ++row) {
+        produce_row(producer, kType, panel.span.source_row + row, first_col, end_col, rows + row * panel.stride);
+      }
+    }
+  }
 
   // One row of the unit that a walk down the panels, and then across, comes to next.
   MEGAFP4_INLINE void prefetch_next_unit(int panel, int row, int64_t col) const {
@@ -141,31 +161,36 @@ struct Task {
 };
 
 template <DType kType, class Work>
-void for_each_task_of(const QuantizeArgs& args, int threads, const Work& work) {
-  const int64_t panels = ceil_div(args.groups.padded_rows, kBlock), chunks = ceil_div(args.x.cols, kTaskCols);
+void for_each_task_of(const QuantizeArgs& args, int threads, const Work& work, const Producer* producer) {
+  const int64_t task_cols = producer ? kProducedTaskCols : kTaskCols, stride = args.x.cols * element_bytes(kType);
+  const int64_t panels = ceil_div(args.groups.padded_rows, kBlock), chunks = ceil_div(args.x.cols, task_cols);
+  const uint8_t* data = static_cast<const uint8_t*>(args.x.data);
   parallel_for(ceil_div(panels, kTaskPanels) * chunks, threads, [&](int64_t index) {
     const int64_t first_panel = index / chunks * kTaskPanels;
     Task<kType> task;
     task.panel_count = static_cast<int>(smaller(kTaskPanels, panels - first_panel));
-    task.first_col = index % chunks * kTaskCols;
-    task.end_col = smaller(task.first_col + kTaskCols, args.x.cols);
+    task.first_col = index % chunks * task_cols;
+    task.end_col = smaller(task.first_col + task_cols, args.x.cols);
     for (int i = 0; i < task.panel_count; ++i) {
       const int64_t padded_row = (first_panel + i) * kBlock;
-      task.panels[i] = {&args.x, padded_row, locate(args.groups, padded_row)};
+      const RowSpan span = locate(args.groups, padded_row);
+      task.panels[i] = {&args.x, padded_row, span, producer ? nullptr : data + span.source_row * stride, 0, stride};
     }
+    if (producer) task.produce(*producer);
     work(task);
   });
 }
 
+// The input is `args.x`, or what `producer` computes.
 template <class Work>
-void for_each_task(const QuantizeArgs& args, int threads, const Work& work) {
+void for_each_task(const QuantizeArgs& args, int threads, const Work& work, const Producer* producer = nullptr) {
   switch (args.x.dtype) {
     case DType::kFloat32:
-      return for_each_task_of<DType::kFloat32>(args, threads, work);
+      return for_each_task_of<DType::kFloat32>(args, threads, work, producer);
     case DType::kBFloat16:
-      return for_each_task_of<DType::kBFloat16>(args, threads, work);
+      return for_each_task_of<DType::kBFloat16>(args, threads, work, producer);
     case DType::kFloat16:
-      return for_each_task_of<DType::kFloat16>(args, threads, work);
+      return for_each_task_of<DType::kFloat16>(args, threads, work, producer);
   }
 }
 

@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kSquareThreads, kSquareBlocksAtOnce)
     amax_squares(const __grid_constant__ SquareArgs args) {
   AmaxSquaresStorage& storage = shared_memory<AmaxSquaresStorage>();
   const Square square(args, storage.squares);
+  square.load(args.quantize.x);
   ptx::wait_for_copies();
   __syncwarp();
   uint32_t largest[2] = {};

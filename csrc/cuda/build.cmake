@@ -4,7 +4,7 @@ option(MEGAFP4_EMULATOR "Also build the CUDA kernels for the CPU, as the cuda_em
 
 set(cuda_sources
   encode_recipes.cu amax.cu amax_squares.cu decode_operand.cu dequantize.cu encode.cu encode_fast.cu narrow.cu
-  gemm.cu gemm_few_rows.cu gemm_floats.cu groups.cu statistics.cu swizzle.cu)
+  encode_produced.cu produce.cu gemm.cu gemm_few_rows.cu gemm_floats.cu groups.cu statistics.cu swizzle.cu)
 list(TRANSFORM cuda_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 set(wanted "${MEGAFP4_CUDA_ARCHS}")

@@ -3,13 +3,6 @@
 #include "cuda/specialised.cuh"
 
 namespace megafp4::cuda {
-namespace {
-
-struct WideMax : Fixed<Rule::kMax, Rounding::kNearest, Scaling::kPowerOfTwo> {};
-struct WideSearch : Fixed<Rule::kSearchFour, Rounding::kNearest, Scaling::kPowerOfTwo, Error::kInteger> {};
-struct WideUnbiased : Fixed<Rule::kMax, Rounding::kUnbiasedFast, Scaling::kPowerOfTwo> {};
-
-}  // namespace
 
 bool try_draft_specialised(const QuantizeArgs& args, const Target& target) {
   if (!fits_squares(args, target)) return false;

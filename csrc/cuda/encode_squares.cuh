@@ -31,7 +31,12 @@ struct Rotated : Plain {
   }
 };
 
-// For a kernel that has no transposed layout.
+// The specs of the fast recipe.
+struct WideMax : Fixed<Rule::kMax, Rounding::kNearest, Scaling::kPowerOfTwo> {};
+struct WideSearch : Fixed<Rule::kSearchFour, Rounding::kNearest, Scaling::kPowerOfTwo, Error::kInteger> {};
+struct WideUnbiased : Fixed<Rule::kMax, Rounding::kUnbiasedFast, Scaling::kPowerOfTwo> {};
+
+// For a layout that a kernel does not make.
 struct Absent {};
 
 struct EncodeSquaresStorage {
@@ -137,21 +142,29 @@ struct LayoutEncoder {
   }
 };
 
+// Encodes a square that is on its way into shared memory. The whole thread block must call it.
+template <class Rowwise, class Transposed>
+MEGAFP4_INLINE void encode_square(const QuantizeArgs& args, const Square& square) {
+  constexpr bool kRows = !std::is_same_v<Rowwise, Absent>, kColumns = !std::is_same_v<Transposed, Absent>;
+  using Either = std::conditional_t<kRows, Rowwise, Transposed>;
+  EncodeSquaresStorage& storage = shared_memory<EncodeSquaresStorage>();
+  LayoutEncoder<Either, false> rows = {args, square};
+  LayoutEncoder<std::conditional_t<kColumns, Transposed, Either>, true> columns = {args, square};
+  if (kRows) rows.prepare();
+  if (kColumns) columns.prepare();
+  if (Either::kWide) storage.mantissas.fill();
+  ptx::wait_for_copies();
+  __syncthreads();
+  const uint32_t largest[2] = {kRows ? rows.run() : 0, kColumns ? columns.run() : 0};
+  if (Either::kWide) raise_amaxes(args, square.band.span.group, largest, storage.largest);
+}
+
 template <class Rowwise, class Transposed>
 __global__ void __launch_bounds__(kSquareThreads, Rowwise::kBlocksAtOnce)
     encode_squares(const __grid_constant__ SquareArgs args) {
-  constexpr bool kBoth = !std::is_same_v<Transposed, Absent>;
-  EncodeSquaresStorage& storage = shared_memory<EncodeSquaresStorage>();
-  const Square square(args, storage.squares);
-  LayoutEncoder<Rowwise, false> rows = {args.quantize, square};
-  LayoutEncoder<std::conditional_t<kBoth, Transposed, Rowwise>, true> columns = {args.quantize, square};
-  rows.prepare();
-  if (kBoth) columns.prepare();
-  if (Rowwise::kWide) storage.mantissas.fill();
-  ptx::wait_for_copies();
-  __syncthreads();
-  const uint32_t largest[2] = {rows.run(), kBoth ? columns.run() : 0};
-  if (Rowwise::kWide) raise_amaxes(args.quantize, square.band.span.group, largest, storage.largest);
+  const Square square(args, shared_memory<EncodeSquaresStorage>().squares);
+  square.load(args.quantize.x);
+  encode_square<Rowwise, Transposed>(args.quantize, square);
 }
 
 template <class Kind>

@@ -18,6 +18,10 @@ struct Target {
 // Quantized groups must start on multiples of 64 padded rows.
 void amax(const QuantizeArgs& args, const Target& target);
 void encode(const QuantizeArgs& args, const Target& target);
+// Only for bfloat16 in aligned pieces of 8 elements, under the fast recipe's specs.
+void encode_produced(const ProducedArgs& args, const Target& target);
+void produce(const ProducedArgs& args, const Target& target);
+void place_rows(const ProducedArgs& args, const Target& target);
 void narrow_scales(const QuantizeArgs& args, const Target& target);
 // Fills the values of the one wanted operand, in the dtype of x. They include its tensor scale, unless that is null.
 void decode_operand(const QuantizeArgs& args, const Target& target);

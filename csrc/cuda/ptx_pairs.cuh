@@ -32,6 +32,18 @@ MEGAFP4_INLINE Pair fused(Pair a, Pair b, Pair c) {
 }
 #endif
 
+// 1 / x, correctly rounded, for x from 1 to 2^125. These are nvcc's own steps, without its check of the range.
+MEGAFP4_INLINE Pair normal_reciprocals(Pair x) {
+#ifdef MEGAFP4_EMULATED
+  return {1.0f / x.low, 1.0f / x.high};
+#else
+  Pair guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess.low) : "f"(x.low));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess.high) : "f"(x.high));
+  return fused(guess, fused(-x, guess, both(1.0f)), guess);
+#endif
+}
+
 // a * b + c on two float16, rounded once. Subnormals count.
 MEGAFP4_INLINE uint32_t fused_float16x2(uint32_t a, uint32_t b, uint32_t c) {
 #ifdef MEGAFP4_EMULATED

@@ -20,6 +20,15 @@ struct SquareArgs {
   QuantizeArgs quantize;
   uint32_t across;  // Thread blocks side by side.
   int64_t cols;     // What they cover, which may include the padding of swizzled scales.
+  int64_t rows;
+
+  static SquareArgs over(const QuantizeArgs& args) {
+    const int64_t rows = round_up(args.groups.padded_rows, args.rowwise.swizzled ? kAtomRows : kSide);
+    const int64_t cols = round_up(args.x.cols, args.transposed.swizzled ? kAtomRows : kSide);
+    return {args, static_cast<uint32_t>(ceil_div(cols, kSquareWarps * kSide)), cols, rows};
+  }
+
+  int64_t thread_blocks() const { return rows / kSide * across; }
 };
 
 inline bool fits_squares(const QuantizeArgs& args, const Target& target) {
@@ -31,11 +40,8 @@ inline bool fits_squares(const QuantizeArgs& args, const Target& target) {
 
 inline void launch_squares(const char* name, void (*kernel)(SquareArgs), const QuantizeArgs& args,
                            const Target& target) {
-  const int64_t rows = round_up(args.groups.padded_rows, args.rowwise.swizzled ? kAtomRows : kSide);
-  const int64_t cols = round_up(args.x.cols, args.transposed.swizzled ? kAtomRows : kSide);
-  const int64_t across = ceil_div(cols, kSquareWarps * kSide);
-  launch(name, kernel, rows / kSide * across, kSquareThreads, target,
-         SquareArgs{args, static_cast<uint32_t>(across), cols});
+  const SquareArgs squares = SquareArgs::over(args);
+  launch(name, kernel, squares.thread_blocks(), kSquareThreads, target, squares);
 }
 
 struct alignas(16) SquareStorage {
@@ -58,14 +64,15 @@ struct Square {
     return row * kRowBytes + (piece ^ (row / kBlock * 2 + row % 2)) * 16;
   }
 
-  // Starts loading the square, with zeros wherever the tensor has nothing.
   MEGAFP4_INLINE Square(const SquareArgs& args, SquareStorage (&storage)[kSquareWarps])
       : bytes(storage[threadIdx.x / kWarp].bytes),
         band(args.quantize.groups, static_cast<int64_t>(blockIdx.x / args.across) * kSide),
         first_col(static_cast<int64_t>(blockIdx.x % args.across * kSquareWarps + threadIdx.x / kWarp) * kSide),
-        exists(first_col < args.cols) {
+        exists(first_col < args.cols) {}
+
+  // Starts loading the square, with zeros wherever the tensor has nothing.
+  MEGAFP4_INLINE void load(const Matrix& x) const {
     if (!exists) return;
-    const Matrix& x = args.quantize.x;
     const int piece = threadIdx.x % 8, first = threadIdx.x % kWarp / 8;
     const int64_t col = first_col + 8 * piece;
     const uint16_t* data = static_cast<const uint16_t*>(x.data);

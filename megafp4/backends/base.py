@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from megafp4.format import BLOCK, Form, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format.producers import DraftedRows, Producer
 
 #: The columns that `Backend.statistics` fills, in the order of `Sum` in csrc/core/args.h. The last is a maximum.
 SUMS = (
@@ -126,6 +127,26 @@ class Backend(ABC):
         With power-of-two tensor scales, which both layouts have or neither, it fills only the codes, the
         values, `wide_scales` and `amax`.
         """
+
+    @abstractmethod
+    def produce(self, producer: Producer) -> torch.Tensor:
+        """Return the matrix that `producer` stands for, as a new tensor."""
+
+    def encode_produced(
+        self,
+        producer: Producer,
+        groups: RowGroups,
+        rowwise: Operand | None,
+        transposed: Operand | None,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        """Do what `encode` does under power-of-two tensor scales, for the matrix that `producer` stands for."""
+        self.encode(self.produce(producer), groups, rowwise, transposed, draw, placement)
+
+    @abstractmethod
+    def place_rows(self, rows: DraftedRows, groups: RowGroups, rowwise: Operand) -> None:
+        """Fill `rowwise` as `encode` would have, from `rows` that have their codes already. Padding is all zeros."""
 
     @abstractmethod
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:

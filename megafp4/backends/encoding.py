@@ -14,6 +14,7 @@ from megafp4.backends.base import Backend, Operand
 from megafp4.format import (
     NO_DRAW,
     UNSHARDED,
+    Axis,
     Draw,
     Form,
     Layout,
@@ -25,8 +26,10 @@ from megafp4.format import (
     RowGroups,
 )
 from megafp4.format.layout import swizzled_size
+from megafp4.format.producers import DraftedRows, Producer
 
 NO_AMAXES: Layouts[torch.Tensor] = Layouts()
+_BY_ROW = QuantSpec(tensor_scale="row")
 
 
 class Target(NamedTuple):
@@ -90,7 +93,7 @@ class Encoder:
     def start(
         self,
         operand: QuantizedOperand,
-        x: torch.Tensor,
+        x: torch.Tensor | Producer,
         draw: Draw = NO_DRAW,
         placement: Placement = UNSHARDED,
         given: Layouts[torch.Tensor] = NO_AMAXES,
@@ -99,21 +102,25 @@ class Encoder:
 
         Args:
             operand: Gets the layouts in the end. Each of its groups of rows has its own tensor scale.
-            x: Its values, [rows, cols].
+            x: Its values, [rows, cols]. Under power-of-two tensor scales, it may be what computes them.
             draw: Added to each target's key.
             placement: Where `x` lies in the unsharded tensor, for the noise.
             given: Amaxes to use in place of the measured ones.
         """
-        x, groups, (latest_size, layouts) = x.contiguous(), operand.groups, self._latest
-        if latest_size != (size := (x.shape, x.device, groups.size, groups.padded_rows)):
-            layouts = self._prepare(groups, x.shape[1], x.device)
+        groups, (latest_size, layouts) = operand.groups, self._latest
+        shape, _, device = x.like if isinstance(x, tuple) else (x.shape, None, x.device)
+        if latest_size != (size := (shape, device, groups.size, groups.padded_rows)):
+            layouts = self._prepare(groups, shape[1], device)
             self._latest = size, layouts
         pair: list[Any] = [None, None]
         for index, spec, key, compact, makers in layouts:
             codes, scales, tensor_scale, swizzled, values, wide_scales, amax = map(operator.call, makers)
             out, amax = Packed(codes, scales, tensor_scale, swizzled), pair[0].amax if amax is None else amax
             pair[index] = Operand(spec, amax, out, key + draw.host, values, compact, wide_scales)
-        (rowwise, transposed), drafted, measured = pair, self.drafted, self.measured
+        if isinstance(x, tuple):
+            self._draft_produced(x, groups, pair, draw, placement)
+            return Encoding(self, operand, None, draw, placement, given, pair)
+        x, (rowwise, transposed), drafted, measured = x.contiguous(), pair, self.drafted, self.measured
         if True in drafted:
             wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
             self.backend.encode(x, groups, *wanted, draw.device, placement)
@@ -124,6 +131,19 @@ class Encoder:
             if first or second:
                 self.backend.amax(x, groups, first, second)
         return Encoding(self, operand, x, draw, placement, given, pair)
+
+    def _draft_produced(
+        self, x: Producer, groups: RowGroups, pair: list[Any], draw: Draw, placement: Placement
+    ) -> None:
+        assert True not in self.encoded, "only a power-of-two tensor scale lets a matrix be read just once"
+        rowwise = pair[0]
+        if isinstance(x, DraftedRows) and rowwise:
+            self.backend.place_rows(x, groups, rowwise)
+            rowwise = None
+            if self.shares_amax:  # the values of the codes have another amax than the floats had
+                pair[1] = pair[1]._replace(amax=torch.empty_like(pair[1].amax))
+        if rowwise or pair[1]:
+            self.backend.encode_produced(x, groups, rowwise, pair[1], draw.device, placement)
 
     def _prepare(self, groups: RowGroups, cols: int, device: torch.device) -> list[Any]:
         layouts = []
@@ -140,7 +160,8 @@ class Encoding(NamedTuple):
 
     encoder: Encoder
     operand: QuantizedOperand
-    x: torch.Tensor
+    #: None for a matrix that was computed on the way.
+    x: Any
     draw: Draw
     placement: Placement
     given: Layouts[torch.Tensor]
@@ -166,7 +187,7 @@ class Encoding(NamedTuple):
             encoder.backend.encode(x, operand.groups, *wanted, draw.device, placement)
         if True in drafted:
             wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
-            encoder.backend.narrow_scales(operand.groups, x.shape[1], *wanted)
+            encoder.backend.narrow_scales(operand.groups, operand.shape[-1], *wanted)
         if rowwise:
             operand.rowwise = Layout(rowwise.spec, rowwise.out, rowwise.values)
             operand.amax = rowwise.amax if given.rowwise is None else None
@@ -176,7 +197,25 @@ class Encoding(NamedTuple):
 
 
 def encode(
-    backend: Backend, x: torch.Tensor, groups: RowGroups, targets: Layouts[Target], *noise_and_amaxes: Any
+    backend: Backend, x: torch.Tensor | Producer, groups: RowGroups, targets: Layouts[Target], *noise_and_amaxes: Any
 ) -> QuantizedOperand:
     """Return the matrix `x` in the `targets` layouts, in one go. The last arguments are those of `Encoder.start`."""
-    return Encoder(backend, targets).start(QuantizedOperand(x.shape, groups), x, *noise_and_amaxes).finish()
+    operand = QuantizedOperand(x.like[0] if isinstance(x, tuple) else x.shape, groups)
+    return Encoder(backend, targets).start(operand, x, *noise_and_amaxes).finish()
+
+
+def draft_records(backend: Backend, x: torch.Tensor, target: Target, draw: Draw, first_row: int) -> torch.Tensor:
+    """Return the rows of the contiguous matrix `x` in 4 bits, as the `records` of `DraftedRows`.
+
+    For the noise, they are the rows from `first_row` on of a larger matrix.
+    """
+    (rows, cols), groups = x.shape, RowGroups.dense(len(x))
+    codes, scales, scale, _, _, wide_scales, amax = map(
+        operator.call, allocators(target, groups, cols, False, False, x.device)
+    )
+    draft = Operand(target.spec, amax, Packed(codes, scales, scale), target.key + draw.host, wide_scales=wide_scales)
+    backend.encode(x, groups, draft, None, draw.device, Placement(Axis(first_row)))
+    # Its expert needs each row's own amax, so that the tensor scale is the one that the floats would have given.
+    row_amaxes = measure(backend, x, groups, _BY_ROW, transposed=False).view(rows, 1)
+    gap = codes.new_zeros(rows, DraftedRows.record_bytes(cols) - codes.shape[1] - 2 * wide_scales.shape[1] - 4)
+    return torch.cat([codes, wide_scales.view(torch.uint8), gap, row_amaxes.view(torch.uint8)], dim=1)

@@ -13,6 +13,7 @@ import torch
 
 from megafp4.backends.base import Backend, Operand
 from megafp4.format import FLOAT_DTYPES, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
+from megafp4.format.producers import DraftedRows, Producer, SwiGLU
 
 Record = tuple[Any, ...]
 
@@ -30,6 +31,27 @@ def _source(x: torch.Tensor) -> Record:
     # Unlike `data_ptr`, this does not count as a write to a frozen weight, which the layer's cache watches.
     address = torch._C._data_address(x) + x.storage_offset() * x.itemsize  # type: ignore[attr-defined]
     return address, _DTYPES[x.dtype], *x.shape
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _producer(producer: Producer) -> Record:
+    if isinstance(producer, DraftedRows):
+        records = producer.records
+        return 2, producer.cols, records.shape[1], 0, 0, 0, 0, 0, 0, records.data_ptr(), producer.order.data_ptr()
+    if isinstance(producer, SwiGLU):
+        kind, activation, of_gradient = 0, producer, (0, 0, 0)
+    else:
+        kind, activation = 1, producer.activation
+        of_gradient = producer.upstream.data_ptr(), producer.columns.start, _address(producer.row_dots)
+    return kind, activation.gate.shape[1], activation.gate.stride(0), *map(_address, activation), *of_gradient, 0, 0
+
+
+def _produced(producer: Producer, out: torch.Tensor | None, *rest_of_quantize_args: Any) -> Record:
+    shape, dtype, _ = producer.like
+    return ((_address(out), _DTYPES[dtype], *shape), *rest_of_quantize_args), _producer(producer)
 
 
 def operand_args(
@@ -88,6 +110,30 @@ class NativeBackend(Backend):
         """Encode both layouts in one launch."""
         counter = 0 if draw is None else draw.data_ptr()
         self._launch("encode", (_source(x), groups, rowwise, transposed, counter, placement), x.device)
+
+    def produce(self, producer: Producer) -> torch.Tensor:
+        """Compute it in one launch."""
+        shape, dtype, device = producer.like
+        out = torch.empty(shape, dtype=dtype, device=device)
+        self._launch("produce", _produced(producer, out, RowGroups.dense(shape[0]), None, None, 0, UNSHARDED), device)
+        return out
+
+    def encode_produced(
+        self,
+        producer: Producer,
+        groups: RowGroups,
+        rowwise: Operand | None,
+        transposed: Operand | None,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        """Compute the matrix and encode both layouts in one launch, which writes no floats."""
+        args = _produced(producer, None, groups, rowwise, transposed, _address(draw), placement)
+        self._launch("encode_produced", args, producer.like[2])
+
+    def place_rows(self, rows: DraftedRows, groups: RowGroups, rowwise: Operand) -> None:
+        """Place all groups in one launch."""
+        self._launch("place_rows", _produced(rows, None, groups, rowwise, None, 0, UNSHARDED), rows.records.device)
 
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
         """Narrow both layouts' scales in one launch."""

@@ -10,7 +10,16 @@ from typing import TypeVar
 
 import torch
 
-from megafp4.conversion.converted import Converted, ConvertedLinear, convert_weight, core_of, is_wrapped, restore
+from megafp4.conversion.converted import (
+    Converted,
+    ConvertedLinear,
+    convert_mlp,
+    convert_weight,
+    core_of,
+    is_wrapped,
+    restore,
+)
+from megafp4.conversion.mlp import mlp_parts
 from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, why_not_convertible
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore
@@ -98,6 +107,14 @@ def _share_tensor_scales(model: torch.nn.Module) -> None:
             member.fused_with = tuple(other for other in members if other is not member)
 
 
+def _join_mlps(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is None and (parts := mlp_parts(module)):
+            linears = [getattr(module, name) for name in parts[:3] if name]
+            if all(isinstance(each, ConvertedLinear) and each.recipe.drafts("input") for each in linears):
+                convert_mlp(module, parts)
+
+
 def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAULT_EXCLUDE) -> Model:
     """Make a model's `torch.nn.Linear` layers, and the fused experts of transformers' MoE models, run in NVFP4.
 
@@ -154,6 +171,7 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
             core.input_scale.tracking = True
             convert_weight(layer.module, layer.weight, core)
     _share_tensor_scales(model)
+    _join_mlps(model)
     _disable_fused_paths(model)
     return model
 

@@ -7,9 +7,12 @@ from typing import Any, ClassVar
 
 import torch
 
+from megafp4.conversion.mlp import MLPParts, is_silu
+from megafp4.format.layout import as_matrix
+from megafp4.moe.activation import swiglu
 from megafp4.moe.dispatch import Dispatch
-from megafp4.moe.experts import Projection, run_experts
-from megafp4.moe.swiglu import swiglu
+from megafp4.moe.experts import is_untouched, run_experts
+from megafp4.moe.swiglu import Projection, swiglu_linears
 from megafp4.nn.core import CoreOwner, HasCore, LinearCore
 
 
@@ -19,12 +22,13 @@ class Converted(CoreOwner, torch.nn.Module):
     #: The attribute that holds each weight's core.
     CORES: ClassVar[dict[str, str]]
     original_class: ClassVar[type]
+    own_class: ClassVar[type]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle cannot find a class that was made at run time by its name.
         if is_wrapped(self):
             return super().__reduce_ex__(protocol)
-        return _empty_module, (self.original_class,), self.__getstate__()
+        return _empty_module, (self.original_class, isinstance(self, ConvertedMLP)), self.__getstate__()
 
 
 class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
@@ -77,34 +81,69 @@ class ConvertedExperts(Converted):
         chosen experts and their weights.
         """
         first, second = Projection(self.gate_up_core, self.gate_up_proj), Projection(self.down_core, self.down_proj)
-        experts = functools.partial(run_experts, first, second, activation=self._activation())
         dispatch = Dispatch(top_k_index, len(self.gate_up_proj), None)
-        return dispatch.through(experts, hidden_states, top_k_weights).to(hidden_states.dtype)
+        return run_experts(first, second, hidden_states, dispatch, top_k_weights, self._activation()).to(
+            hidden_states.dtype
+        )
 
     def _activation(self) -> Any:
         """Return `swiglu` where transformers' default gate with SiLU computes just that, and else the model's gate."""
         default_gate = getattr(self._apply_gate, "__name__", "") == "_default_apply_gate"
-        silu = default_gate and type(self.act_fn).__name__ in ("SiLU", "SiLUActivation")
-        return swiglu if silu else self._apply_gate
+        return swiglu if default_gate and is_silu(self.act_fn) else self._apply_gate
 
     def extra_repr(self) -> str:
         """Return the recipe's name, for printing."""
         return f"recipe={self.gate_up_core.recipe.name}"
 
 
+class ConvertedMLP(Converted):
+    """A SwiGLU MLP of three `ConvertedLinear`s, which run as one pass that fuses the activation.
+
+    While a part has a bias or a hook, or is wrapped as by an adapter, the original `forward` runs.
+    """
+
+    CORES: ClassVar = {}
+    swiglu_parts: MLPParts
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return the output, [..., out_features], for an input of [..., in_features]."""
+        projections, x = self._projections(), args[0] if len(args) == 1 and not kwargs else None
+        if projections is None or not isinstance(x, torch.Tensor) or x.dim() == 0:
+            return super().forward(*args, **kwargs)
+        out = swiglu_linears(projections, as_matrix(x))
+        return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+    def _projections(self) -> list[Projection] | None:
+        gate, up, down, silu = (None if name is None else getattr(self, name) for name in self.swiglu_parts)
+        linears: list[Any] = [gate, up, down]
+        if silu is not None and not (is_silu(silu) and is_untouched(silu, type(silu))):
+            return None
+        for linear in linears:
+            if not isinstance(linear, ConvertedLinear) or not is_untouched(linear, linear.own_class):
+                return None
+        siblings = [list(linear.fused_with) for linear in linears]
+        if any(linear.bias is not None for linear in linears) or siblings not in ([[], [], []], [[up], [gate], []]):
+            return None
+        return [Projection(each.core, each.weight, *(other.weight for other in each.fused_with)) for each in linears]
+
+
 @functools.cache
-def _converted_class(original: type) -> type[Converted]:
-    base = ConvertedLinear if issubclass(original, torch.nn.Linear) else ConvertedExperts
-    return type(f"Converted{original.__name__}", (base, original), {"original_class": original})
+def _converted_class(original: type, is_mlp: bool) -> type[Converted]:
+    base = ConvertedMLP if is_mlp else ConvertedLinear if issubclass(original, torch.nn.Linear) else ConvertedExperts
+    # Policies that wrap or place a model's blocks look for the names of their classes.
+    name = original.__name__ if is_mlp else f"Converted{original.__name__}"
+    kind: Any = type(name, (base, original), {"original_class": original})
+    kind.own_class = kind
+    return kind
 
 
-def _empty_module(original: type) -> Converted:
-    return object.__new__(_converted_class(original))
+def _empty_module(original: type, is_mlp: bool = False) -> Converted:
+    return object.__new__(_converted_class(original, is_mlp))
 
 
 def is_wrapped(module: Converted) -> bool:
     """Return whether something else, such as a parametrization, has changed the class of `module` since conversion."""
-    return type(module) is not _converted_class(module.original_class)
+    return type(module) is not module.own_class
 
 
 def core_of(module: torch.nn.Module, weight: str) -> LinearCore | None:
@@ -116,12 +155,19 @@ def convert_weight(module: Any, weight: str, core: LinearCore) -> None:
     """Give `module` its converted class, and have `core` multiply by its parameter named `weight`."""
     if not isinstance(module, Converted):
         kind: Any = type(module)
-        module.__class__ = _converted_class(kind)
+        module.__class__ = _converted_class(kind, False)
     vars(module)[module.CORES[weight]] = core
+
+
+def convert_mlp(module: Any, parts: MLPParts) -> None:
+    """Have `module`, whose linears are converted, run its `parts` as one pass."""
+    kind: Any = type(module)
+    module.__class__ = _converted_class(kind, True)
+    vars(module)["swiglu_parts"] = parts
 
 
 def restore(module: Converted) -> None:
     """Remove the cores of `module`, and give it back its original class."""
-    for attribute in (*module.CORES.values(), "fused_with"):
+    for attribute in (*module.CORES.values(), "fused_with", "swiglu_parts"):
         vars(module).pop(attribute, None)
     module.__class__ = module.original_class

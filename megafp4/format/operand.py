@@ -9,6 +9,7 @@ import torch
 
 from megafp4.format.checks import check_float_tensor
 from megafp4.format.layout import BLOCK, Packed, RowGroups, as_matrix
+from megafp4.format.producers import Producer
 from megafp4.format.spec import QuantSpec
 from megafp4.format.tensor import NVFP4Tensor, check_packed
 
@@ -51,6 +52,7 @@ class QuantizedOperand:
         rowwise: Blocked along each row, for a product over the columns.
         transposed: Blocked along each column, for a product over the rows.
         amax: What the tensor scale of `rowwise` was made from, if that was measured.
+        producer: Inside a layer, what the quantizer reads in place of `source`.
     """
 
     shape: tuple[int, ...]
@@ -59,6 +61,7 @@ class QuantizedOperand:
     rowwise: Layout | None = None
     transposed: Layout | None = None
     amax: torch.Tensor | None = None
+    producer: Producer | None = None
 
     @staticmethod
     def from_tensor(tensor: NVFP4Tensor) -> QuantizedOperand:
@@ -74,6 +77,8 @@ class QuantizedOperand:
         """The device that holds it."""
         if layout := self.rowwise or self.transposed:
             return layout.packed.codes.device
+        if self.producer is not None:
+            return self.producer.like[2]
         if self.source is None:
             raise ValueError("a quantized operand needs a source or a layout")
         return self.source.device

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import divide
 
 from megafp4.megatron.linear import RecipeLinear
-from megafp4.moe.experts import projection_of, run_experts
-from megafp4.moe.swiglu import swiglu
+from megafp4.megatron.mlp import is_swiglu, projection
+from megafp4.moe.activation import swiglu
+from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.experts import run_experts
 from megafp4.nn import Plan
 
 # (axis, this shard's index on it, the number of shards on it), as Megatron's checkpoints describe a shard.
@@ -166,17 +167,17 @@ class GroupedExperts(MegatronModule):
         )
 
     def forward(
-        self, x: torch.Tensor, tokens_per_expert: torch.Tensor, probs: torch.Tensor
+        self, x: torch.Tensor, tokens_per_expert: torch.Tensor | Dispatch, probs: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
         """Return the experts' weighted outputs, [tokens, hidden], and None where Megatron expects a bias.
 
         `x` is [tokens, hidden], sorted by expert, and `tokens_per_expert`, [local experts], gives each expert's number
-        of rows. `probs`, [tokens], is the router's weight for each row.
+        of rows. `probs`, [tokens], is the router's weight for each row. After a `FourBitDispatcher`, these are the
+        unsorted tokens, their `Dispatch` and its weights, and the result is what the tokens get back.
         """
-        config = self.config
-        is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.glu_linear_offset
-        first, second = projection_of(self.linear_fc1, ExpertsLinear), projection_of(self.linear_fc2, ExpertsLinear)
-        return run_experts(first, second, x, tokens_per_expert, probs, swiglu if is_swiglu else self._activate), None
+        first, second = projection(self.linear_fc1, ExpertsLinear), projection(self.linear_fc2, ExpertsLinear)
+        activation = swiglu if is_swiglu(self.config) else self._activate
+        return run_experts(first, second, x, tokens_per_expert, probs, activation), None
 
     def _activate(self, hidden: torch.Tensor) -> torch.Tensor:
         if not self.config.gated_linear_unit:

@@ -14,9 +14,11 @@ from megafp4.megatron import compat
 from megafp4.megatron.attention import CausalAttention
 from megafp4.megatron.checkpoint_keys import norm_keys
 from megafp4.megatron.chunks import Model, chunks_of
+from megafp4.megatron.dispatch import choose_dispatchers
 from megafp4.megatron.experts import GroupedExperts
 from megafp4.megatron.latent import LatentAttention
 from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParallelLinear
+from megafp4.megatron.mlp import join_mlps
 from megafp4.megatron.norm import default_norm
 from megafp4.megatron.options import refuse_unsupported
 from megafp4.nn import LinearCore
@@ -153,6 +155,8 @@ def apply_recipe(model: Model, recipe: Recipe, fuse_main_grad: bool = False) -> 
                 layer_recipe = recipe.for_layer(name, index=index, depth=layer.config.num_layers)
                 linear.core = LinearCore(name, layer_recipe, plan=linear.plan, fuse_main_grad=fuse_main_grad)
                 local[name] = layer_recipe.enabled
+        join_mlps(layer)
+        choose_dispatchers(layer)
 
     in_nvfp4 = {name: enabled for layers in gather_objects(local) for name, enabled in layers.items()}
     if not in_nvfp4:

@@ -1,88 +1,84 @@
-"""Moving tokens to their experts and back. No token is dropped, and each expert sees its tokens in order."""
+"""Planning where a batch's tokens go. No token is dropped, and each expert sees its tokens in order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from megafp4.parallel import Group, all_gather_rows, all_to_all, rank_in, size_of
-
-
-def _inverse(permutation: torch.Tensor) -> torch.Tensor:
-    return permutation.scatter(0, permutation, torch.arange(len(permutation), device=permutation.device))
-
-
-def _copy_to_experts(tokens: torch.Tensor, by_expert: torch.Tensor, top_k: int) -> torch.Tensor:
-    return tokens.index_select(0, by_expert // top_k)
-
-
-def _sum_over_experts(rows: torch.Tensor, by_token: torch.Tensor, top_k: int) -> torch.Tensor:
-    copies = rows.index_select(0, by_token).view(rows.shape[0] // top_k, top_k, rows.shape[1])
-    return copies.sum(dim=1).to(rows.dtype)  # a GPU's autocast sums in float32
-
-
-class _Route(torch.autograd.Function):
-    """Copies each token to its rows among the experts', or adds those rows up again. Each is the other's gradient.
-
-    PyTorch's own gradient of the copy would add a token's rows with atomics, in no fixed order.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, by_expert: torch.Tensor, by_token: torch.Tensor, top_k: int, copy: bool
-    ) -> Any:
-        ctx.save_for_backward(by_token if copy else by_expert)
-        ctx.top_k, ctx.copy = top_k, copy
-        return _copy_to_experts(x, by_expert, top_k) if copy else _sum_over_experts(x, by_token, top_k)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        opposite = _sum_over_experts if ctx.copy else _copy_to_experts
-        return opposite(gradient, ctx.saved_tensors[0], ctx.top_k), None, None, None, None
+from megafp4.moe.route import Exchange, Move, Route, inverse
+from megafp4.parallel import Group, all_gather_rows, rank_in, size_of
+from megafp4.stats.collector import is_collecting
 
 
 class Dispatch:
     """Moves one batch's tokens to their experts, and the experts' outputs back.
 
-    Rows are only ever gathered, so results and gradients are deterministic on any device.
-
     Args:
         experts: Each token's chosen experts, [tokens, top_k].
         num_experts: The number of experts on all ranks together.
         ep_group: The ranks that divide the experts evenly among them, or None. All of them must take part.
+        shard_group: The ranks that bring different tokens and hold different parts of the same experts, as under
+            Megatron's expert tensor parallelism; or None.
 
     Attributes:
         load: How many tokens of all ranks chose each expert, [num_experts].
         m_splits: The part of `load` that belongs to this rank's experts, [local experts].
+        route: The way that the tokens take.
     """
 
-    def __init__(self, experts: torch.Tensor, num_experts: int, ep_group: Group) -> None:
-        self._shape, self._group = experts.shape, ep_group
+    def __init__(self, experts: torch.Tensor, num_experts: int, ep_group: Group, shard_group: Group = None) -> None:
         chosen = experts.flatten()
-        self._by_expert = chosen.argsort(stable=True)
-        self._by_token = _inverse(self._by_expert)
+        by_expert = chosen.argsort(stable=True)
         # bincount would wait for the device.
-        counts = chosen.new_zeros(num_experts).scatter_add(0, chosen, torch.ones_like(chosen))
-        self._ranks = ranks = size_of(ep_group)
-        self.load = self.m_splits = counts
-        if ranks == 1:
-            return
-        # [sender, receiver, the receiver's expert]
-        traffic = all_gather_rows(counts, ep_group).wait().view(ranks, ranks, -1)
-        rank = rank_in(ep_group)
-        self.load, self.m_splits = traffic.sum(dim=0).flatten(), traffic[:, rank].sum(dim=0)
-        rows = traffic.sum(dim=2).tolist()
-        self._send, self._receive = rows[rank], [sender[rank] for sender in rows]
-        local_experts = torch.arange(traffic.shape[2], device=chosen.device).repeat(ranks)
-        arrivals = local_experts.repeat_interleave(traffic[:, rank].flatten(), output_size=sum(self._receive))
-        self._arrivals_by_expert = arrivals.argsort(stable=True)
+        self.load = self.m_splits = chosen.new_zeros(num_experts).scatter_add(0, chosen, torch.ones_like(chosen))
+        alone = size_of(ep_group) == size_of(shard_group) == 1
+        exchange = None if alone else self._plan_exchange(ep_group, shard_group, experts.shape[1])
+        self.route = Route(by_expert, inverse(by_expert).view(experts.shape), exchange)
+
+    def _plan_exchange(self, ep_group: Group, shard_group: Group, top_k: int) -> Exchange:
+        """Tell the ranks each other's counts, and widen `load` and `m_splits` to all of them."""
+        (ranks, shards), rank, shard = map(size_of, (ep_group, shard_group)), rank_in(ep_group), rank_in(shard_group)
+        told = F.pad(self.load, (0, 1), value=int(is_collecting())).unsqueeze(0)
+        for group in (ep_group, shard_group):
+            told = all_gather_rows(told, group).wait() if size_of(group) > 1 else told
+        # [the sender's shard, sender, receiver, the receiver's expert]
+        traffic = told[:, :-1].view(shards, ranks, ranks, -1)
+        arriving = traffic[:, :, rank]
+        self.load, self.m_splits = traffic.sum(dim=(0, 1)).flatten(), arriving.sum(dim=(0, 1))
+
+        # One read, since each waits for the device.
+        by_sender = torch.cat([traffic.sum(dim=3).flatten(0, 1), told[:, -1:]], dim=1).tolist()
+        own, received = shard * ranks + rank, [sender[rank] for sender in by_sender]
+        by_shard = [received[first : first + ranks] for first in range(0, len(received), ranks)]
+        local_experts = torch.arange(arriving.shape[2], device=told.device).repeat(shards * ranks)
+        arrivals = local_experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
+        return Exchange(
+            ep_group,
+            send=by_sender[own][:-1],
+            receive=by_shard[shard],
+            shard_group=shard_group,
+            pooled=[sum(rows) for rows in by_shard],
+            by_expert=arrivals.argsort(stable=True),
+            first_token=sum(sum(sender[:-1]) for sender in by_sender[:own]) // top_k,
+            measured=any(sender[-1] for sender in by_sender),
+        )
+
+    def joining(self, x: torch.Tensor) -> torch.Tensor:
+        """Return `x` so that this rank joins the exchange of its gradient, even if its own part needs none."""
+        must_join = self.route.exchange is not None and torch.is_grad_enabled() and not x.requires_grad
+        return x.detach().requires_grad_() if must_join else x
+
+    def row_weights(self, weights: torch.Tensor) -> torch.Tensor:
+        """Return the router's `weights`, [tokens, top_k], as those of the rows of this rank's experts, [rows]."""
+        each_by_itself = self.route._replace(by_token=self.route.by_token.view(-1, 1))
+        return Move.apply(self.joining(weights).reshape(-1, 1), True, *each_by_itself).squeeze(1)
 
     def through(
         self, experts: Callable[..., torch.Tensor], tokens: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        """Return the weighted sum of each token's experts, [tokens, features].
+        """Return the weighted sum of each token's experts, [tokens, features]. The tokens travel as floats.
 
         Args:
             experts: Takes this rank's rows sorted by expert, their `m_splits` and their weights. It returns the rows'
@@ -90,18 +86,6 @@ class Dispatch:
             tokens: [tokens, features].
             weights: The router's weight for each chosen expert, [tokens, top_k].
         """
-        rows = self._to_ranks(_Route.apply(tokens, self._by_expert, self._by_token, self._shape[1], True))
-        row_weights = self._to_ranks(weights.flatten().index_select(0, self._by_expert))
-        outputs = experts(rows, self.m_splits, row_weights)
-        if self._ranks > 1:
-            outputs = outputs.index_select(0, _inverse(self._arrivals_by_expert))
-            outputs = all_to_all(outputs, self._receive, self._send, self._group)
-        return _Route.apply(outputs, self._by_expert, self._by_token, self._shape[1], False)
-
-    def _to_ranks(self, rows: torch.Tensor) -> torch.Tensor:
-        if self._ranks == 1:
-            return rows
-        if torch.is_grad_enabled() and not rows.requires_grad:
-            # Every rank must join the exchange of gradients, even one whose own tokens need none.
-            rows.requires_grad_()
-        return all_to_all(rows, self._send, self._receive, self._group).index_select(0, self._arrivals_by_expert)
+        row_weights = self.row_weights(weights)
+        rows = Move.apply(self.joining(tokens), True, *self.route)
+        return Move.apply(experts(rows, self.m_splits, row_weights), False, *self.route)

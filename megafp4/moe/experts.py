@@ -3,46 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from megafp4.format.layout import as_matrix
-from megafp4.moe.swiglu import scale_rows, swiglu, swiglu_linears
-from megafp4.nn import GroupedLinear, Linear, LinearCore, Plan
+from megafp4.moe.activation import scale_rows, swiglu
+from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.swiglu import Projection, swiglu_linears
+from megafp4.nn import GroupedLinear, Linear, Plan
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group
 from megafp4.recipe import Recipe
 
 
-class Projection(NamedTuple):
-    """One linear of a set of experts, without a bias. Calling it with rows and their `m_splits` multiplies them."""
+def is_untouched(module: Any, expected: type, known_hooks: int = 0) -> bool:
+    """Return whether `module` is of the `expected` class, and its work may be done without calling it.
 
-    core: LinearCore
-    weight: torch.Tensor
-
-    def __call__(self, rows: torch.Tensor, m_splits: Splits | None) -> torch.Tensor:
-        """Return the output for `rows`, [rows, in], of which each expert has its `m_splits`."""
-        return self.core(rows, self.weight, None, m_splits)
-
-
-def projection_of(linear: Any, expected: type) -> Any:
-    """Return the core and the weight of a module of the `expected` class; or the module, if it has to be called.
-
-    That is so where a hook, a wrapper or a parametrization may bring or change its weight, or wants to see its tensors.
+    It has to be called where a hook, a wrapper or a parametrization may bring or change its weight, or wants to see its
+    tensors. `known_hooks` is how many of its forward pre-hooks the caller has dealt with.
     """
-    hooked = linear._forward_pre_hooks or linear._forward_hooks or linear._backward_pre_hooks or linear._backward_hooks
-    untouched = type(linear) is expected and not hooked and "forward" not in linear.__dict__
-    plain = untouched and linear.core is not None and getattr(linear, "bias", None) is None
-    return Projection(linear.core, linear.weight) if plain else linear
+    hooked = module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    plain = type(module) is expected and "forward" not in module.__dict__
+    return plain and not hooked and len(module._forward_pre_hooks) == known_hooks
+
+
+def projection_of(linear: Any, expected: type, known_hooks: int = 0) -> Any:
+    """Return the core and the weight of an untouched `linear` without a bias; or else the module, to be called."""
+    plain = is_untouched(linear, expected, known_hooks) and linear.core is not None
+    return Projection(linear.core, linear.weight) if plain and getattr(linear, "bias", None) is None else linear
 
 
 def run_experts(
     first: Projection | Callable[..., torch.Tensor],
     second: Projection | Callable[..., torch.Tensor],
     rows: torch.Tensor,
-    m_splits: Splits,
+    m_splits: Splits | Dispatch,
     router_weights: torch.Tensor | None,
     activation: Callable[[torch.Tensor], torch.Tensor] = swiglu,
 ) -> torch.Tensor:
@@ -54,13 +52,24 @@ def run_experts(
         first: The first linear of all experts, which takes rows and `m_splits`.
         second: Their second linear.
         rows: The tokens, [rows, hidden], sorted by expert.
-        m_splits: Each expert's number of rows.
-        router_weights: [rows], or None for no weighting.
+        m_splits: Each expert's number of rows. With a `Dispatch` in its place, `rows` are the unsorted tokens, and the
+            result is the sum over each one's experts.
+        router_weights: [rows], or None for no weighting. With a `Dispatch`, [tokens, top_k].
         activation: Makes the second linear's input from the first one's output. With `swiglu` between two
-            `Projection`s, the backward pass needs only the 4-bit rows and the first linear's output.
+            `Projection`s, all of it is one pass, which fuses the activation and lets tokens travel in 4 bits.
     """
-    if activation is swiglu and isinstance(first, Projection) and isinstance(second, Projection):
-        return swiglu_linears((first.core, second.core), rows, first.weight, second.weight, m_splits, router_weights)
+    projections = [each for each in (first, second) if isinstance(each, Projection)]
+    joined = activation is swiglu and len(projections) == 2
+    if isinstance(m_splits, Dispatch):
+        dispatch = m_splits
+        assert router_weights is not None
+        if not joined:
+            experts = functools.partial(run_experts, first, second, activation=activation)
+            return dispatch.through(experts, rows, router_weights)
+        row_weights = dispatch.row_weights(router_weights)
+        return swiglu_linears(projections, dispatch.joining(rows), dispatch.m_splits, row_weights, dispatch.route)
+    if joined:
+        return swiglu_linears(projections, rows, m_splits, router_weights)
     return scale_rows(second(activation(first(rows, m_splits)), m_splits), router_weights)
 
 
@@ -106,12 +115,15 @@ class SwiGLUExperts(torch.nn.Module):
             count, ffn_hidden_size, hidden_size, recipe=recipe, name=f"{name}.linear_fc2", plan=row, **factory
         )
 
-    def forward(self, rows: torch.Tensor, m_splits: Splits, router_weights: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self, rows: torch.Tensor, m_splits: Splits | Dispatch, router_weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Apply each expert to its own rows.
 
         Args:
             rows: The tokens, [rows, hidden_size], sorted by expert.
-            m_splits: Each expert's number of rows, as a list or an integer tensor of length `count`.
+            m_splits: Each expert's number of rows, as a list or an integer tensor of length `count`. `MoELayer`
+                passes a `Dispatch` instead: see `run_experts`.
             router_weights: A factor for each row's output, [rows].
 
         Returns:
@@ -146,5 +158,5 @@ class SharedExpert(torch.nn.Module):
         """Return the output for `tokens`. Both are [tokens, hidden_size]."""
         first, second = projection_of(self.linear_fc1, Linear), projection_of(self.linear_fc2, Linear)
         if isinstance(first, Projection) and isinstance(second, Projection):
-            return swiglu_linears((first.core, second.core), tokens, first.weight, second.weight)
+            return swiglu_linears((first, second), tokens)
         return self.linear_fc2(swiglu(self.linear_fc1(tokens)))

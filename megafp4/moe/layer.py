@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megafp4.format.checks import as_integer, check_factory, check_float_tensor, check_same_device
 from megafp4.format.layout import as_matrix
 from megafp4.moe.dispatch import Dispatch
-from megafp4.moe.experts import SharedExpert, SwiGLUExperts
+from megafp4.moe.experts import SharedExpert, SwiGLUExperts, is_untouched
 from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss, check_coefficient
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
@@ -169,7 +169,10 @@ class MoELayer(torch.nn.Module):
         if self.training and self.aux_loss_coeff:
             loss = loss * self.aux_loss_coeff
             weights = AttachLoss.apply(weights, loss if self.aux_loss_scale is None else self.aux_loss_scale(loss))
-        out = dispatch.through(self.experts, tokens, weights)
+        if is_untouched(self.experts, SwiGLUExperts):
+            out = self.experts(tokens, dispatch, weights)
+        else:
+            out = dispatch.through(self.experts, tokens, weights)
         if self.shared_ffn_hidden_size is not None:
             out = out + self.shared_expert(tokens)
         return out.view(x.shape)

@@ -96,10 +96,12 @@ def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Te
     return sizes if isinstance(sizes, torch.Tensor | None) else torch.tensor(sizes, device="cpu")
 
 
-def token_groups(layer: ResolvedLayer, x: torch.Tensor, m_splits: Splits | None, count: int | None = None) -> RowGroups:
+def token_groups(layer: ResolvedLayer, x: torch.Tensor, m_splits: Any, count: int | None = None) -> RowGroups:
     """Return the groups of the rows of the matrix `x`. With `m_splits`, there must be `count` of them."""
     if m_splits is None:
         return RowGroups.dense(x.shape[0])
+    if type(m_splits) is RowGroups:  # an earlier linear's, for the same rows
+        return m_splits
     align = layer.backend.group_alignment(x.device)
     return row_groups(read_splits(m_splits, count), x.shape[0], align, x.device, layer.backend)
 

@@ -190,7 +190,7 @@ class LinearCore:
         x: Any,
         weight: torch.Tensor | QuantizedOperand,
         fused_with: Sequence[torch.Tensor],
-        m_splits: Splits | None,
+        m_splits: Splits | RowGroups | None,
         dtype: torch.dtype,
         needs: list[bool],
         in_order: bool = True,

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from megafp4.clock import Draws, LayerClock, Moment, unknown_recompute
-from megafp4.format import NO_DRAW, Layout, Packed, QuantizedOperand, RowGroups
+from megafp4.format import NO_DRAW, Draw, Layout, Packed, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_memory
 from megafp4.nn.operands import InputScale, ResolvedLayer, Schedule
 from megafp4.nn.plan import Plan
@@ -96,24 +96,40 @@ def backward_pass(
     call: Call, saved: SavedInput, tensors: Sequence[torch.Tensor], weight_floats: torch.Tensor | None, dy: torch.Tensor
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Return the gradients of the input and of the weight, given that of the output, `dy` [tokens, out]."""
-    layer, schedule = call.layer, call.schedule
-    needs_dx, needs_dw = schedule.needs_dx, schedule.needs_dw
     check_memory("the gradient", dy)
+    gradient, x = gradient_operand(call, saved, dy), saved.restore(tensors) if call.schedule.needs_dw else None
+    return gradients_of(call, begin_backward(call, dy.device), gradient, x, weight_floats, saved.gradient_dtype)
+
+
+def gradient_operand(call: Call, saved: SavedInput, dy: torch.Tensor) -> QuantizedOperand:
+    """Return `dy` as an operand. Under sequence parallelism, it has other rows than the input had."""
+    regrouped = call.layer.plan.sequence_parallel and saved.groups.offsets is None
+    return QuantizedOperand(dy.shape, RowGroups.dense(dy.shape[0]) if regrouped else saved.groups, dy.contiguous())
+
+
+def begin_backward(call: Call, device: torch.device) -> Draw:
+    """Note that the backward pass of `call` has come, and return its noise."""
+    random = call.schedule.backward_is_random
+    if not call.moment.is_known and random and call.clock.latest_step is not None:
+        raise unknown_recompute(call.layer.name)
+    call.clock.end_call(call.moment)
+    return call.clock.backward_draw(call.moment, device) if random else NO_DRAW
+
+
+def gradients_of(
+    call: Call,
+    draw: Draw,
+    gradient: QuantizedOperand,
+    x: QuantizedOperand | None,
+    weight_floats: torch.Tensor | None,
+    dx_dtype: torch.dtype | None,
+) -> tuple[Any, Any]:
+    """Return the gradients of the input and of the weight that are needed. `x` is None if the weight needs none."""
+    layer, schedule, needs_dx = call.layer, call.schedule, call.schedule.needs_dx
     if weight_floats is not None:
         check_memory("weight", weight_floats)
-    # Under sequence parallelism, the output had other rows than the input.
-    groups = (
-        RowGroups.dense(dy.shape[0]) if layer.plan.sequence_parallel and saved.groups.offsets is None else saved.groups
-    )
-    gradient = QuantizedOperand(dy.shape, groups, dy.contiguous())
     # Without its floats, an operand's transposed layout comes from the values that the forward pass used.
     weight = call.kept_weight.with_source(None if layer.weight.follows_forward else weight_floats)
-    x = saved.restore(tensors) if needs_dw else None
-
-    if not call.moment.is_known and schedule.backward_is_random and call.clock.latest_step is not None:
-        raise unknown_recompute(layer.name)
-    call.clock.end_call(call.moment)
-    draw = call.clock.backward_draw(call.moment, dy.device) if schedule.backward_is_random else NO_DRAW
     started_weight = layer.weight.start(weight, schedule.late_weight, call.draws.weight)
     started_x = None if x is None else layer.input.start(x, schedule.late_input, draw)
     layer.finish(started_x, started_weight, layer.gradient.start(gradient, schedule.gradient, draw))
@@ -135,8 +151,8 @@ def backward_pass(
 
     wait_for_dx = dw = None
     if needs_dx:
-        assert saved.gradient_dtype is not None
-        partial = schedule.products.times_weight(wait_for_rows(), weight, backward=True, dtype=saved.gradient_dtype)
+        assert dx_dtype is not None
+        partial = schedule.products.times_weight(wait_for_rows(), weight, backward=True, dtype=dx_dtype)
         wait_for_dx = _sum_over_ranks(partial, layer.plan, if_split="column")
     if x is not None:
         assert weight_floats is not None

@@ -67,6 +67,7 @@ class Quantizer:
         self.keys = hash64(name, role), hash64(name, role if twins else f"{role}_t")
         self.layouts_share_amax = share_amax(rowwise, transposed)
         self.random = any(spec.random for spec in self.specs if spec)
+        self.drafts, self.travels = recipe.drafts(role), recipe.travels(role)
         self.gathered, self.follows_forward = plan.gathers(role), role != "gradient" and recipe.follows_forward(role)
         axis = plan.sharded_axis(role)
         self.is_replica, self.is_whole = axis is None and not plan.is_first_rank, axis is None and not plan.first_expert
@@ -94,12 +95,15 @@ class Quantizer:
         if encoder is None:
             return None
         groups, given = operand.groups, NO_AMAXES
-        x = decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
+        x = operand.producer or (
+            decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
+        )
         if frozen_amax is not None and rowwise and rowwise.spec.one_scale:
-            given = Layouts(x.new_full((groups.size, 1), frozen_amax, dtype=torch.float32))
+            given = Layouts(torch.full((groups.size, 1), frozen_amax, dtype=torch.float32, device=operand.device))
         elif operand.amax is not None and operand.source is not None and self.layouts_share_amax and not rowwise:
             given = Layouts(transposed=operand.amax)
-        place = UNSHARDED if self.is_whole else self.plan.placement(self.role, groups.rows // groups.size, x.shape[1])
+        whole = self.is_whole
+        place = UNSHARDED if whole else self.plan.placement(self.role, groups.rows // groups.size, operand.shape[-1])
         return encoder.start(operand, x, draw, place, given)
 
     def share_scale(self, encoding: Encoding | None, others: Sequence[torch.Tensor]) -> None:

@@ -116,6 +116,14 @@ class Recipe:
         """Return whether the backward pass uses `role`, "input" or "weight", as the forward pass quantized it."""
         return self.backward_from == "forward" and getattr(self, role) is not None
 
+    def drafts(self, role: str) -> bool:
+        """Return whether `role` has power-of-two tensor scales in both layouts, so that one read of it is enough."""
+        return all(spec and spec.power_of_two for spec in (getattr(self, role), getattr(self, f"{role}_t")))
+
+    def travels(self, role: str) -> bool:
+        """Return whether the tokens of `role`, "input" or "gradient", can be quantized before they go to experts."""
+        return self.drafts(role) and not (getattr(self, role).tiled or getattr(self, role).hadamard)
+
     def at_step(self, step: int | None) -> Recipe:
         """Return this recipe with the switches to high precision that training step `step` has reached.
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from megafp4.clock import Position
+from megafp4.clock import Position, state
 from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
 from megafp4.setting import Setting
@@ -88,6 +88,12 @@ class Recorder:
         """Note that `tensor` is in high precision, so that `reduce` can warn a user who asked for its statistics."""
         if tensor in self.wanted:
             self._period.ledger.unquantized[self.layer].add(tensor)
+
+
+def is_collecting() -> bool:
+    """Return whether a collector is active, and records anything at the current step."""
+    collector, position = _active.get(), state.position.get()
+    return collector is not None and (position is None or collector.due(position.step))
 
 
 def recorder_at(layer: str, position: Position | None) -> Recorder | None:

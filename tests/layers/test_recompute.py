@@ -232,7 +232,7 @@ def test_a_policy_that_saves_our_ops_saves_their_work(monkeypatch):
     layer, x = MoELayer(16, 16, 3, 2, recipe="fast", name="moe"), torch.randn(16, 16, requires_grad=True)
     with mf.step(0):
         outputs = layer(x), selective(POLICIES["our ops"](), layer, x)
-    monkeypatch.setattr("megafp4.moe.swiglu.forward_pass", None)
+    monkeypatch.setattr("megafp4.moe.swiglu_passes.forward_pass", None)
     assert_equal(*(torch.autograd.grad(y.sum(), (x, *layer.parameters())) for y in outputs))
 
 

@@ -8,17 +8,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megafp4.backends.base import Operand, fits_grouped_mm, float_product_shape, product_shape
+from megafp4.backends.base import Backend, Operand, fits_grouped_mm, float_product_shape, product_shape
 from megafp4.backends.cuda import torch_gemms
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
+from megafp4.backends.cuda.trials import FAST_GRADIENT, FAST_INPUT
 from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, operand_args
-from megafp4.format import BLOCK, Form, Packed, QuantSpec, RowGroups
+from megafp4.format import BLOCK, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
+from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradient
 
 # Decoding needs to know only whether each row has a tensor scale of its own.
 _DECODED_SPECS = QuantSpec(), QuantSpec(tensor_scale="row")
+# The pairs of specs that csrc/cuda/encode_produced.cu has a kernel for.
+_FUSED_SPECS = {
+    SwiGLU: [FAST_INPUT],
+    SwiGLUGradient: [FAST_GRADIENT],
+    DraftedRows: [(None, FAST_INPUT[1]), (None, FAST_GRADIENT[1])],
+}
 _TORCH_GEMMS = {
     Gemm.CUBLAS: torch_gemms.decode_then_mm,
     Gemm.SCALED_MM: torch_gemms.scaled_mm,
@@ -41,6 +49,24 @@ def _aligned_codes(packed: Packed) -> Packed:
 
 def _aligned_operand(a: Packed | torch.Tensor) -> Packed | torch.Tensor:
     return _aligned_codes(a) if isinstance(a, Packed) else _aligned(a)
+
+
+def _has_fused_kernel(producer: Producer, operands: tuple[Operand | None, ...], placement: Placement) -> bool:
+    """Return whether one has these specs. They take bfloat16 in aligned pieces of 8 elements."""
+    (rows, cols), dtype, _ = producer.like
+    activation = producer.activation if isinstance(producer, SwiGLUGradient) else producer
+    matrices = [] if isinstance(activation, DraftedRows) else [activation.gate, activation.up]
+    matrices += [producer.upstream] if isinstance(producer, SwiGLUGradient) else []
+    return (
+        dtype == torch.bfloat16
+        and rows * cols > 0
+        and cols % 8 == placement.rows.segment % BLOCK == placement.cols.segment % BLOCK == 0
+        and all(matrix.data_ptr() % 16 == matrix.stride(0) % 8 == matrix.shape[1] % 8 == 0 for matrix in matrices)
+        and any(
+            all(operand is None or operand.spec == spec for operand, spec in zip(operands, specs, strict=True))
+            for specs in _FUSED_SPECS[type(producer)]
+        )
+    )
 
 
 class CudaBackend(NativeBackend):
@@ -111,6 +137,21 @@ class CudaBackend(NativeBackend):
         """Find the offsets in one launch."""
         args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
         self._launch("group_offsets", args, offsets.device)
+
+    def encode_produced(
+        self,
+        producer: Producer,
+        groups: RowGroups,
+        rowwise: Operand | None,
+        transposed: Operand | None,
+        draw: torch.Tensor | None,
+        placement: Placement,
+    ) -> None:
+        """Take one launch for the specs of `fast` in bfloat16. Otherwise write the matrix, and encode that."""
+        paths = self.paths(producer.like[2])
+        fused = paths.fused and paths.specialised and _has_fused_kernel(producer, (rowwise, transposed), placement)
+        encode = NativeBackend.encode_produced if fused else Backend.encode_produced
+        encode(self, producer, groups, rowwise, transposed, draw, placement)
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor

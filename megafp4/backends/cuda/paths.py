@@ -49,6 +49,7 @@ class Paths(NamedTuple):
         grouped_floats: For experts whose operands are both in bfloat16.
         writes_values: Whether the quantizer may write a layer's operands as bfloat16, for PyTorch's own products.
         specialised: Whether the specs of the shipped recipes use quantizer kernels of their own.
+        fused: Whether `fast` has kernels that compute a `Producer` as they quantize it.
         general: Whether the general quantizer kernel, which serves all other specs, may be used.
         adds_in_cublas: Whether cuBLAS adds a dense product of 16-bit floats straight to a float32 gradient.
     """
@@ -62,6 +63,7 @@ class Paths(NamedTuple):
     specialised: bool = True
     general: bool = True
     adds_in_cublas: bool = True
+    fused: bool = True
 
     def choose(self, packed: bool, grouped: bool, m: int, n: int) -> Gemm:
         """Return the path for a product of `m` rows and `n` columns, whose second operand is in NVFP4.

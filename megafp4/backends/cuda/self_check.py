@@ -82,6 +82,9 @@ def _grouped(trials: Trials, paths: Paths) -> Results:
 _CHECKS = (
     _Check("the general quantizer", lambda t, _: t.general_quantizer(), field="general", exact=True),
     _Check("the specialised quantizers", lambda t, _: t.specialised_quantizers(), field="specialised", exact=True),
+    _Check("SwiGLU and 4-bit rows", lambda t, _: t.produced_matrices(), kernels=("produce", "place_rows"), exact=True),
+    _Check("the fused quantizers", lambda t, _: t.fused_quantizers(), field="fused", exact=True),
+    _Check("the router's gradient", lambda t, _: t.row_dots(), kernels=("produce", "encode_produced")),
     _Check("quantizing to bfloat16 values", lambda t, _: t.written_values(), field="writes_values", exact=True),
     _Check(
         "decoding and padding",

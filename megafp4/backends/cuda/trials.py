@@ -9,10 +9,11 @@ import torch
 
 from megafp4.backends.base import SUMS, Backend
 from megafp4.backends.cuda.paths import LARGE_GROUP
-from megafp4.backends.encoding import Target, encode
+from megafp4.backends.encoding import Target, draft_records, encode
 from megafp4.backends.reference import ReferenceBackend, decode_values
 from megafp4.format import NO_DRAW, Form, Layout, Layouts, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import Axis
+from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradient
 
 Specs = tuple[QuantSpec | None, QuantSpec | None]
 Results = list[torch.Tensor]
@@ -23,12 +24,13 @@ def _with_rotation(spec: QuantSpec) -> Specs:
 
 
 _SEARCH4 = QuantSpec("search4", "integer_mse", tensor_scale="pow2")
-_FAST_INPUT = _SEARCH4, QuantSpec(hadamard=True, tensor_scale="pow2")
+FAST_INPUT = _SEARCH4, QuantSpec(hadamard=True, tensor_scale="pow2")
+FAST_GRADIENT = _with_rotation(QuantSpec(rounding="unbiased_fast", tensor_scale="pow2"))
 #: The row-wise and transposed specs that have a kernel of their own: each recipe's input, weight and gradient.
 SPECIALISED: list[Specs] = [
-    _FAST_INPUT,
+    FAST_INPUT,
     (_SEARCH4, _SEARCH4),
-    _with_rotation(QuantSpec(rounding="unbiased_fast", tensor_scale="pow2")),
+    FAST_GRADIENT,
     _with_rotation(QuantSpec()),
     (QuantSpec(block=(16, 16)),) * 2,
     _with_rotation(QuantSpec(rounding="stochastic")),
@@ -66,13 +68,17 @@ class Trials:
         self._backend.group_offsets(torch.tensor(splits, device=self._device), offsets, rows, capacity, self._align)
         return RowGroups(offsets, rows, capacity)
 
-    def _quantize(self, x: torch.Tensor, groups: RowGroups, specs: Specs, form: Form = Form.PACKED) -> list[Layout]:
+    def _quantize(
+        self, x: torch.Tensor | Producer, groups: RowGroups, specs: Specs, form: Form = Form.PACKED
+    ) -> list[Layout]:
         """Return the layouts that `specs` has. The reference's values are decoded from its bytes."""
         written = Form.PACKED if self._is_reference else form
         targets = Layouts(*(Target(spec, written, key) if spec else None for key, spec in enumerate(specs, 7)))
         made = encode(self._backend, x, groups, targets, NO_DRAW, Placement(Axis(32), Axis(16, 32, 64)))
         return [
-            layout if written is form or form is Form.COMPACT else self._decoded(layout, groups, x.shape[1], transposed)
+            layout
+            if written is form or form is Form.COMPACT
+            else self._decoded(layout, groups, made.shape[1], transposed)
             for transposed, layout in ((False, made.rowwise), (True, made.transposed))
             if layout is not None
         ]
@@ -105,7 +111,7 @@ class Trials:
         x[::7] *= 2.0**-16
         return x
 
-    def _bytes(self, x: torch.Tensor, cases: list[tuple[RowGroups, Specs]]) -> Results:
+    def _bytes(self, x: torch.Tensor | Producer, cases: list[tuple[RowGroups, Specs]]) -> Results:
         return [part for case in cases for layout in self._quantize(x, *case) for part in layout.packed.tensors()[:3]]
 
     def general_quantizer(self) -> Results:
@@ -126,6 +132,37 @@ class Trials:
         layouts = [layout for case in cases for layout in self._quantize(x, *case, Form.DECODED_AND_PACKED)]
         return [layout.values for layout in layouts if layout.values is not None]
 
+    def _producers(self, dtype: torch.dtype) -> tuple[SwiGLU, SwiGLUGradient, DraftedRows]:
+        rows = sum(_SPLITS)
+        gate, up = (4 * self._data(rows, 144, dtype=dtype)).chunk(2, dim=1)
+        activation = SwiGLU(gate, up, self._data(rows, dtype=torch.float32))
+        row_dots = self._data(rows, 2, dtype=torch.float32)
+        gradient = SwiGLUGradient(activation, self._data(rows, 72, dtype=dtype), range(144), row_dots)
+        records = draft_records(ReferenceBackend(), self._wide_range().cpu(), Target(_SEARCH4), NO_DRAW, 0)
+        order = torch.arange(rows, device=self._device) * 7 % rows
+        return activation, gradient, DraftedRows(records.to(self._device), order, 80)
+
+    def produced_matrices(self) -> Results:
+        """Return SwiGLU, its gradient and drafted rows as floats, and those rows in their row-wise layout."""
+        producers = self._producers(torch.float32)
+        return [
+            *map(self._backend.produce, producers),
+            *self._bytes(producers[2], [(self._groups(), (_SEARCH4, None))]),
+        ]
+
+    def fused_quantizers(self) -> Results:
+        """Return the bytes of each kernel that computes its own input."""
+        (activation, gradient, rows), groups = self._producers(torch.bfloat16), self._groups()
+        cases = (activation, FAST_INPUT), (gradient, FAST_GRADIENT), (rows, FAST_INPUT), (rows, FAST_GRADIENT)
+        return [part for producer, specs in cases for part in self._bytes(producer, [(groups, specs)])]
+
+    def row_dots(self) -> Results:
+        """Return the parts of the row weights' gradient, from the general kernel and from the fused one."""
+        general, fused = self._producers(torch.float32)[1], self._producers(torch.bfloat16)[1]
+        self._backend.produce(general)
+        self._quantize(fused, self._groups(), FAST_GRADIENT)
+        return [gradient.row_dots for gradient in (general, fused) if gradient.row_dots is not None]
+
     def decoding_and_padding(self) -> Results:
         """Return a decoded matrix after padding and after unpadding, and both layouts of a grouped one as values."""
         groups, x = self._groups(), self._wide_range()
@@ -133,7 +170,7 @@ class Trials:
         self._backend.dequantize(self._quantize(x, RowGroups.dense(len(x)), (QuantSpec(), None))[0].packed, decoded)
         self._backend.pad_rows(decoded, padded, groups, True)
         self._backend.pad_rows(padded, restored, groups, False)
-        rowwise, transposed = self._quantize(x, groups, _FAST_INPUT)
+        rowwise, transposed = self._quantize(x, groups, FAST_INPUT)
         layouts = self._decoded(rowwise, groups, 80, False), self._decoded(transposed, groups, 80, True)
         return [padded, restored, *(layout.values for layout in layouts if layout.values is not None)]
 
@@ -166,7 +203,7 @@ class Trials:
         stack = RowGroups.of_sizes([n] * count, self._align, self._device)
         x, dy, weight = self._data(tokens.rows, 96), self._data(tokens.rows, n), self._data(count * n, 96)
         rows = [self._quantize(each, tokens, (_SEARCH4, None), form)[0].packed for each in (x, dy)]
-        columns = [self._quantize(each, tokens, (None, _FAST_INPUT[1]))[0].packed for each in (dy, x)]
+        columns = [self._quantize(each, tokens, (None, FAST_INPUT[1]))[0].packed for each in (dy, x)]
         weights = self._quantize(weight, stack, (_SEARCH4, _SEARCH4), form)
         total = self._data(count, n, 96, dtype=torch.float32)
         backend.gemm(columns[0], columns[1], tokens, True, total, True)

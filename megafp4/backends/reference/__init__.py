@@ -11,9 +11,11 @@ from megafp4.backends.base import Backend, Operand
 from megafp4.backends.reference.blocks import quantize_matrix, rotate, tensor_scale
 from megafp4.backends.reference.noise import draw_noise
 from megafp4.backends.reference.power_of_two import narrow
+from megafp4.backends.reference.producers import produce, record_fields
 from megafp4.backends.reference.statistics import matrix_sums
 from megafp4.format import BLOCK, Packed, Placement, QuantSpec, RowGroups, block_count
 from megafp4.format.minifloat import e2m1_value, e4m3_value, pack_codes, unpack_codes
+from megafp4.format.producers import DraftedRows, Producer
 
 
 def _padded_groups(x: torch.Tensor, groups: RowGroups) -> Iterator[tuple[int, slice, torch.Tensor]]:
@@ -88,6 +90,18 @@ class ReferenceBackend(Backend):
             if operand.spec.power_of_two:
                 self.amax(x, groups, *((None, operand) if is_transposed else (operand, None)))
             self._encode_operand(x, groups, operand, is_transposed, draw, placement)
+
+    def produce(self, producer: Producer) -> torch.Tensor:
+        """Return the matrix that `producer` stands for."""
+        return produce(producer).contiguous()
+
+    def place_rows(self, rows: DraftedRows, groups: RowGroups, rowwise: Operand) -> None:
+        """Copy the codes and the wide scales to their padded rows, and find the largest amax in each group."""
+        assert rowwise.out is not None and rowwise.wide_scales is not None
+        codes, wide_scales, amaxes = record_fields(rows)
+        self.pad_rows(codes, rowwise.out.codes, groups, to_padded=True)
+        self.pad_rows(wide_scales, rowwise.wide_scales, groups, to_padded=True)
+        self.amax(amaxes.unsqueeze(1), groups, rowwise, None)
 
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
         """Fill each operand's tensor scale from its amax, and turn its wide scales into E4M3 bytes with `narrow`."""

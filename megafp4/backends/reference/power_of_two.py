@@ -47,14 +47,18 @@ def widen(scale_byte: torch.Tensor, normalizer: torch.Tensor, noise: torch.Tenso
     return torch.where(scale_byte == E4M3_NAN_BYTE, _WIDE_NAN << NOISE_BITS, bits << NOISE_BITS | noise).short()
 
 
+def wide_value(wide_scales: torch.Tensor) -> torch.Tensor:
+    """Return the float32 value of each of the int16 `wide_scales`."""
+    return ((wide_scales.int() & 0xFFFF) >> NOISE_BITS << _DROPPED_BITS).view(torch.float32)
+
+
 def narrow(wide_scales: torch.Tensor, tensor_scale: torch.Tensor, random: bool) -> torch.Tensor:
     """Return the E4M3 bytes of `wide_scales` divided by `tensor_scale`, a power of two.
 
     With `random`, a scale below E4M3's normal range is rounded with its noise, so that it keeps its mean.
     """
-    bits = wide_scales.int() & 0xFFFF
-    scale = (bits >> NOISE_BITS << _DROPPED_BITS).view(torch.float32) / tensor_scale
+    scale = wide_value(wide_scales) / tensor_scale
     if random:
-        dither = ((bits % 2**NOISE_BITS + 0.5) / 2**NOISE_BITS - 0.5).float() * 2.0**-9
+        dither = ((wide_scales % 2**NOISE_BITS + 0.5) / 2**NOISE_BITS - 0.5).float() * 2.0**-9
         scale = torch.where(scale < 2.0**-6, (scale + dither).clamp(min=0), scale)
     return torch.where(scale.isnan(), E4M3_NAN_BYTE, e4m3_byte(scale))

@@ -1,0 +1,110 @@
+"""The way that tokens take to their experts and back. Rows are only ever gathered, so every result is deterministic."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from megafp4.parallel import Group, all_to_all, size_of
+
+
+def inverse(permutation: torch.Tensor) -> torch.Tensor:
+    """Return the permutation that undoes `permutation`."""
+    return permutation.scatter(0, permutation, torch.arange(len(permutation), device=permutation.device))
+
+
+class Exchange(NamedTuple):
+    """The part of a route that lies between ranks.
+
+    Attributes:
+        ep_group: The ranks that hold different experts.
+        send: How many rows go to each of them.
+        receive: How many rows come from each.
+        shard_group: The ranks that hold parts of the same experts, and pool the rows that they receive.
+        pooled: How many rows each of those receives.
+        by_expert: The order that sorts all the rows which arrive by expert.
+        first_token: The number of this rank's first token among those of all ranks.
+        measured: Whether any of the ranks collects statistics, which compare 4-bit rows with their floats.
+    """
+
+    ep_group: Group
+    send: list[int]
+    receive: list[int]
+    shard_group: Group
+    pooled: list[int]
+    by_expert: torch.Tensor
+    first_token: int
+    measured: bool
+
+    def outward(self, rows: torch.Tensor) -> torch.Tensor:
+        """Send `rows`, which are sorted by expert, and return those that arrive, in the order of their senders."""
+        if size_of(self.ep_group) > 1:
+            rows = all_to_all(rows, self.send, self.receive, self.ep_group)
+        if (shards := len(self.pooled)) > 1:
+            # gloo has no all-gather of unequal parts.
+            rows = all_to_all(rows.repeat(shards, 1), [len(rows)] * shards, self.pooled, self.shard_group)
+        return rows
+
+    def homeward(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return each of the `rows` to where `outward` brought it from, and add up the shards' parts of it."""
+        if (shards := len(self.pooled)) > 1:
+            own = sum(self.receive)
+            parts = all_to_all(rows, self.pooled, [own] * shards, self.shard_group)
+            rows = parts.view(shards, own, rows.shape[1]).sum(dim=0).to(rows.dtype)
+        return all_to_all(rows, self.receive, self.send, self.ep_group) if size_of(self.ep_group) > 1 else rows
+
+
+class Route(NamedTuple):
+    """Copies each token to the rows of its experts, and adds those rows up again. Each is the other's gradient.
+
+    Attributes:
+        by_expert: The order that sorts the tokens' choices by expert, [tokens * top_k].
+        by_token: Where each choice lies in that order, [tokens, top_k].
+        exchange: How the rows pass between ranks, if they do.
+    """
+
+    by_expert: torch.Tensor
+    by_token: torch.Tensor
+    exchange: Exchange | None = None
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that this rank's experts get."""
+        return (self if self.exchange is None else self.exchange).by_expert.shape[0]
+
+    def send(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rows that this rank has of all `tokens`, and the index among them of each row of its experts."""
+        order = self.by_expert // self.by_token.shape[1]
+        if self.exchange is None:
+            return tokens, order
+        return self.exchange.outward(tokens.index_select(0, order)), self.exchange.by_expert
+
+    def to_experts(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the rows of this rank's experts, [rows, features], given `tokens` [tokens, features]."""
+        arrived, order = self.send(tokens)
+        return arrived.index_select(0, order)
+
+    def to_tokens(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return the sum of each token's `rows`, as [tokens, features]."""
+        if self.exchange is not None:
+            rows = self.exchange.homeward(rows.index_select(0, inverse(self.exchange.by_expert)))
+        copies = rows.index_select(0, self.by_token.flatten()).view(*self.by_token.shape, rows.shape[1])
+        return copies.sum(dim=1).to(rows.dtype)  # a GPU's autocast sums in float32
+
+
+class Move(torch.autograd.Function):
+    """A `Route` for autograd. PyTorch's own gradient of the copy would add rows with atomics, in any order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, to_experts: bool, *route: Any) -> torch.Tensor:
+        """Return `x` moved along the fields of a `route`, to the experts or else back."""
+        ctx.save_for_backward(*route[:2])
+        ctx.to_experts, ctx.exchange = to_experts, route[2]
+        return Route(*route).to_experts(x) if to_experts else Route(*route).to_tokens(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        """Return `gradient` moved the opposite way."""
+        route = Route(*ctx.saved_tensors, ctx.exchange)  # type: ignore[call-arg]
+        return route.to_tokens(gradient) if ctx.to_experts else route.to_experts(gradient), None, None, None, None
