@@ -4,6 +4,7 @@
 #include "cpu/amax.h"
 #include "cpu/batch.h"
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 #include "cpu/panels.h"
 #include "cpu/screening.h"
 
@@ -43,6 +44,7 @@ struct Encoder {
   }
 
   void start(int64_t scale_count) const {
+    if (operand.wanted) prefer_huge_pages(operand.codes, rows * row_blocks * kBlockBytes);
     if (spec.power_of_two()) {
       std::fill_n(operand.amax, scale_count, 0.0f);
     } else {

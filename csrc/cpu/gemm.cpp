@@ -9,6 +9,7 @@
 #include "core/split_scale.h"
 #include "cpu/kernels.h"
 #include "cpu/output.h"
+#include "cpu/pages.h"
 #include "cpu/parallel.h"
 #include "cpu/unpack.h"
 
@@ -193,6 +194,7 @@ void multiply_tiles(const GemmArgs& args, const std::vector<Tile>& tiles, int th
 }  // namespace
 
 void gemm(const GemmArgs& args, int threads) {
+  if (!args.accumulate) prefer_huge_pages(args.out.data, args.out.rows * args.out.cols * element_bytes(args.out.dtype));
   std::vector<Tile> tiles;
   for (int group = 0; group < args.groups.count; ++group) {
     const GemmProblem problem = gemm_problem(args, group);

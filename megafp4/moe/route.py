@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from megafp4.parallel import Group, all_to_all, size_of
 
@@ -89,8 +90,7 @@ class Route(NamedTuple):
         """Return the sum of each token's `rows`, as [tokens, features]."""
         if self.exchange is not None:
             rows = self.exchange.homeward(rows.index_select(0, inverse(self.exchange.by_expert)))
-        copies = rows.index_select(0, self.by_token.flatten()).view(*self.by_token.shape, rows.shape[1])
-        return copies.sum(dim=1).to(rows.dtype)  # a GPU's autocast sums in float32
+        return F.embedding_bag(self.by_token, rows, mode="sum")  # gathers and adds in one pass
 
 
 class Move(torch.autograd.Function):
