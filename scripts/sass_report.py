@@ -83,6 +83,11 @@ class Kernel(NamedTuple):
         reads = {index for index, opcode in enumerate(self.sequence) if opcode.startswith(("LDS.128", "LDSM"))}
         return [loop for loop in self.loops() if not reads.isdisjoint(loop)]
 
+    def fill_loops(self) -> list[tuple[int, range]]:
+        """The loops in which a thread computes its 16 pieces of a square, each with its number of trips."""
+        stores = [(self.sequence[loop.start : loop.stop].count("STS.128"), loop) for loop in self.loops()]
+        return [(SQUARE_ELEMENTS // 8 // count, loop) for count, loop in stores if count]
+
     @property
     def per_element(self) -> float | None:
         """What a thread issues on a whole tile, for each element of the input, if it takes both sides of every branch.
@@ -94,8 +99,9 @@ class Kernel(NamedTuple):
             return None
         calls = [target for opcode, _, target in self.code if opcode.startswith("CALL") and target is not None]
         times = [int(opcode != "NOP") for opcode, _, _ in self.code[: min(calls, default=None)]]
-        for count, loops in ((0, self.loops()), (SQUARE_STEPS, self.step_loops())):
-            for loop in (loop for loop in loops if loop.stop <= len(times)):
+        trips = [(0, loop) for loop in self.loops()] + [(SQUARE_STEPS, loop) for loop in self.step_loops()]
+        for count, loop in trips + self.fill_loops():
+            if loop.stop <= len(times):
                 times[loop.start : loop.stop] = [count] * len(loop)
         return sum(times) * 2 / NARROWED_ELEMENTS if narrows else sum(times) / SQUARE_ELEMENTS
 

@@ -123,7 +123,7 @@ struct Producer {
   int64_t first_col;
   float* row_dots;
   const uint8_t* records;
-  const int64_t* order;
+  const int32_t* order;
 
   MEGAFP4_INLINE DraftedRow drafted_row(int64_t row) const {
     const uint8_t* record = records + order[row] * pitch;

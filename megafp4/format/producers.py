@@ -51,7 +51,7 @@ class DraftedRows(NamedTuple):
 
     A record is bytes: the row's codes, its 16-bit wide scales, zeros up to `record_bytes`, and in the last four its
     float32 amax. The row-wise layout takes the codes as they are. The transposed one is made from their values, which
-    are exact in bfloat16.
+    are exact in bfloat16. `order` is int32.
     """
 
     records: torch.Tensor

@@ -35,7 +35,7 @@ class Dispatch:
         self.load = self.m_splits = chosen.new_zeros(num_experts).scatter_add(0, chosen, torch.ones_like(chosen))
         alone = size_of(ep_group) == size_of(shard_group) == 1
         exchange = None if alone else self._plan_exchange(ep_group, shard_group, experts.shape[1])
-        self.route = Route(by_expert, inverse(by_expert).view(experts.shape), exchange)
+        self.route = Route(by_expert.int(), inverse(by_expert).view(experts.shape), exchange)
 
     def _plan_exchange(self, ep_group: Group, shard_group: Group, top_k: int) -> Exchange:
         """Tell the ranks each other's counts, and widen `load` and `m_splits` to all of them."""
@@ -60,7 +60,7 @@ class Dispatch:
             receive=by_shard[shard],
             shard_group=shard_group,
             pooled=[sum(rows) for rows in by_shard],
-            by_expert=arrivals.argsort(stable=True),
+            by_expert=arrivals.argsort(stable=True).int(),
             first_token=sum(sum(sender[:-1]) for sender in by_sender[:own]) // top_k,
             measured=any(sender[-1] for sender in by_sender),
         )

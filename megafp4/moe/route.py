@@ -11,8 +11,9 @@ from megafp4.parallel import Group, all_to_all, size_of
 
 
 def inverse(permutation: torch.Tensor) -> torch.Tensor:
-    """Return the permutation that undoes `permutation`."""
-    return permutation.scatter(0, permutation, torch.arange(len(permutation), device=permutation.device))
+    """Return the permutation that undoes `permutation`. Like every order here, it is int32, since it may be saved."""
+    places = torch.arange(len(permutation), dtype=torch.int32, device=permutation.device)
+    return places.scatter(0, permutation.long(), places)
 
 
 class Exchange(NamedTuple):

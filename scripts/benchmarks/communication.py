@@ -44,7 +44,7 @@ def main() -> None:
         "`MoELayer`, expert parallel": (functools.partial(moe, ep_group=world), (TOKENS // ranks, HIDDEN)),
         "`MoELayer`, tensor parallel": (functools.partial(moe, tp_group=world), (TOKENS, HIDDEN)),
     }
-    recipes = [mf.load_recipe("none"), mf.load_recipe("4over6"), mf.load_recipe("4over6", ["invariant=false"])]
+    recipes = [mf.load_recipe("none"), mf.load_recipe("fast"), mf.load_recipe("fast", ["invariant=false"])]
     lines = [
         "| Layer | Collectives | For amaxes; with `invariant=false` | KiB gathered | KiB sent in all | KiB saved |",
         "|---|--:|--:|--:|--:|--:|",

@@ -94,7 +94,9 @@ def test_the_documented_counts_hold(kernels):
 def test_the_counts_are_of_the_kernels_that_training_launches(kernels):
     counted = {name for tensors in report.LAUNCHES.values() for names in tensors.values() for name in names}
     built = {kernel.name for kernel in kernels if "_squares<" in kernel.name}
-    assert built - counted == {"encode_squares<FourOverSixFastMath, Absent>"}
+    fused = named(kernels, "encode_produced_squares")
+    assert built - counted - {kernel.name for kernel in fused} == {"encode_squares<FourOverSixFastMath, Absent>"}
+    assert all(len(kernel.fill_loops()) == 1 for kernel in fused)
     # This holds the report's divisor to what a thread really reads: 16 pieces of 16 bytes, in a loop for each layout.
     for kernel in kernels:
         if kernel.name in counted and kernel.name.startswith("encode_squares"):
@@ -108,6 +110,13 @@ def test_the_quantizers_leave_room_for_16_to_24_warps(kernels):
         if "_squares<" in kernel.name:
             blocks = min(2**16 // (kernel.registers * report.SQUARE_THREADS), 228 * 1024 // kernel.shared_bytes)
             assert blocks >= (4 if "<Search" in kernel.name else 5 if "FourOverSix" in kernel.name else 6), kernel[:2]
+
+
+def test_silu_divides_without_a_branch(kernels):
+    for kernel in named(kernels, "encode_produced_squares<Activation"):
+        ((_, loop),) = kernel.fill_loops()
+        inside = kernel.sequence[loop.start : loop.stop]
+        assert matching(inside, "MUFU.RCP") == 32 and not matching(inside, "CALL|FCHK"), kernel[:2]
 
 
 def test_blackwell_converts_to_fp4_in_hardware(kernels):

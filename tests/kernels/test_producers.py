@@ -57,7 +57,7 @@ def producers(rows, width, dtype, device):
     dots = torch.full((rows, -(-width // 64)), torch.nan, device=device)
     apart = SwiGLU(gate.contiguous(), up.contiguous())
     records = draft_records(REFERENCE, upstream.cpu(), Target(FAST.gradient), Draw(1), 7).to(device)
-    arrived = DraftedRows(records, (torch.arange(rows) * 5 % rows).to(device), width)
+    arrived = DraftedRows(records, (torch.arange(rows) * 5 % rows).to(device, torch.int32), width)
     return [
         (SwiGLU(gate, up), INPUT),
         (SwiGLU(gate, up, weights), (None, FAST.input_t)),
@@ -152,7 +152,7 @@ def test_a_gate_that_is_not_finite_spoils_only_its_own_group(device):
 def test_rows_quantized_before_they_are_sorted_get_the_bytes_of_rows_quantized_after(device, dirty_memory, dtype):
     backend, splits = get_backend(device), [0, 21, 0, 39]
     tokens = (torch.randn(30, 40) * torch.logspace(-6, 2, 30)[:, None]).to(device, dtype)
-    order = (torch.randperm(60) // 2).to(device)
+    order = (torch.randperm(60) // 2).to(device, torch.int32)
     records = draft_records(backend, tokens, Target(FAST.input), NO_DRAW, 0)
     groups = RowGroups.of_sizes(splits, backend.group_alignment(device), device)
     # These two layouts would share an amax, if both were made from the floats.

@@ -209,7 +209,7 @@ def op_arguments():
     experts = SwiGLUExperts(2, 32, 16, recipe="qat", name="experts")
     handles, weights = [linear.core._handle for linear in experts.children()], torch.rand(20, requires_grad=True)
     stacks, splits = list(experts.parameters()), torch.tensor([17, 3])
-    orders = [torch.arange(20).flip(0), torch.arange(20).flip(0).view(20, 1)]
+    orders = [torch.arange(20).flip(0).int().view(shape) for shape in ([20], [20, 1])]
     return (layer, experts), {
         "swiglu_forward": (handles, wanted, weights, stacks, [], splits, orders, 20, x.dtype, [True] * 5),
         "amax": (x, groups.offsets, 48, spec.code, False),

@@ -10,13 +10,17 @@ import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, apply_factories
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer.transformer_block import TransformerBlock
 from ranks import run_ranks
+from traffic import observe
 
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, gpt_block_spec, initialize_weights
 from megafp4.megatron.compat import InProcessSaveStrategy
+from megafp4.megatron.dispatch import FourBitDispatcher
+from megafp4.megatron.mlp import JoinedMLP
 from megafp4.megatron.norm import TorchNorm
 from megafp4.train.config import load_config
 from megafp4.train.config.layout import plan_layout
@@ -75,6 +79,40 @@ def check_high_precision_equals_stock():
     ):
         ours, stock = build_ours_and_stock(*start(*overrides))
         torch.testing.assert_close(loss_and_gradients(ours), loss_and_gradients(stock), rtol=1e-4, atol=2e-6)
+
+
+def check_our_dispatch_equals_megatrons():
+    """The recipe brings our dispatcher and our MLP, and its switch at step 0 keeps their arithmetic exact."""
+    torch.compiler.set_stance("force_eager")
+    recipe = mf.load_recipe("fast", ["high_precision_from=0"])
+    layouts = [["model=tiny_dense", "parallel.tp=2"], ["parallel.tp=2", "model.shared_expert_hidden_size=64"]]
+    layouts += [["parallel.ep=2"], ["parallel.tp=2", "parallel.ep=2", "parallel.expert_tp=1"]]
+    for overrides in layouts if dist.get_world_size() == 2 else [["parallel.tp=2", "parallel.ep=2"]]:
+        ours, stock = build_ours_and_stock(*start(*overrides))
+        apply_recipe(ours, recipe)
+        mlp = ours.decoder.layers[0].mlp
+        assert isinstance(mlp, JoinedMLP) or isinstance(mlp.token_dispatcher, FourBitDispatcher)
+        with mf.step(0):
+            torch.testing.assert_close(loss_and_gradients(ours), loss_and_gradients(stock), rtol=1e-4, atol=2e-6)
+
+
+def check_what_a_layer_sends_and_fuses():
+    config, megatron_config = start("parallel.ep=2", "model.shared_expert_hidden_size=64")
+    gpt, sent = build_gpt(config, megatron_config).bfloat16(), {}
+    moe, x = gpt.decoder.layers[0].mlp, torch.randn(32, 2, 128, dtype=torch.bfloat16, requires_grad=True)
+    # Under overlap_param_gather, every module has a hook that waits for its parameters.
+    waited, wait = [], lambda module, *_: waited.append(module)
+    wait.__module__ = DistributedDataParallel.__module__
+    for module in moe.modules():
+        module.register_forward_pre_hook(wait)
+    for recipe in ("fast", "none"):
+        apply_recipe(gpt, mf.load_recipe(recipe))
+        traffic = observe(lambda: moe(x)[0])
+        sent[recipe] = sum(event.bytes for event in traffic.collectives())
+        # The experts' tokens and activation, and the shared expert's activation.
+        assert [event.name for event in traffic.forward].count("encode_produced") == 3 * (recipe == "fast")
+        assert all(module in waited for module in moe.modules() if list(module.parameters(recurse=False)))
+    assert sent["fast"] <= 0.7 * sent["none"]
 
 
 def check_checkpoints_interchange(directory):
@@ -186,6 +224,7 @@ def check_torch_is_unchanged_outside_megatron():
 def check_nvfp4_layers():
     check_nvfp4_linears_equal_unsharded()
     check_nvfp4_experts_equal_unsharded()
+    check_what_a_layer_sends_and_fuses()
     check_recipe_counts_layers_across_stages()
     check_unsupported_settings_are_refused()
     check_torch_is_unchanged_outside_megatron()
@@ -193,6 +232,11 @@ def check_nvfp4_layers():
 
 def test_loss_and_gradients_match_stock_layers():
     run_ranks(2, check_high_precision_equals_stock)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_our_dispatcher_and_mlp_match_stock_layers(ranks):
+    run_ranks(ranks, check_our_dispatch_equals_megatrons)
 
 
 @pytest.mark.slow  # Megatron's own way of saving starts a new Python on each rank

@@ -139,7 +139,7 @@ class Trials:
         row_dots = self._data(rows, 2, dtype=torch.float32)
         gradient = SwiGLUGradient(activation, self._data(rows, 72, dtype=dtype), range(144), row_dots)
         records = draft_records(ReferenceBackend(), self._wide_range().cpu(), Target(_SEARCH4), NO_DRAW, 0)
-        order = torch.arange(rows, device=self._device) * 7 % rows
+        order = torch.arange(rows, dtype=torch.int32, device=self._device) * 7 % rows
         return activation, gradient, DraftedRows(records.to(self._device), order, 80)
 
     def produced_matrices(self) -> Results:
