@@ -1,6 +1,8 @@
 lr: 3.0e-3
+schedule: cosine     # after the warm-up. Or wsd (stable, then a linear decay), linear, constant
 warmup_share: 0.1    # of train.steps
-final_lr_share: 0.1  # of lr, where the cosine decay ends
+decay_share: 0.2     # of train.steps, for the decay of wsd
+final_lr_share: 0.1  # of lr, where the decay ends
 beta1: 0.9
 beta2: 0.95
 eps: 1.0e-8

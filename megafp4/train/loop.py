@@ -25,12 +25,12 @@ from megafp4.train.checkpoint.saving import (
 from megafp4.train.config.layout import Layout
 from megafp4.train.config.loading import run_directory
 from megafp4.train.config.schema import Config
-from megafp4.train.data.sequences import load_sequences
+from megafp4.train.data.sequences import fingerprint, load_sequences
 from megafp4.train.data.sources import describe_source
 from megafp4.train.logs import console, run_folder
 from megafp4.train.logs.statistics import build_collector, gradient_shards
 from megafp4.train.model.building import build_gpt, transformer_config, wrap_for_training
-from megafp4.train.model.optimizer import build_optimizer, learning_rate, update_weights
+from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_learning_rate, update_weights
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
@@ -107,7 +107,8 @@ class Trainer:
         self.folder = run_directory(config)
         self.checkpoints = self.folder / "checkpoints"
         self.training_data, self.validation_data = load_sequences(config)
-        self.progress = Progress(config.train.seed, data_fingerprint=self.validation_data.fingerprint())
+        data_fingerprint = fingerprint(config.data, self.training_data, self.validation_data)
+        self.progress = Progress(config.train.seed, data_fingerprint=data_fingerprint)
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
@@ -120,6 +121,7 @@ class Trainer:
             core.input_scale.tracking = True  # for an export's activation scales
         self.model = wrap_for_training(self.gpt, device, config.optimizer.distributed)
         self.optimizer = build_optimizer(config.optimizer, self.model)
+        self.scheduler = build_scheduler(config.optimizer, self.optimizer, config.train.steps)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
         self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
         mf.manual_seed(config.train.seed)
@@ -138,14 +140,14 @@ class Trainer:
     def resume(self) -> None:
         """Load the newest undamaged checkpoint if there is one, and print which settings have changed since."""
         if checkpoint := newest_sound_checkpoint(self.checkpoints):
-            fingerprint = self.progress.data_fingerprint
+            data_fingerprint = self.progress.data_fingerprint
             self.progress = load_checkpoint(checkpoint, self.gpt, self.optimizer, self.config)
             console.say_fact("resumed from", checkpoint)
-            if self.progress.data_fingerprint != fingerprint:
+            if self.progress.data_fingerprint != data_fingerprint:
                 console.say_fact(
                     "WARNING", "the data has changed: its order is new, and held-out text may have been trained on"
                 )
-                self.progress.data_fingerprint = fingerprint
+                self.progress.data_fingerprint = data_fingerprint
         elif (self.folder / "metrics.jsonl").exists():
             console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
         if dist.get_rank() == 0:
@@ -232,8 +234,8 @@ class Trainer:
         batch = self.training_data.batch(self.progress.sequences, config.train.global_batch_size)
         self.optimizer.zero_grad()
         loss = run_batch(self.model, self.to_device(batch), self.layout, step, backward=True)
-        lr = learning_rate(config.optimizer, step, config.train.steps)
-        grad_norm, updated = update_weights(self.optimizer, config.optimizer, lr, loss)
+        lr = set_learning_rate(self.scheduler, step)
+        grad_norm, updated = update_weights(self.optimizer, config.optimizer, loss)
         before = self.progress
         self.progress = dataclasses.replace(
             before, step=step, sequences=before.sequences + len(batch), updates=before.updates + updated

@@ -33,7 +33,7 @@ class Progress:
         step: The last finished step, counted from 1.
         sequences: How many sequences have been trained on, which is the position in the data.
         updates: The steps that were not skipped, which is Adam's step count.
-        data_fingerprint: The validation sequences' `fingerprint`, which shows when the data has changed.
+        data_fingerprint: A checksum of the corpora, which shows when the data has changed.
     """
 
     seed: int

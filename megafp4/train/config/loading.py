@@ -20,12 +20,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.stats.sinks import without_wandb_key
+from megafp4.train.config.blend import checked_blend
 from megafp4.train.config.recipes import configs_with_complete_recipes, omitted_keys
-from megafp4.train.config.schema import Config
+from megafp4.train.config.schema import Config, added_settings
 from megafp4.train.logs import run_folder
 from megafp4.train.model.hugging_face import model_settings
 
-_PATH_KEYS = ("data.path", "data.tokenizer", "data.cache_dir", "stats.config", "run.dir", "train.from_pretrained")
+_PATH_KEYS = (
+    *("data.path", "data.validation_path", "data.tokenizer", "data.cache_dir"),
+    *("stats.config", "run.dir", "train.from_pretrained"),
+)
 
 
 class _ValueRule(NamedTuple):
@@ -57,6 +61,12 @@ _VALUE_RULES = [
         "at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.beta1 optimizer.beta2 optimizer.warmup_share"
     ),
     _ValueRule("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
+    _ValueRule("above 0 and at most 1", lambda value: 0 < value <= 1, "optimizer.decay_share"),
+    _ValueRule(
+        "cosine, wsd, linear or constant",
+        lambda value: value in ("cosine", "wsd", "linear", "constant"),
+        "optimizer.schedule",
+    ),
     _ValueRule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
     _ValueRule("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
     _ValueRule("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
@@ -111,6 +121,9 @@ def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None
 
 def _compose(overrides: Sequence[str], return_hydra_config: bool = False) -> DictConfig:
     overrides = [_quote_path(override) for override in overrides]
+    # Hydra asks for a + before a key that a config file leaves out, as older files do with these.
+    added = added_settings()
+    overrides = [f"++{override}" if override.partition("=")[0] in added else override for override in overrides]
     if any(override.startswith("recipe.") for override in overrides):
         # Hydra asks for a + before a key that the recipe's file leaves out, though a recipe has that key by default.
         unedited = compose("train", [override for override in overrides if not re.match(r"[+~]*recipe\.", override)])
@@ -159,6 +172,9 @@ def _checked(composed: DictConfig, overrides: Sequence[str]) -> Config:
             value = operator.attrgetter(key)(config)
             if value is not None and not rule.holds(value):
                 raise ValueError(without_wandb_key(f"{key} must be {rule.requirement}, not {value!r}"))
+    config.data.blend = checked_blend(config.data)
+    if config.optimizer.schedule == "wsd" and config.optimizer.warmup_share + config.optimizer.decay_share > 1:
+        raise ValueError("under wsd, optimizer.warmup_share and optimizer.decay_share must add up to at most 1")
     return config
 
 
@@ -181,8 +197,12 @@ def run_directory(config: Config) -> Path:
     """
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
-    # Released commands must keep finding their folders: leave out any newer setting while it has its default value.
     settings = dataclasses.asdict(config)
+    # Released commands must keep finding their folders, so a newer setting counts only where it is changed.
+    for key, default in added_settings().items():
+        section, name = key.split(".")
+        if settings[section][name] == default:
+            del settings[section][name]
     # A run that moves to another backend, as a failed self-check advises, is still the same run.
     del settings["train"]["backend"]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()

@@ -1,7 +1,13 @@
 """The types of the trainer's settings. Their values are in configs/, and docs/training.md describes them."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
+
+
+def _added(default: Any) -> Any:
+    """Declare a setting that the first release lacked. Its `default` must do what that release did."""
+    return dataclasses.field(default=default, metadata={"added": True})
 
 
 @dataclass
@@ -52,7 +58,7 @@ class ParallelConfig:
 
 @dataclass
 class DataConfig:
-    """The `data` settings: the corpus, its tokenizer, and how it is cut into sequences."""
+    """The `data` settings: the corpora, their tokenizer, and how they are cut into sequences."""
 
     path: str | None
     text_field: str
@@ -60,6 +66,14 @@ class DataConfig:
     cache_dir: str | None
     sequence_length: int
     validation_share: float
+    blend: Any = _added(None)  # noqa: RUF009 (`load_config` makes it [weight, path, weight, path, ...])
+    validation_path: str | None = _added(None)
+    document_masks: bool = _added(False)
+
+    @property
+    def corpora(self) -> dict[str | None, float]:
+        """The weight of each training corpus, by its path. None is the default corpus."""
+        return dict(zip(self.blend[1::2], self.blend[::2], strict=True)) if self.blend else {self.path: 1.0}
 
 
 @dataclass
@@ -75,6 +89,8 @@ class OptimizerConfig:
     weight_decay: float
     max_grad_norm: float
     distributed: bool
+    schedule: str = _added("cosine")
+    decay_share: float = _added(0.2)
 
 
 @dataclass
@@ -149,3 +165,17 @@ class Config:
     checkpoint: CheckpointConfig
     run: RunConfig
     wandb: WandbConfig
+
+
+def added_settings() -> dict[str, Any]:
+    """Return the default of each setting that the first release lacked, by keys such as "data.blend".
+
+    A config file, a run folder or a checkpoint that leaves one out means this value.
+    """
+    return {
+        f"{section.name}.{setting.name}": setting.default
+        for section in dataclasses.fields(Config)
+        if dataclasses.is_dataclass(section.type)
+        for setting in dataclasses.fields(section.type)
+        if setting.metadata.get("added")
+    }

@@ -1,12 +1,15 @@
 """Cuts the token stream into sequences and orders them. The order depends on the seed, and not on the layout."""
 
+import dataclasses
+import math
 import zlib
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from megafp4.train.config.schema import Config
+from megafp4.train.config.schema import Config, DataConfig
+from megafp4.train.data.blend import Series, blended
 from megafp4.train.data.permutation import permute
 from megafp4.train.data.sources import describe_source, open_on_all_ranks
 from megafp4.train.data.tokens.token_file import TokenFile
@@ -44,28 +47,73 @@ class Sequences:
 
         The extra token is the label of the last one.
         """
+        return self._stack(self._tokens.read, first, count)
+
+    def positions(self, first: int, count: int) -> torch.Tensor:
+        """Return the position of each token of `batch(first, count)`: 0 where a sequence or a document starts."""
+        return self._stack(self._tokens.positions, first, count)
+
+    def _stack(self, read: Callable[[int, int], np.ndarray], first: int, count: int) -> torch.Tensor:
         epochs, indices = np.divmod(np.arange(first, first + count), self._size)
         for epoch in set(epochs.tolist()):
             indices[epochs == epoch] = permute(indices[epochs == epoch], self._size, key=f"{self._seed}/{epoch}")
-        rows = [self._tokens.read(self._locate(index) * self._length, self._length + 1) for index in indices.tolist()]
+        rows = [read(self._locate(index) * self._length, self._length + 1) for index in indices.tolist()]
         return torch.from_numpy(np.stack(rows))
 
 
-def load_sequences(config: Config) -> tuple[Sequences, Sequences]:
-    """Open the corpus that `config` names, and return its training sequences and its validation sequences.
+def load_sequences(config: Config) -> tuple[Series, Series]:
+    """Open the corpora that `config` names, and return the training sequences and the validation sequences.
 
-    Validation's are spread over the corpus, and the same for every seed. If there is a process group, all of its ranks
-    must call this.
+    Validation's are the same for every seed. If there is a process group, all of its ranks must call this.
     """
-    tokens = open_on_all_ranks(config.data, config.model.vocab_size)
-    length, batch = config.data.sequence_length, config.train.global_batch_size
+    data, length = config.data, config.data.sequence_length
+    corpora = {path: _open(config, "data.blend" if data.blend else "data.path", path) for path in data.corpora}
+    parts = [_split(config, path, tokens) for path, tokens in corpora.items()]
+    if data.document_masks and not any(tokens.has_several_documents() for tokens in corpora.values()):
+        raise ValueError(
+            f"data.document_masks: {describe_source(data)} is not divided into documents. "
+            "Give each its own file or JSON line, or its own entry in the .idx"
+        )
+    weights = list(data.corpora.values())
+    training = blended([kept for kept, _ in parts], weights)
+    if data.validation_path is None:
+        return training, blended([held_out for _, held_out in parts], weights)
+    tokens = _open(config, "data.validation_path", data.validation_path)
+    if len(tokens) <= length:
+        raise ValueError(
+            f"data.validation_path: {data.validation_path} has {len(tokens)} tokens, too few for a sequence of {length}"
+        )
+    return training, Sequences(tokens, (len(tokens) - 1) // length, lambda index: index, length, seed=0)
+
+
+def fingerprint(config: DataConfig, training: Series, validation: Series) -> int:
+    """Return a checksum that changes with the corpora of `config`, their weights and their cut into sequences."""
+    if config.validation_path is None:  # held-out sequences stand for the corpora that they come from
+        return validation.fingerprint()
+    return zlib.crc32(f"{training.fingerprint()} {validation.fingerprint()}".encode())
+
+
+def _open(config: Config, setting: str, path: str | None) -> TokenFile:
+    """Open the one corpus at `path`. Errors name the `setting` that gave the path."""
+    try:
+        return open_on_all_ranks(dataclasses.replace(config.data, path=path, blend=None), config.model.vocab_size)
+    except ValueError as error:
+        raise ValueError(str(error).replace("data.path", setting)) from None
+
+
+def _split(config: Config, path: str | None, tokens: TokenFile) -> tuple[Sequences, Sequences]:
+    """Return the training sequences and the held-out sequences of the corpus `tokens`, which is at `path`."""
+    data, length = config.data, config.data.sequence_length
     total = (len(tokens) - 1) // length
-    held_out = max(1, round(total * config.data.validation_share))
+    held_out = 0 if data.validation_path else max(1, round(total * data.validation_share))
     kept = total - held_out
+    # A corpus in a blend gives only its share of each batch.
+    batch = math.ceil(config.train.global_batch_size * data.corpora[path] / sum(data.corpora.values()))
     if kept < batch:
         raise ValueError(
-            f"{describe_source(config.data)} has {len(tokens)} tokens: too few for a batch of {batch} sequences of "
-            f"{length} and a held-out part. Lower train.global_batch_size or data.sequence_length"
+            f"{path if data.blend else describe_source(data)} has {len(tokens)} tokens: too few for a batch of {batch} "
+            f"sequences of {length}{' and a held-out part' * bool(held_out)}. "
+            "Lower train.global_batch_size or data.sequence_length"
         )
 
     # The corpus is cut into `held_out` even stretches, and the last sequence of each is held out.
@@ -73,7 +121,7 @@ def load_sequences(config: Config) -> tuple[Sequences, Sequences]:
         return (index + 1) * total // held_out - 1
 
     def locate_kept(index: int) -> int:
-        stretches_before = ((index + 1) * held_out - 1) // kept
+        stretches_before = ((index + 1) * held_out - 1) // kept if held_out else 0
         return index + stretches_before
 
     return (

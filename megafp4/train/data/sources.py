@@ -21,20 +21,22 @@ _TOKENS_TO_SAMPLE = 1 << 16
 
 def describe_source(config: DataConfig) -> str:
     """Return the name of `config`'s corpus, and of its tokenizer if it has one, for messages."""
-    source = config.path or "Python's standard library"
+    total = sum(config.corpora.values())
+    shares = [f"{100 * weight / total:.3g}% {path}" for path, weight in config.corpora.items()]
+    source = ", ".join(shares) if config.blend else config.path or "Python's standard library"
     return source if config.tokenizer is None else f"{source} (tokenizer {config.tokenizer})"
 
 
 def tokenizer_name(config: DataConfig) -> str | None:
     """Return the tokenizer that `config` uses: a Hugging Face name, an absolute folder, or "bytes".
 
-    It is None for a .bin/.idx pair whose tokenizer the settings do not name.
+    It is None if a training corpus is a .bin/.idx pair, and the settings name no tokenizer.
     """
     if config.tokenizer is not None:
         folder = Path(config.tokenizer).expanduser()
         return str(folder.resolve()) if folder.is_dir() else config.tokenizer
     try:
-        return None if config.path is not None and find_pair(Path(config.path).expanduser()) else "bytes"
+        return None if any(find_pair(Path(path).expanduser()) for path in config.corpora if path) else "bytes"
     except ValueError:  # half of the pair has gone since the start
         return None
 

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
-from megafp4.train.config.schema import Config
+from megafp4.train.config.schema import Config, added_settings
 
 _LOGS_CLOSED = ".logs_closed"
 _DEFAULT_RECIPE = ".default_recipe"
@@ -52,6 +52,7 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
 def changed_settings(folder: Path, config: Config) -> list[str]:
     """Return a line for each setting in `config` that differs from what `folder` was last run with."""
     before, now = _flatten(_stored_settings(folder)), _flatten(dataclasses.asdict(config))
+    before = added_settings() | before if before else {}
     return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megafp4.train.config.schema import OptimizerConfig
 
@@ -14,6 +15,7 @@ def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
     settings = megatron_optimizer.OptimizerConfig(
         optimizer="adam",
         lr=config.lr,
+        min_lr=config.lr * config.final_lr_share,
         adam_beta1=config.beta1,
         adam_beta2=config.beta2,
         adam_eps=config.eps,
@@ -26,16 +28,33 @@ def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
     return megatron_optimizer.get_megatron_optimizer(settings, [model])
 
 
-def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Return the learning rate at `step` of `steps`, counted from 1: a linear warm-up, then a cosine decay."""
+def build_scheduler(config: OptimizerConfig, optimizer: Any, steps: int) -> OptimizerParamScheduler:
+    """Return Megatron's scheduler of `optimizer`'s learning rate and weight decay, for a run of `steps` steps."""
     warmup_steps = round(config.warmup_share * steps)
-    if step <= warmup_steps:
-        return config.lr * step / warmup_steps
-    cosine = (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
-    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * cosine)
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=0.0,
+        max_lr=config.lr,
+        min_lr=config.lr * config.final_lr_share,
+        lr_warmup_steps=warmup_steps,
+        lr_decay_steps=max(steps, warmup_steps + 1),  # a very short run may be all warm-up, which Megatron refuses
+        lr_decay_style="WSD" if config.schedule == "wsd" else config.schedule,
+        wsd_decay_steps=max(1, round(config.decay_share * steps)),
+        lr_wsd_decay_style="linear",
+        start_wd=config.weight_decay,
+        end_wd=config.weight_decay,
+        wd_incr_steps=steps,
+        wd_incr_style="constant",
+    )
 
 
-def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: float) -> tuple[float, bool]:
+def set_learning_rate(scheduler: OptimizerParamScheduler, step: int) -> float:
+    """Give the optimizer the learning rate of `step`, counted from 1, and return it. No earlier call is needed."""
+    scheduler.step(step - scheduler.num_steps)
+    return scheduler.get_lr({})
+
+
+def update_weights(optimizer: Any, config: OptimizerConfig, loss: float) -> tuple[float, bool]:
     """Clip the gradients and update the weights, unless the gradients or the loss are not finite.
 
     Megatron's own `step` looks for non-finite gradients under float16 only. The norm and the loss are the same on all
@@ -43,8 +62,7 @@ def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: flo
 
     Args:
         optimizer: The result of `build_optimizer`.
-        config: The settings for clipping and weight decay.
-        lr: This step's learning rate.
+        config: The settings for clipping.
         loss: This step's loss.
 
     Returns:
@@ -57,7 +75,5 @@ def update_weights(optimizer: Any, config: OptimizerConfig, lr: float, loss: flo
     if config.max_grad_norm:
         for part in optimizer.chained_optimizers:
             clip_grad_by_total_norm_fp32(part.get_parameters(), config.max_grad_norm, grad_norm)
-    for group in optimizer.param_groups:
-        group.update(lr=lr, weight_decay=config.weight_decay * group["wd_mult"])  # Megatron exempts norms
     optimizer.step_with_ready_grads()
     return grad_norm, True

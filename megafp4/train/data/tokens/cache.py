@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from megafp4.train.config.schema import DataConfig
+from megafp4.train.data.tokens.boundaries import AfterEndToken
 from megafp4.train.data.tokens.documents import is_json_lines, read_documents
 from megafp4.train.data.tokens.token_file import TokenFile
 from megafp4.train.data.tokens.tokenizer import Tokenizer
@@ -52,7 +53,9 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _is_whole(entry, dtype):
                     _build(entry, dtype, files, tokenizer, config.text_field)
-        return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, offset=_HEADER.size)
+        return TokenFile(
+            entry, dtype, _count(entry, dtype), vocab_size, AfterEndToken(tokenizer.end_token), _HEADER.size
+        )
     except OSError as error:
         raise ValueError(f"data.cache_dir: cannot keep tokens in {folder} ({error}); choose another folder") from None
 

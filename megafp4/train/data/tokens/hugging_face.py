@@ -33,8 +33,8 @@ class HuggingFaceTokenizer:
         self._tokenizer = _load(name)
         ids = set(self._tokenizer.get_vocab().values())
         eos = self._tokenizer.eos_token_id
-        self._end = self._tokenizer.sep_token_id if eos is None else eos
-        if self._end is None:
+        self.end_token = self._tokenizer.sep_token_id if eos is None else eos
+        if self.end_token is None:
             raise ValueError(f"data.tokenizer: {name} has no eos_token or sep_token to end a document with")
         self.vocab_size: int = max(ids) + 1
         self.fingerprint = _fingerprint(self._tokenizer)
@@ -96,7 +96,7 @@ class HuggingFaceTokenizer:
                 )
             tokens += ids[len(piece.overlap) :]
             if piece.ends_document:
-                tokens.append(self._end)
+                tokens.append(self.end_token)
         return np.array(tokens, dtype=np.int64)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megafp4.train.data.tokens.boundaries import FromIndex
 from megafp4.train.data.tokens.token_file import TokenFile
 
 # Magic, version, dtype code, sequences, document boundaries. Then come the sequences' int32 lengths, their int64 byte
@@ -37,14 +38,22 @@ def find_pair(source: Path) -> tuple[Path, Path] | None:
 def open_pair(data: Path, index: Path, vocab_size: int) -> TokenFile:
     """Return the tokens of the .bin file `data`, checked against its .idx file `index` and against `vocab_size`.
 
-    The sequences lie end to end in the .bin, so the index is needed only for their type and total length.
+    The sequences lie end to end in the .bin, so the index gives only their type, their total length, and where
+    documents start.
     """
     dtype, expected = _read_index(index)
     size = data.stat().st_size
     if size != expected:
         problem = "is truncated" if size < expected else "does not match its index"
         raise ValueError(f"{data} {problem}: it ends at byte {size}, and {index.name} describes {expected} bytes")
-    return TokenFile(data, dtype, size // dtype.itemsize, vocab_size)
+    return TokenFile(data, dtype, size // dtype.itemsize, vocab_size, _map_boundaries(index))
+
+
+def _map_boundaries(index: Path) -> FromIndex:
+    content = np.memmap(index, np.uint8, "r")
+    *_, sequences, boundaries = _HEADER.unpack_from(content.data)
+    byte_offsets = np.frombuffer(content, "<i8", sequences, _HEADER.size + 4 * sequences)
+    return FromIndex(byte_offsets, np.frombuffer(content, "<i8", boundaries, _HEADER.size + 12 * sequences))
 
 
 def _with_extension(prefix: Path, extension: str) -> Path | None:

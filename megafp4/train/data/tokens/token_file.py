@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megafp4.train.data.tokens.boundaries import Boundaries, has_several_documents
+
 
 class TokenFile:
     """A file of token ids, mapped into memory.
@@ -13,10 +15,14 @@ class TokenFile:
         dtype: The integer type of its ids.
         count: How many ids it holds.
         vocab_size: The model's vocabulary size, which every id that is read must be below.
+        boundaries: Where its documents start.
         offset: The bytes before the first id.
     """
 
-    def __init__(self, path: Path, dtype: np.dtype, count: int, vocab_size: int, offset: int = 0) -> None:
+    def __init__(
+        self, path: Path, dtype: np.dtype, count: int, vocab_size: int, boundaries: Boundaries, offset: int = 0
+    ) -> None:
+        self._boundaries = boundaries
         self._path = path
         self._vocab_size = vocab_size
         # An empty file cannot be mapped.
@@ -39,3 +45,17 @@ class TokenFile:
                 f"(model.vocab_size is {self._vocab_size})"
             )
         return tokens
+
+    def positions(self, start: int, count: int) -> np.ndarray:
+        """Return the positions of `count` tokens from `start`, as int64 of shape [count].
+
+        They count from 0 at the first of these tokens, and again at the start of each document.
+        """
+        starts = self._boundaries.starts(self._tokens, start, start + count) - start
+        latest_start = np.zeros(count, dtype=np.int64)
+        latest_start[starts] = starts
+        return np.arange(count) - np.maximum.accumulate(latest_start)
+
+    def has_several_documents(self) -> bool:
+        """Return whether the file holds more than one document."""
+        return has_several_documents(self._boundaries, self._tokens)

@@ -12,6 +12,7 @@ class Tokenizer(Protocol):
     """What the token cache needs of a tokenizer."""
 
     vocab_size: int
+    end_token: int  # follows each document
     fingerprint: str  # differs between tokenizers that give different tokens
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
@@ -22,11 +23,12 @@ class ByteTokenizer:
     """The default `Tokenizer`, whose tokens are UTF-8 bytes. 0xFF, which UTF-8 never uses, ends a document."""
 
     vocab_size = 256
+    end_token = 0xFF
     fingerprint = "bytes"
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         """Yield the bytes of `documents` in uint8 arrays of shape [tokens], with 0xFF after each document."""
-        end = np.array([0xFF], dtype=np.uint8)
+        end = np.array([self.end_token], dtype=np.uint8)
         for document in documents:
             for chunk in document.chunks:
                 yield np.frombuffer(chunk.encode(), dtype=np.uint8)
