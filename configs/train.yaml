@@ -15,9 +15,10 @@ train:
   micro_batch_size: null  # null: a data-parallel rank's share, cut into one microbatch a pipeline stage
   dtype: null             # null: bfloat16 on a GPU, float32 on a CPU
   backend: null           # null: the device's own. Or a name, such as cuda:safe or reference
+  fusions: true           # on a GPU, Megatron's compiled SwiGLU, residual add and cross-entropy
   recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)
   max_skipped_steps: 10   # stop after this many non-finite steps in a row
-  from_pretrained: null   # a Hugging Face Llama, Qwen3 or Qwen3-MoE model to start from; it sets the model's sizes
+  from_pretrained: null   # a Hugging Face Llama, Qwen3, Qwen3-MoE or DeepSeek-V3 to start from; it sets the model's sizes
 
 validation:
   every: 100  # and after the last step; 0: never

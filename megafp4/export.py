@@ -4,17 +4,21 @@ import argparse
 import contextlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from megafp4.recipe import Recipe, load_recipe, recipe_from_dict
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents
+from megafp4.train.checkpoint.keys import VOCABULARY_KEYS, as_stacked
 from megafp4.train.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints, read_manifest
 from megafp4.train.config.schema import ModelConfig
-from megafp4.train.model.hugging_face import hf_config, hf_parts
+from megafp4.train.model.hf_tensors import hf_parts, hf_tensor_name
+from megafp4.train.model.hugging_face import hf_config
 
 _FLOAT_FORMAT = "float"
+# Megatron keeps these two apart. A server stacks them into one matrix, which has one tensor scale.
+_FUSED_BY_SERVERS = tuple(f"decoder.layers.self_attention.linear_{name}_down_proj.weight" for name in ("q", "kv"))
 
 
 def _find_checkpoint(source: Path) -> Path:
@@ -57,6 +61,63 @@ def _forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
     return recipe
 
 
+def _linear_name(key: str, layer: int) -> str:
+    """Return the name that recipes and statistics use for the linear of `layer` whose stacked key is `key`."""
+    return key.replace("layers.", f"layers.{layer}.").replace("experts.experts", "experts").removesuffix(".weight")
+
+
+def _input_amax(name: str, recipe: Recipe, amaxes: Mapping[str, float]) -> float:
+    """Return the magnitude from which a server is to make the activation scale of the linear `name`."""
+    from megafp4.hf.formats import INPUT_RANGE
+
+    if recipe.input and recipe.input.tensor_scale == "none":
+        return INPUT_RANGE
+    if name not in amaxes:
+        raise ValueError(
+            f"the run recorded no input amax for {name} that a server would meet, so there is no activation "
+            "scale. Pass --weights-only; or resume the run for some steps, which records one; or pass "
+            "--format float, and calibrate that model with mf.convert"
+        )
+    return amaxes[name]
+
+
+def _write_tensors(
+    files: CheckpointFiles, writer: Any, model: ModelConfig, recipe: Recipe, amaxes: Mapping[str, float]
+) -> None:
+    """Give `writer` each of the model's tensors in `files`, layer by layer, with the spec that `recipe` has for it."""
+    stored = {
+        as_stacked(key, index): (key, index)
+        for key in files.shapes
+        if not key.startswith("optimizer.")
+        for index in files.indices(key)
+    }
+
+    def recipe_of(key: str, layer: int) -> Recipe:
+        return recipe.for_layer(_linear_name(key, layer), layer, model.num_layers)
+
+    for key, index in sorted(stored, key=lambda place: place[::-1]):
+        parts, tensor = hf_parts(key, index, model), files.read(*stored[key, index])
+        if key in VOCABULARY_KEYS:
+            tensor = tensor[: model.vocab_size]
+        if tensor.dim() == 1 or key.startswith("embedding."):
+            writer.add_tensor(hf_tensor_name(next(iter(parts)), key), tensor)
+            continue
+        if ".linear_" not in key:
+            writer.add_linear(parts, tensor, None)
+            continue
+        name, layer_recipe = _linear_name(key, index[0]), recipe_of(key, index[0])
+        input_amax = _input_amax(name, layer_recipe, amaxes) if layer_recipe.weight and writer.activations else None
+        weight_amax = None
+        if key in _FUSED_BY_SERVERS and model.q_lora_rank:
+            if len({recipe_of(each, index[0]).weight is None for each in _FUSED_BY_SERVERS}) > 1:
+                raise ValueError(
+                    f"only one of layer {index[0]}'s linear_q_down_proj and linear_kv_down_proj is in NVFP4, and a "
+                    "server runs them as one matrix: pass a --recipe that treats both alike"
+                )
+            weight_amax = max(files.read(*stored[each, index]).abs().max().float() for each in _FUSED_BY_SERVERS)
+        writer.add_linear(parts, tensor, layer_recipe.weight, input_amax, weight_amax)
+
+
 def export_checkpoint(options: argparse.Namespace) -> str:
     """Write a checkpoint as a Hugging Face model, holding one matrix and one output shard in memory at a time.
 
@@ -66,7 +127,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
     Returns:
         One line for the user that says what was written.
     """
-    from megafp4.hf.formats import INPUT_RANGE, find_format
+    from megafp4.hf.formats import find_format
     from megafp4.hf.tokenizer import save_tokenizer
     from megafp4.hf.writer import Writer, new_folder
 
@@ -77,30 +138,11 @@ def export_checkpoint(options: argparse.Namespace) -> str:
     tokenizer = _tokenizer(options.tokenizer or manifest.tokenizer)
     format = None if options.format == _FLOAT_FORMAT else find_format(options.format)
     recipe = Recipe() if format is None else _forward_recipe(manifest, options.recipe)
-    amaxes, activations = manifest.input_amaxes, not options.weights_only
+    activations = not options.weights_only
     with new_folder(options.directory) as folder:
         check_contents(path, manifest)
-        files, writer = CheckpointFiles(path), Writer(folder, format, activations, int(options.shard_gb * 1e9))
-        stored = [name for name in files.shapes if not name.startswith("optimizer.")]
-        for index, key in sorted((place, name) for name in stored for place in files.indices(name)):
-            parts, tensor = hf_parts(model, key, index), files.read(key, index)
-            if tensor.dim() == 1 or key.startswith("embedding."):
-                writer.add_tensor(f"{next(iter(parts))}.weight", tensor)
-                continue
-            layer_recipe, name = Recipe(), key
-            if ".linear_" in key:
-                name = key.replace("layers.", f"layers.{index[0]}.").replace("experts.experts", "experts")
-                name = name.removesuffix(".weight")
-                layer_recipe = recipe.for_layer(name, index[0], model.num_layers)
-            has_fixed_scale = layer_recipe.input and layer_recipe.input.tensor_scale == "none"
-            amax = INPUT_RANGE if has_fixed_scale else amaxes.get(name)
-            if layer_recipe.weight and activations and amax is None:
-                raise ValueError(
-                    f"the run recorded no input amax for {name} that a server would meet, so there is no activation "
-                    "scale. Pass --weights-only; or resume the run for some steps, which records one; or pass "
-                    "--format float, and calibrate that model with mf.convert"
-                )
-            writer.add_linear(parts, tensor, layer_recipe.weight, amax)
+        writer = Writer(folder, format, activations, int(options.shard_gb * 1e9))
+        _write_tensors(CheckpointFiles(path), writer, model, recipe, manifest.input_amaxes)
         if format is not None and not writer.quantized:
             raise ValueError(
                 f"no forward pass has an NVFP4 weight at step {manifest.progress.step}: "

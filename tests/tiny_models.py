@@ -10,6 +10,8 @@ import megafp4 as mf
 TOKENS = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))
 _SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": 8.0}
+_YARN = {"rope_type": "yarn", "rope_theta": 5e3, "factor": 40.0, "original_max_position_embeddings": 64}
+_YARN |= {"beta_fast": 4.0, "beta_slow": 1.0, "mscale": 0.707, "mscale_all_dim": 0.707}
 _KINDS = {
     "llama": {
         "tie_word_embeddings": True,
@@ -18,6 +20,13 @@ _KINDS = {
     },
     "qwen2": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
+    "deepseek_v3": {
+        **{"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32, "rms_norm_eps": 1e-3},
+        **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 8, "first_k_dense_replace": 1},
+        **{"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2},
+        **{"moe_intermediate_size": 32, "n_shared_experts": 2, "max_position_embeddings": 2560},
+        "rope_parameters": _YARN,
+    },
     **{kind: {"num_local_experts": 4} for kind in ("mixtral", "phimoe", "gpt_oss")},
 }
 
@@ -29,6 +38,9 @@ def tiny_model(kind, **changes):
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms and biases all start alike, which would hide a mix-up
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # far from 0, as DeepSeek's is, where bfloat16 is coarse
+            buffer += 4 + 0.1 * torch.randn_like(buffer)
     return model.eval()
 
 

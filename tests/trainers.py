@@ -3,6 +3,7 @@
 import json
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -43,3 +44,16 @@ def train_each(runs):
 
 def read_rows(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss"), first_step=1):
+    rows, expected_rows = read_rows(folder), read_rows(expected_folder)[first_step - 1 :]
+    assert [row["step"] for row in rows] == list(range(first_step, 5))
+    for row, expected in zip(rows, expected_rows, strict=True):
+        for key in expected.keys() & keys:
+            assert row[key] == pytest.approx(expected[key], rel=tolerance, abs=0), (folder.name, row["step"], key)
+
+
+def branch_at_step_2(source, folder):
+    (folder / "checkpoints").mkdir(parents=True)
+    (folder / "checkpoints/step_00000002").symlink_to(source / "checkpoints/step_00000002")

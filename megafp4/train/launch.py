@@ -17,7 +17,7 @@ from megafp4.train.cli import parse_overrides
 from megafp4.train.config.layout import plan_layout, ranks_needed
 from megafp4.train.config.loading import load_config
 
-_LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.pp", "parallel.ep", "parallel.dp"}
+_LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp"}
 
 
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:

@@ -25,18 +25,21 @@ from megafp4.train.checkpoint.saving import (
 from megafp4.train.config.layout import Layout
 from megafp4.train.config.loading import run_directory
 from megafp4.train.config.schema import Config
+from megafp4.train.data.blend import Series
 from megafp4.train.data.sequences import fingerprint, load_sequences
 from megafp4.train.data.sources import describe_source
 from megafp4.train.logs import console, run_folder
 from megafp4.train.logs.statistics import build_collector, gradient_shards
-from megafp4.train.model.building import build_gpt, transformer_config, wrap_for_training
+from megafp4.train.model.building import build_chunks, finish_gathering_weights, wrap_for_training
+from megafp4.train.model.megatron_config import describe_fusions, transformer_config
 from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_learning_rate, update_weights
 from megafp4.train.model.pretrained import load_pretrained
+from megafp4.train.model.router_bias import remember_biases
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
 from megafp4.train.runtime.process_groups import barrier, choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
-from megafp4.train.step import run_batch
+from megafp4.train.step import Batch, run_batch
 
 
 def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
@@ -112,15 +115,17 @@ class Trainer:
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
-        self.gpt = build_gpt(config, transformer_config(config.model, layout, device, dtype, config.train.recompute))
-        if config.train.from_pretrained and not list_checkpoints(self.checkpoints):
-            load_pretrained(self.gpt, config.model, config.train.from_pretrained)
-            console.say_fact("weights", config.train.from_pretrained)
-        in_nvfp4 = apply_recipe(self.gpt, recipe, fuse_main_grad=True)
-        for core in cores_in(self.gpt):
+        train = config.train
+        megatron_config = transformer_config(config.model, layout, device, dtype, train.recompute, train.fusions)
+        self.chunks = build_chunks(config, megatron_config)
+        if train.from_pretrained and not list_checkpoints(self.checkpoints):
+            load_pretrained(self.chunks, config.model, train.from_pretrained)
+            console.say_fact("weights", train.from_pretrained)
+        in_nvfp4 = apply_recipe(self.chunks, recipe, fuse_main_grad=True)
+        for core in cores_in(self.chunks):
             core.input_scale.tracking = True  # for an export's activation scales
-        self.model = wrap_for_training(self.gpt, device, config.optimizer.distributed)
-        self.optimizer = build_optimizer(config.optimizer, self.model)
+        self.models = wrap_for_training(self.chunks, device, config)
+        self.optimizer = build_optimizer(config.optimizer, self.models)
         self.scheduler = build_scheduler(config.optimizer, self.optimizer, config.train.steps)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
         self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
@@ -130,6 +135,8 @@ class Trainer:
         console.say_fact("Megatron-Core", compat.VERSION)
         console.say_fact("optimizer", describe_adam(self.optimizer))
         console.say_fact("norms", describe_norms(self.gpt))
+        if device.type == "cuda":
+            console.say_fact("fusions", describe_fusions(megatron_config))
         console.say_fact("recipe", recipe.name)
         console.say_precisions(in_nvfp4)
         console.say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
@@ -137,11 +144,16 @@ class Trainer:
         counts = f"{len(self.training_data):,} sequences, and {len(self.validation_data):,} held out"
         console.say_fact("data", f"{describe_source(config.data)}: {counts}")
 
+    @property
+    def gpt(self) -> Any:
+        """This rank's `GPTModel`, or the first of its `chunks` under virtual pipeline stages."""
+        return self.chunks[0]
+
     def resume(self) -> None:
         """Load the newest undamaged checkpoint if there is one, and print which settings have changed since."""
         if checkpoint := newest_sound_checkpoint(self.checkpoints):
             data_fingerprint = self.progress.data_fingerprint
-            self.progress = load_checkpoint(checkpoint, self.gpt, self.optimizer, self.config)
+            self.progress = load_checkpoint(checkpoint, self.chunks, self.optimizer, self.config)
             console.say_fact("resumed from", checkpoint)
             if self.progress.data_fingerprint != data_fingerprint:
                 console.say_fact(
@@ -197,7 +209,8 @@ class Trainer:
             stopping, last = termination.requested(), step == config.train.steps
             save_due |= self.is_due(step, config.checkpoint.every)
             if stopping or (save_due and (not skipped_in_a_row or last)):
-                saved = save_checkpoint(self.checkpoints, self.gpt, self.optimizer, self.progress, config)
+                finish_gathering_weights(self.models)
+                saved = save_checkpoint(self.checkpoints, self.chunks, self.optimizer, self.progress, config)
                 save_due, removal_due = False, True
             if skipped_in_a_row and (stopping or last):
                 console.say_fact("WARNING", self.describe_skips(skipped_in_a_row, row))
@@ -219,9 +232,11 @@ class Trainer:
 
     def explain_skip(self, step: int) -> str:
         """Run the batch of the just skipped `step` again, and return where its first NaN or infinity appears."""
-        size = self.config.train.global_batch_size
-        batch = self.to_device(self.training_data.batch(self.progress.sequences - size, size))
-        return find_first_non_finite(self.gpt, lambda: run_batch(self.model, batch, self.layout, step, backward=True))
+        batch = self.read_batch(self.training_data, self.progress.sequences - self.config.train.global_batch_size)
+        restore_biases = remember_biases(self.chunks)
+        where = find_first_non_finite(self.chunks, lambda: run_batch(self.models, batch, self.layout, step, True))
+        restore_biases()
+        return where
 
     def train_step(self, step: int) -> dict[str, Any]:
         """Train on the next global batch as step number `step`, counted from 1, and return its row of metrics.
@@ -231,16 +246,19 @@ class Trainer:
         """
         config = self.config
         started = time.perf_counter()
-        batch = self.training_data.batch(self.progress.sequences, config.train.global_batch_size)
+        batch, size = self.read_batch(self.training_data, self.progress.sequences), config.train.global_batch_size
         self.optimizer.zero_grad()
-        loss = run_batch(self.model, self.to_device(batch), self.layout, step, backward=True)
+        restore_biases = remember_biases(self.chunks)
+        loss = run_batch(self.models, batch, self.layout, step, backward=True)
         lr = set_learning_rate(self.scheduler, step)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, loss)
+        if not updated:
+            restore_biases()
         before = self.progress
         self.progress = dataclasses.replace(
-            before, step=step, sequences=before.sequences + len(batch), updates=before.updates + updated
+            before, step=step, sequences=before.sequences + size, updates=before.updates + updated
         )
-        speed = len(batch) * config.data.sequence_length / (time.perf_counter() - started)
+        speed = size * config.data.sequence_length / (time.perf_counter() - started)
         row = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_second": speed}
         return row if updated else row | {"skipped": True}
 
@@ -248,16 +266,16 @@ class Trainer:
         """Return the mean loss on the held-out sequences, with the recipe as it stands at `step`."""
         size = self.config.train.global_batch_size
         count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
-        batches = (self.to_device(self.validation_data.batch(index * size, size)) for index in range(count))
-        self.model.eval()
-        losses = [run_batch(self.model, batch, self.layout, step, backward=False) for batch in batches]
-        self.model.train()
+        batches = (self.read_batch(self.validation_data, index * size) for index in range(count))
+        self.chunks.eval()
+        losses = [run_batch(self.models, batch, self.layout, step, backward=False) for batch in batches]
+        self.chunks.train()
         return sum(losses) / count
 
-    def to_device(self, batch: torch.Tensor) -> torch.Tensor:
-        """Return the host tensor `batch` on this rank's device, without waiting for the copy."""
-        # A copy from pageable memory would wait for the previous step's kernels.
-        return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
+    def read_batch(self, data: Series, first: int) -> Batch:
+        """Return the global batch that starts at position `first` of the training or validation `data`."""
+        size = self.config.train.global_batch_size
+        return Batch(data.batch(first, size), data.positions(first, size) if self.config.data.document_masks else None)
 
     def is_due(self, step: int, every: int) -> bool:
         """Return whether `step` is a multiple of `every` or the run's last. Nothing is due if `every` is 0."""

@@ -167,6 +167,11 @@ def test_transformers_4_loads_a_run_with_experts(runs, tmp_path):
         ("llama", {"attention_bias": True}, "train.seed=0", "attention_bias=True"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "train.seed=0", "mlp_only_layers"),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "train.seed=0", "rotary"),
+        ("deepseek_v3", {"rope_interleave": False}, "train.seed=0", "rope_interleave=False"),
+        ("deepseek_v3", {"norm_topk_prob": False}, "train.seed=0", "norm_topk_prob=False"),
+        ("deepseek_v3", {"topk_group": 1}, "train.seed=0", "ranks a group of experts by its two best"),
+        ("deepseek_v3", {"rope_parameters": {"rope_type": "yarn", "factor": 40.0}}, "train.seed=0", "mscale"),
+        ("llama", {}, "model.router=sigmoid", "sets model.router"),
         ("llama", {}, "model.num_layers=1", "sets model.num_layers"),
     ],
 )

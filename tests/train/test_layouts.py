@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
-from trainers import make_trainer, read_rows, run, train_each
+from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, run, train_each
 
 from megafp4.paths import config_dir
 from megafp4.train.checkpoint.manifest import list_checkpoints
@@ -16,19 +16,6 @@ from megafp4.train.config import load_config
 
 SHARED = "model.shared_expert_hidden_size=64"
 DISTRIBUTED = "optimizer.distributed=true"
-
-
-def assert_same_run(folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss"), first_step=1):
-    rows, expected_rows = read_rows(folder), read_rows(expected_folder)[first_step - 1 :]
-    assert [row["step"] for row in rows] == list(range(first_step, 5))
-    for row, expected in zip(rows, expected_rows, strict=True):
-        for key in expected.keys() & keys:
-            assert row[key] == pytest.approx(expected[key], rel=tolerance, abs=0), (folder.name, row["step"], key)
-
-
-def branch_at_step_2(source, folder):
-    (folder / "checkpoints").mkdir(parents=True)
-    (folder / "checkpoints/step_00000002").symlink_to(source / "checkpoints/step_00000002")
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +259,7 @@ def check_checkpoint_counters(folder):
     run(trainer)
     path = folder / "checkpoints/step_00000002/megafp4.json"
     manifest = json.loads(path.read_text())
-    expected = {"format_version": 2, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
+    expected = {"format_version": 3, "dtype": "float32", "seed": 5, "step": 2, "sequences": 16, "updates": 1}
     assert manifest["data_fingerprint"] and {key: manifest[key] for key in expected} == expected
 
     resumed = make_trainer(folder, "train.seed=5 train.steps=2")

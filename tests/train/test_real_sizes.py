@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from ranks import run_ranks
 
 import megafp4 as mf
@@ -11,6 +12,7 @@ from megafp4.megatron import apply_recipe
 from megafp4.train.config import load_config
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.model.building import build_gpt, transformer_config
+from megafp4.train.model.hugging_face import hf_config
 from megafp4.train.runtime.process_groups import start_model_parallel
 
 
@@ -34,9 +36,32 @@ def test_the_real_sizes_build_on_the_meta_device(name, parameters, layers):
     assert run_ranks(1, build_on_meta, name) == [(parameters, 4 * (layers - math.floor(0.15 * layers)))]
 
 
+@pytest.mark.slow
+def test_deepseek_v3_has_the_parameters_of_transformers_own():
+    """The defaults of transformers' config are the published sizes."""
+    published = transformers.DeepseekV3Config()
+    with torch.device("meta"):
+        expected = sum(parameter.numel() for parameter in transformers.DeepseekV3ForCausalLM(published).parameters())
+    ((parameters, in_nvfp4),) = run_ranks(1, build_on_meta, "deepseek_v3")
+    assert parameters == expected == 671_026_404_352
+    # Five linears in attention, two in an MLP, and two in a shared expert. The recipe leaves out the last 9 layers.
+    assert in_nvfp4 == 3 * 7 + (58 - 9) * 9
+    written = hf_config(load_config(["model=deepseek_v3"]).model, "bfloat16", 4096)
+    for key in ("n_group", "topk_group", "num_experts_per_tok", "routed_scaling_factor", "norm_topk_prob"):
+        assert written[key] == getattr(published, key)
+
+
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
-    [(8, "model=dense_8b parallel.tp=2"), (32, "model=moe_30b_a3b parallel.tp=2 parallel.ep=8 parallel.expert_tp=1")],
+    [
+        (8, "model=dense_8b parallel.tp=2"),
+        (32, "model=moe_30b_a3b parallel.tp=2 parallel.ep=8 parallel.expert_tp=1"),
+        (
+            1024,
+            "model=deepseek_v3 parallel.tp=2 parallel.pp=16 parallel.last_stage_layers=1 parallel.ep=64 "
+            "parallel.expert_tp=1",
+        ),
+    ],
 )
 def test_the_documented_layouts_fit(ranks, overrides):
     batch = "data.sequence_length=4096 train.global_batch_size=256 train.micro_batch_size=1 optimizer.distributed=true"

@@ -51,7 +51,27 @@ def test_paths_need_no_hydra_quoting(path):
         ("model=tiny_dense parallel.ep=2", 2, "tiny_dense has none"),
         ("parallel.sequence_parallel=true", 1, "needs parallel.tp above 1"),
         ("parallel.tp=2 parallel.sequence_parallel=false", 2, "only with parallel.sequence_parallel"),
-        ("parallel.cp=2", 2, "context parallelism is not supported"),
+        ("parallel.cp=2 parallel.tp=2", 2, "cp=2 needs a multiple of 4 ranks"),
+        ("parallel.cp=4 parallel.tp=4", 16, r"heads / parallel.tp is 2 .* parallel.cp to one of \[1, 2\]"),
+        ("parallel.cp=2 data.sequence_length=30", 2, "multiple of 4, .* use 28 or 32"),
+        ("parallel.virtual_stages=2", 1, "virtual_stages needs parallel.pp above 1"),
+        ("parallel.pp=2 parallel.virtual_stages=3", 2, "multiple of 6 at parallel.pp=2, virtual_stages=3"),
+        ("parallel.pp=2 parallel.virtual_stages=2 train.micro_batch_size=8", 2, "multiple of parallel.pp=2 microb"),
+        ("model=deepseek_v3 parallel.pp=16", 16, r"last_stage_layers to one of \[1, 16, 31, 46\]"),
+        ("parallel.pp=3 parallel.last_stage_layers=1", 3, r"does not fit 4 layers .* \[2\]"),
+        ("parallel.overlap_param_gather=true optimizer.distributed=true", 1, "needs parallel.overlap_grad_reduce"),
+        ("parallel.bucket_size=1000", 1, "needs parallel.overlap_grad_reduce"),
+        ("model.q_lora_rank=32", 1, "q_lora_rank needs latent attention"),
+        ("model.kv_lora_rank=32", 1, "set model.num_query_groups=8"),
+        ("model.router_bias_rate=0.1", 1, "needs model.router=sigmoid"),
+        ("model=tiny_dense model.router=sigmoid", 1, "model.router needs a model with experts"),
+        ("model=tiny_deepseek model.qk_norm=true", 1, "norms of its own"),
+        ("model=tiny_deepseek model.yarn_mscale=0.7", 1, "needs latent attention and model.rope_scaling_factor"),
+        ("model=tiny_deepseek model.dense_layers=4", 1, "leaves none of the layers"),
+        ("model=tiny_deepseek model.normalize_top_k=false", 1, "always normalizes"),
+        ("model=tiny_deepseek model.expert_groups=3", 1, "must divide model.num_experts=8"),
+        ("model=tiny_deepseek model.top_groups=3", 1, "at most model.expert_groups=2"),
+        ("model=tiny_deepseek model.top_k=5", 1, "top_k must be from 1 to 4 where"),
         ("model=tiny_dense model.shared_expert_hidden_size=64", 1, "needs a model with experts"),
         ("model.top_k=5", 1, "top_k must be from 1 to"),
         ("train.global_batch_size=6", 4, "use 4 or 8"),
@@ -69,6 +89,8 @@ def test_layout_that_does_not_fit_is_refused(overrides, ranks, message):
         ("model.ffn_hidden_size=48", r"use 32 or 64, or set parallel.tp to one of \[1\]"),
         ("model.shared_expert_hidden_size=48", "shared_expert_hidden_size is 48 .* use 32 or 64"),
         ("model.shared_expert_hidden_size=48 parallel.expert_tp=1", "multiple of 32 at parallel.tp=2"),
+        ("model=tiny_deepseek model.kv_lora_rank=24", "kv_lora_rank is 24 .* use 16 or 32"),
+        ("model=tiny_deepseek model.dense_ffn_hidden_size=48", "dense_ffn_hidden_size is 48"),
         ("model.head_dim=6", "head_dim is 48 but must be a multiple of 32"),
         ("data.sequence_length=20 train.micro_batch_size=2", "use 16 or 32"),
     ],
@@ -88,6 +110,8 @@ def test_shards_that_cut_a_block_are_refused_in_nvfp4_only(overrides, message):
         ("", 8, 2, 2),
         ("parallel.tp=1", 0, 1, 1),
         ("parallel.ep=2", 2, 2, 1),
+        ("parallel.cp=2", 0, 2, 1),
+        ("parallel.cp=2 parallel.ep=2", 0, 2, 1),
         ("parallel.tp=2 parallel.pp=2", 0, 4, 2),
         ("parallel.tp=2 parallel.dp=4", 8, 8, 2),
     ],
@@ -108,7 +132,7 @@ def test_default_folder_follows_the_settings():
 
 
 def test_default_folder_ignores_the_backend():
-    safe = load_config(["train.backend=cuda:safe"])
+    safe = load_config(["train.backend=cuda:safe", "train.fusions=false"])
     assert safe.train.backend == "cuda:safe"
     assert run_directory(safe) == run_directory(load_config())
 

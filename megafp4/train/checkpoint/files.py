@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as torch_metadata
 
+from megafp4.train.checkpoint.keys import stacked_dimensions
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest
 
 _INDEX = ".metadata"
@@ -73,8 +74,7 @@ class CheckpointFiles:
     """A reader of the checkpoint in `folder` that needs no process group, and runs no code from its pickles.
 
     Attributes:
-        shapes: The shape of the tensor under each key. A key within the transformer layers stacks all of them, as
-            [layers, ...] or [layers, experts, ...].
+        shapes: The shape of the tensor under each key. One key may stack layers, experts or both: see `keys`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -90,7 +90,7 @@ class CheckpointFiles:
         }
         self._chunks: dict[tuple[str, tuple[int, ...]], list[Any]] = {}
         for key, shape in self.shapes.items():
-            leading = _leading_dimensions(key, shape)
+            leading = stacked_dimensions(key, len(shape))
             for chunk in self._index.state_dict_metadata[key].chunks:
                 self._chunks.setdefault((key, tuple(chunk.offsets[:leading])), []).append(chunk)
 
@@ -126,7 +126,7 @@ class CheckpointFiles:
             self._load_item(place)
 
     def indices(self, key: str) -> list[tuple[int, ...]]:
-        """Return the places in the stack under `key`: each (layer,) or (layer, expert), or () if it is no stack."""
+        """Return the places in the stack under `key`, such as each (layer, expert); or () if it is no stack."""
         return sorted(index for stacked, index in self._chunks if stacked == key)
 
     def read(self, key: str, index: Sequence[int]) -> torch.Tensor:
@@ -141,7 +141,3 @@ class CheckpointFiles:
             extents = zip(chunk.offsets[skipped:], chunk.sizes[skipped:], strict=True)
             whole[tuple(slice(start, start + size) for start, size in extents)] = part.view(chunk.sizes[skipped:])
         return whole
-
-
-def _leading_dimensions(key: str, shape: torch.Size) -> int:
-    return ("decoder.layers." in key) + (".experts." in key and len(shape) > 3)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 2
-_READABLE_VERSIONS = (1, 2)
+from megafp4.train.config.schema import added_settings
+
+FORMAT_VERSION = 3
+_READABLE_VERSIONS = (1, 2, 3)
 MANIFEST = "megafp4.json"
 
 
@@ -86,6 +88,10 @@ def read_manifest(folder: Path) -> Manifest:
             amaxes = dict(content["input_amaxes"]).items()
             content["input_amaxes"] = {name: amax for name, amax in amaxes if not name.endswith(".experts.linear_fc2")}
         if version in _READABLE_VERSIONS:
+            # Versions 1 and 2 lack these settings, and were trained as their defaults say.
+            for key, default in added_settings().items():
+                section, name = key.split(".")
+                content["settings"].get(section, {}).setdefault(name, default)
             progress = Progress(**{field.name: int(content[field.name]) for field in dataclasses.fields(Progress)})
             return Manifest(progress, *(content[field.name] for field in dataclasses.fields(Manifest)[1:]))
     except FileNotFoundError:

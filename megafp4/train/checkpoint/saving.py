@@ -27,12 +27,12 @@ _PARTIAL = ".partial"
 _SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
 
 
-def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
+def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
     """Save the model and the optimizer in a new checkpoint, and return its path. Every rank must call it.
 
     Args:
         directory: The folder of the run's checkpoints.
-        gpt: This rank's part of the model, without its wrappers.
+        chunks: This rank's parts of the model, without their wrappers.
         optimizer: Megatron's optimizer.
         progress: Where the run stands. Its step names the checkpoint.
         config: The run's settings, of which the checkpoint keeps those that an export needs.
@@ -45,7 +45,7 @@ def save_checkpoint(directory: Path, gpt: Any, optimizer: Any, progress: Progres
                 shutil.rmtree(abandoned)
             partial.mkdir(parents=True)
         barrier()
-        _write(partial, gpt, optimizer, progress, config)
+        _write(partial, chunks, optimizer, progress, config)
         if is_first_rank:
             partial.rename(final)
             sync(directory)
@@ -68,8 +68,8 @@ def remove_old_checkpoints(directory: Path, keep: int) -> None:
         shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
 
 
-def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: Config) -> None:
-    model = _model_state(gpt)
+def _write(folder: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> None:
+    model = _model_state(chunks)
     state = {"model": model, "optimizer": state_to_save(optimizer, model)}
     dist_checkpointing.save(state, str(folder), sharded_strategy=InProcessSaveStrategy())
     # Each rank reads back its own file, which is still in its node's cache.
@@ -77,11 +77,11 @@ def _write(folder: Path, gpt: Any, optimizer: Any, progress: Progress, config: C
     if dist.get_rank() == 0:
         own += [path for path in folder.iterdir() if path.suffix != ".distcp"]
     by_rank = gather_objects({path.name: size_and_checksum(path) for path in own})
-    amaxes = gather_input_amaxes(gpt)
+    amaxes = gather_input_amaxes(chunks)
     if dist.get_rank() == 0:
         settings = {key: value for key, value in dataclasses.asdict(config).items() if key in _SAVED_SETTINGS}
         files = {name: summary for files in by_rank for name, summary in files.items()}
-        Manifest(progress, _dtype_name(gpt), settings, tokenizer_name(config.data), amaxes, files).write(folder)
+        Manifest(progress, _dtype_name(chunks), settings, tokenizer_name(config.data), amaxes, files).write(folder)
         for path in (*folder.iterdir(), folder):
             sync(path)
 
@@ -135,8 +135,8 @@ def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
         raise error_of_rank
 
 
-def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Progress:
-    """Restore `gpt` and `optimizer` from the checkpoint `path` of any layout, and return where its run stood.
+def load_checkpoint(path: Path, chunks: Any, optimizer: Any, config: Config) -> Progress:
+    """Restore `chunks` and `optimizer` from the checkpoint `path` of any layout, and return where its run stood.
 
     If its model, dtype or seed is not that of `config`, it raises `ValueError`. Every rank must call it.
     """
@@ -147,7 +147,7 @@ def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Pro
             raise ValueError(
                 f"{path} is of another model (model.{key} was {saved[key]}, now {value}): choose another run.dir"
             )
-    if manifest.dtype != _dtype_name(gpt):
+    if manifest.dtype != _dtype_name(chunks):
         raise ValueError(f"{path} was trained in {manifest.dtype}: resume it with train.dtype={manifest.dtype}")
     if progress.seed != config.train.seed:
         raise ValueError(
@@ -155,7 +155,7 @@ def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Pro
             f"resume it with train.seed={progress.seed}, or choose another run.dir"
         )
     _on_all_ranks(lambda path, *share: CheckpointFiles(path).check_pickles(*share), path)
-    model = _model_state(gpt)
+    model = _model_state(chunks)
     wanted = {"model": model, "optimizer": state_to_load(optimizer, model)}
     # That check has the first data-parallel rank read every tensor. Here a rank reads those it holds a share of.
     try:
@@ -165,16 +165,26 @@ def load_checkpoint(path: Path, gpt: Any, optimizer: Any, config: Config) -> Pro
         if isinstance(cause, pickle.UnpicklingError):
             raise ValueError(f"{path} holds more than plain data, and is not loaded") from None
         raise ValueError(f"{path} cannot be loaded: {cause}") from None
-    gpt.load_state_dict(state["model"])
-    restore_state(optimizer, _model_state(gpt), state["optimizer"], progress.updates)
-    restore_input_amaxes(gpt, manifest.input_amaxes)
+    for number, chunk in enumerate(chunks):
+        own = {name: value for name, value in state["model"].items() if name.startswith(f"{number}.")}
+        chunk.load_state_dict({name.partition(".")[2]: value for name, value in own.items()})
+    restore_state(optimizer, _model_state(chunks), state["optimizer"], progress.updates)
+    restore_input_amaxes(chunks, manifest.input_amaxes)
     return progress
 
 
-def _model_state(gpt: Any) -> dict[str, Any]:
+def _model_state(chunks: Any) -> dict[str, Any]:
+    """Return the sharded state dicts of all `chunks` as one, with each chunk's number before its names.
+
+    A checkpoint stores an entry under the entry's own key, which does not tell the chunk.
+    """
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return gpt.sharded_state_dict(metadata={"dp_cp_group": group})
+    return {
+        f"{number}.{name}": entry
+        for number, chunk in enumerate(chunks)
+        for name, entry in chunk.sharded_state_dict(metadata={"dp_cp_group": group}).items()
+    }
 
 
-def _dtype_name(gpt: Any) -> str:
-    return str(gpt.config.params_dtype).removeprefix("torch.")
+def _dtype_name(chunks: Any) -> str:
+    return str(chunks[0].config.params_dtype).removeprefix("torch.")

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megafp4.train.config.schema import Config, ModelConfig
+from megafp4.train.config.model_checks import check_model
+from megafp4.train.config.schema import Config, ModelConfig, ParallelConfig
 
 BLOCK_SIZE = 16
 
@@ -22,6 +23,9 @@ class Layout:
         sequence_parallel: Whether tensor-parallel ranks split the tokens between linear layers.
         micro_batch_size: The sequences in one microbatch.
         microbatches: The microbatches that each data-parallel rank runs in one step.
+        cp: The number of context-parallel ranks, which share each sequence's tokens in every layer.
+        virtual_stages: The chunks of consecutive layers on each pipeline rank.
+        last_stage_layers: The layers on the last pipeline rank, or None if it has as many as the others.
     """
 
     tp: int
@@ -32,6 +36,9 @@ class Layout:
     sequence_parallel: bool
     micro_batch_size: int
     microbatches: int
+    cp: int = 1
+    virtual_stages: int = 1
+    last_stage_layers: int | None = None
 
 
 class _Dimension(NamedTuple):
@@ -43,8 +50,8 @@ def ranks_needed(config: Config) -> int:
     """Return the fewest ranks that hold `config`'s layout. Experts lie on the same ranks as the dense layers."""
     parallel = config.parallel
     if parallel.dp is not None:
-        return parallel.tp * parallel.pp * parallel.dp
-    return math.lcm(parallel.tp, (parallel.expert_tp or parallel.tp) * parallel.ep) * parallel.pp
+        return parallel.tp * parallel.cp * parallel.pp * parallel.dp
+    return math.lcm(parallel.tp * parallel.cp, (parallel.expert_tp or parallel.tp) * parallel.ep) * parallel.pp
 
 
 def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
@@ -53,25 +60,27 @@ def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
     With `nvfp4`, each rank's part of a linear layer and of a microbatch must also be whole blocks of 16 values.
     """
     model, parallel = config.model, config.parallel
-    tp, pp, ep = parallel.tp, parallel.pp, parallel.ep
+    tp, cp, pp, ep = parallel.tp, parallel.cp, parallel.pp, parallel.ep
     expert_tp = parallel.expert_tp or tp
     sequence_parallel = tp > 1 if parallel.sequence_parallel is None else parallel.sequence_parallel
 
-    if parallel.cp > 1:
-        raise ValueError("context parallelism is not supported yet: set parallel.cp=1")
-    _check_model(model)
+    check_model(model)
+    _check_overlap(config)
     if not model.num_experts and (ep > 1 or expert_tp != tp):
         raise ValueError(f"parallel.ep and parallel.expert_tp need a model with experts, and {model.name} has none")
     if sequence_parallel and tp == 1:
         raise ValueError("parallel.sequence_parallel needs parallel.tp above 1")
     if model.num_experts and tp > 1 and not sequence_parallel:
         raise ValueError("Megatron-Core trains experts at parallel.tp above 1 only with parallel.sequence_parallel")
-    _check_shards("parallel.pp", pp, {"model.num_layers": _Dimension(model.num_layers)})
+    _check_stages(model.num_layers, parallel)
     _check_shards("parallel.ep", ep, {"model.num_experts": _Dimension(model.num_experts)})
     _check_linear_shards(model, tp, expert_tp, BLOCK_SIZE if nvfp4 else 1)
+    # Within attention, context-parallel ranks trade their tokens for a share of the heads.
+    heads = "model.num_attention_heads" + " / parallel.tp" * (tp > 1)
+    _check_shards("parallel.cp", cp, {heads: _Dimension(model.num_attention_heads // tp)})
 
     needed = ranks_needed(config)
-    described = f"parallel.tp={tp}, pp={pp}, ep={ep}"
+    described = f"parallel.tp={tp}, pp={pp}, ep={ep}" + f", cp={cp}" * (cp > 1)
     if parallel.dp is not None and world_size != needed:
         raise ValueError(f"{described}, dp={parallel.dp} needs {needed} ranks, and the job has {world_size}")
     if world_size % needed:
@@ -80,42 +89,70 @@ def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
         raise ValueError(
             f"expert_tp × ep × pp = {expert_tp * ep * pp} must divide the job's {world_size} ranks: raise parallel.dp"
         )
-    dp = world_size // (tp * pp)
+    dp = world_size // (tp * cp * pp)
 
     micro_batch_size = _choose_micro_batch_size(config, dp)
-    _check_tokens(config.data.sequence_length, micro_batch_size, tp if sequence_parallel else 1, nvfp4)
     microbatches = config.train.global_batch_size // (dp * micro_batch_size)
-    return Layout(tp, pp, dp, ep, expert_tp, sequence_parallel, micro_batch_size, microbatches)
+    stages = parallel.virtual_stages, parallel.last_stage_layers
+    layout = Layout(tp, pp, dp, ep, expert_tp, sequence_parallel, micro_batch_size, microbatches, cp, *stages)
+    _check_tokens(config.data.sequence_length, layout, nvfp4)
+    _check_microbatches(layout)
+    return layout
 
 
-def _check_model(model: ModelConfig) -> None:
-    if model.num_attention_heads % model.num_query_groups:
+def _check_overlap(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.overlap_param_gather and not (parallel.overlap_grad_reduce and config.optimizer.distributed):
         raise ValueError(
-            f"model.num_query_groups={model.num_query_groups} must divide "
-            f"model.num_attention_heads={model.num_attention_heads}"
+            "parallel.overlap_param_gather needs parallel.overlap_grad_reduce=true and optimizer.distributed=true"
         )
-    if model.head_dim % 2:
-        raise ValueError(f"model.head_dim must be even for rotary embeddings, not {model.head_dim}")
-    if model.num_experts and not 1 <= model.top_k <= model.num_experts:
-        raise ValueError(f"model.top_k must be from 1 to model.num_experts={model.num_experts}, not {model.top_k}")
-    if model.top_k == 1 and model.normalizes_top_k:
-        raise ValueError("model.normalize_top_k with model.top_k=1 leaves the router no gradient: set it to false")
-    if model.shared_expert_hidden_size and not model.num_experts:
-        raise ValueError(f"model.shared_expert_hidden_size needs a model with experts, and {model.name} has none")
+    if parallel.bucket_size and not parallel.overlap_grad_reduce:
+        raise ValueError("parallel.bucket_size needs parallel.overlap_grad_reduce=true")
+
+
+def _check_stages(layers: int, parallel: ParallelConfig) -> None:
+    """Check that the model's `layers` can be shared out among the pipeline's stages and their chunks."""
+    pp, chunks, last = parallel.pp, parallel.virtual_stages, parallel.last_stage_layers
+    if pp == 1 and (chunks > 1 or last):
+        raise ValueError(f"parallel.{'last_stage_layers' if last else 'virtual_stages'} needs parallel.pp above 1")
+    if last is None and layers % (pp * chunks) == 0:
+        return
+    stages = f"parallel.pp={pp}" + f", virtual_stages={chunks}" * (chunks > 1)
+    fitting = [n for n in range(chunks, layers, chunks) if (layers - n) % ((pp - 1) * chunks) == 0]
+    if last is None:
+        advice = f", or set parallel.last_stage_layers to one of {fitting}" * bool(fitting)
+        raise ValueError(
+            f"model.num_layers is {layers} but must be a multiple of {pp * chunks} at {stages}: "
+            f"use {_nearest_multiples(layers, pp * chunks)}{advice}"
+        )
+    if last not in fitting:
+        advice = f"use one of {fitting}" if fitting else "no value does"
+        raise ValueError(f"parallel.last_stage_layers={last} does not fit {layers} layers at {stages}: {advice}")
 
 
 def _check_linear_shards(model: ModelConfig, tp: int, expert_tp: int, block: int) -> None:
-    _check_shards("parallel.tp", 1, {"model.hidden_size": _Dimension(model.hidden_size, block)})
+    whole = {"hidden_size": model.hidden_size}
     heads, groups = model.num_attention_heads, model.num_query_groups
-    qkv_rows = (heads + 2 * groups) * model.head_dim
-    sizes = {
-        "model.num_query_groups": _Dimension(groups),
-        "model.vocab_size": _Dimension(model.vocab_size),
-        "model.num_attention_heads × head_dim": _Dimension(heads * model.head_dim, block),
-        "(model.num_attention_heads + 2 × num_query_groups) × head_dim": _Dimension(qkv_rows, block),
-        # Sharded like a dense MLP, whatever expert_tp is.
-        "model.shared_expert_hidden_size": _Dimension(model.shared_expert_hidden_size, block),
-    }
+    if model.has_latent_attention:
+        whole |= {name: getattr(model, name) or 0 for name in ("q_lora_rank", "kv_lora_rank", "rope_head_dim")}
+        sharded = {
+            "model.hidden_size": model.hidden_size,  # by the down projections
+            "model.num_attention_heads × (head_dim + rope_head_dim)": heads * (model.head_dim + model.rope_head_dim),
+            "model.num_attention_heads × (head_dim + value_head_dim)": heads * (model.head_dim + model.value_width),
+            "model.num_attention_heads × value_head_dim": heads * model.value_width,
+        }
+    else:
+        sharded = {
+            "model.num_attention_heads × head_dim": heads * model.head_dim,
+            "(model.num_attention_heads + 2 × num_query_groups) × head_dim": (heads + 2 * groups) * model.head_dim,
+        }
+    # These two are sharded like any dense MLP, whatever expert_tp is.
+    sharded["model.shared_expert_hidden_size"] = model.shared_expert_hidden_size
+    sharded["model.dense_ffn_hidden_size"] = model.dense_width if model.dense_layers else 0
+
+    _check_shards("parallel.tp", 1, {f"model.{name}": _Dimension(size, block) for name, size in whole.items()})
+    sizes = {"model.num_query_groups": _Dimension(groups)}
+    sizes |= {name: _Dimension(size, block) for name, size in sharded.items()}
     ffn = {"model.ffn_hidden_size": _Dimension(model.ffn_hidden_size, block)}
     if expert_tp == tp:
         _check_shards("parallel.tp", tp, sizes | ffn)
@@ -156,13 +193,26 @@ def _choose_micro_batch_size(config: Config, dp: int) -> int:
     return chosen or share // math.gcd(share, config.parallel.pp)
 
 
-def _check_tokens(sequence_length: int, micro_batch_size: int, sequence_ranks: int, nvfp4: bool) -> None:
+def _check_tokens(sequence_length: int, layout: Layout, nvfp4: bool) -> None:
+    ranks = layout.cp * (layout.tp if layout.sequence_parallel else 1)
     # The weight gradient's blocks run along the tokens, so a rank's share of a microbatch must be whole blocks.
-    multiple = sequence_ranks * (BLOCK_SIZE // math.gcd(BLOCK_SIZE, micro_batch_size) if nvfp4 else 1)
+    multiple = ranks * (BLOCK_SIZE // math.gcd(BLOCK_SIZE, layout.micro_batch_size) if nvfp4 else 1)
+    if layout.cp > 1:  # each rank gets an early and a late piece, which evens out the work of causal attention
+        multiple = math.lcm(multiple, 2 * layout.cp)
     if sequence_length % multiple:
-        each_rank = f"each of {sequence_ranks} sequence-parallel ranks" if sequence_ranks > 1 else "a rank"
+        each_rank = f"each of the {ranks} ranks that split a sequence" if ranks > 1 else "a rank"
         share = f"whole NVFP4 blocks of {BLOCK_SIZE} tokens" if nvfp4 else "an equal share"
         raise ValueError(
             f"data.sequence_length is {sequence_length} but must be a multiple of {multiple}, so that {each_rank} gets "
-            f"{share} from a microbatch of {micro_batch_size}: use {_nearest_multiples(sequence_length, multiple)}"
+            f"{share} from a microbatch of {layout.micro_batch_size}: "
+            f"use {_nearest_multiples(sequence_length, multiple)}"
+        )
+
+
+def _check_microbatches(layout: Layout) -> None:
+    if layout.virtual_stages > 1 and layout.microbatches % layout.pp:
+        raise ValueError(
+            f"parallel.virtual_stages needs a multiple of parallel.pp={layout.pp} microbatches on each data-parallel "
+            f"rank, and there are {layout.microbatches}: make train.global_batch_size a multiple of "
+            f"{layout.pp * layout.dp} microbatches"
         )

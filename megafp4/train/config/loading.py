@@ -47,13 +47,17 @@ _VALUE_RULES = [
         model.head_dim model.rope_base model.norm_eps model.init_std parallel.tp parallel.pp parallel.ep parallel.dp
         parallel.cp parallel.expert_tp parallel.timeout_seconds data.sequence_length optimizer.lr optimizer.eps
         train.steps train.global_batch_size train.micro_batch_size train.max_skipped_steps validation.batches
-        checkpoint.keep run.print_every model.rope_scaling_factor model.context_length""",
+        checkpoint.keep run.print_every model.rope_scaling_factor model.context_length model.kv_lora_rank
+        model.q_lora_rank model.rope_head_dim model.value_head_dim model.yarn_original_length model.yarn_beta_fast
+        model.yarn_mscale model.dense_ffn_hidden_size model.router_scale model.expert_groups model.top_groups
+        parallel.virtual_stages parallel.last_stage_layers parallel.bucket_size""",
     ),
     _ValueRule(
         "0 or more",
         lambda value: 0 <= value < math.inf,
         """model.num_experts model.top_k model.load_balancing_weight optimizer.weight_decay optimizer.max_grad_norm
-        model.shared_expert_hidden_size stats.every validation.every checkpoint.every""",
+        model.shared_expert_hidden_size stats.every validation.every checkpoint.every model.dense_layers
+        model.router_bias_rate""",
     ),
     _ValueRule("from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
     _ValueRule("at least 256, one token for each byte", lambda value: value >= 256, "model.vocab_size"),
@@ -68,6 +72,7 @@ _VALUE_RULES = [
         "optimizer.schedule",
     ),
     _ValueRule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
+    _ValueRule("softmax or sigmoid", lambda value: value in ("softmax", "sigmoid"), "model.router"),
     _ValueRule("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
     _ValueRule("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
     _ValueRule(
@@ -203,8 +208,9 @@ def run_directory(config: Config) -> Path:
         section, name = key.split(".")
         if settings[section][name] == default:
             del settings[section][name]
-    # A run that moves to another backend, as a failed self-check advises, is still the same run.
+    # A run that moves to other kernels, as a failed self-check advises, is still the same run.
     del settings["train"]["backend"]
+    settings["train"].pop("fusions", None)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{config.model.name}-{config.recipe['name']}-{digest[:8]}"
 

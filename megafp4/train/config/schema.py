@@ -6,7 +6,7 @@ from typing import Any
 
 
 def _added(default: Any) -> Any:
-    """Declare a setting that the first release lacked. Its `default` must do what that release did."""
+    """Declare a setting that the first release lacked. With its `default`, a released run goes on as it would have."""
     return dataclasses.field(default=default, metadata={"added": True})
 
 
@@ -34,6 +34,35 @@ class ModelConfig:
     rope_scaling_factor: float | None = None
     normalize_top_k: bool | None = None
     context_length: int | None = None
+    kv_lora_rank: int | None = _added(None)
+    q_lora_rank: int | None = _added(None)
+    rope_head_dim: int = _added(64)
+    value_head_dim: int | None = _added(None)
+    yarn_original_length: int = _added(4096)
+    yarn_beta_fast: float = _added(32.0)
+    yarn_mscale: float = _added(1.0)
+    dense_layers: int = _added(0)
+    dense_ffn_hidden_size: int | None = _added(None)
+    router: str = _added("softmax")
+    router_bias_rate: float = _added(0.001)
+    router_scale: float = _added(1.0)
+    expert_groups: int = _added(1)
+    top_groups: int = _added(1)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """Whether keys and values come from one low-rank vector a token, as in DeepSeek-V3."""
+        return self.kv_lora_rank is not None
+
+    @property
+    def value_width(self) -> int:
+        """The size of each attention head's value."""
+        return self.value_head_dim or self.head_dim
+
+    @property
+    def dense_width(self) -> int:
+        """The hidden size of the MLP in a layer without experts."""
+        return self.dense_ffn_hidden_size or self.ffn_hidden_size
 
     @property
     def normalizes_top_k(self) -> bool:
@@ -54,6 +83,11 @@ class ParallelConfig:
     expert_tp: int | None
     sequence_parallel: bool | None
     timeout_seconds: int
+    virtual_stages: int = _added(1)
+    last_stage_layers: int | None = _added(None)
+    overlap_grad_reduce: bool = _added(False)
+    overlap_param_gather: bool = _added(False)
+    bucket_size: int | None = _added(None)
 
 
 @dataclass
@@ -115,6 +149,7 @@ class TrainConfig:
     recompute: str
     max_skipped_steps: int
     from_pretrained: str | None
+    fusions: bool = _added(True)
 
 
 @dataclass

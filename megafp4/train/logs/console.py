@@ -24,6 +24,10 @@ def say_fact(label: str, value: object) -> None:
 def say_layout(layout: Layout) -> None:
     """Print the sizes of `layout`'s kinds of parallelism, and of its microbatches."""
     text = f"tp={layout.tp} pp={layout.pp} dp={layout.dp} ep={layout.ep}"
+    if layout.cp > 1:
+        text += f" cp={layout.cp}"
+    if layout.virtual_stages > 1:
+        text += f" virtual_stages={layout.virtual_stages}"
     if layout.expert_tp != layout.tp:
         text += f" expert_tp={layout.expert_tp}"
     if layout.sequence_parallel:

@@ -1,119 +1,101 @@
-"""Builds this rank's part of Megatron-Core's GPT model."""
+"""Builds this rank's part of Megatron-Core's GPT model: one chunk of layers for each virtual pipeline stage."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megafp4.megatron import gpt_block_spec, initialize_weights
-from megafp4.train.config.layout import Layout
-from megafp4.train.config.schema import Config, ModelConfig
+from megafp4.train.config.schema import Config
+from megafp4.train.model.joint_weights import gather_pairs_together, share_down_projection_scales
+from megafp4.train.model.megatron_config import transformer_config
+from megafp4.train.model.router_bias import routers_kept_in_float32
+from megafp4.train.model.vocabulary import hide_padding, padded_size
+
+__all__ = ["build_chunks", "build_gpt", "finish_gathering_weights", "transformer_config", "wrap_for_training"]
+
+# transformers' DeepSeek-V3 gives the norms of the two latent vectors this, whatever its config says.
+_LATENT_NORM_EPS = 1e-6
 
 
-def transformer_config(
-    model: ModelConfig, layout: Layout, device: torch.device, dtype: torch.dtype, recompute: str = "none"
-) -> TransformerConfig:
-    """Return Megatron's `TransformerConfig` for a model with RMSNorm, SwiGLU, and no biases or dropout.
-
-    Args:
-        model: The model's sizes.
-        layout: How it is spread over ranks.
-        device: Where it will run.
-        dtype: The type of its weights and activations.
-        recompute: What the backward pass computes again to save memory: "none", "selective" or "full".
-    """
-    experts: dict[str, Any] = {}
-    if model.num_experts:
-        experts = {
-            "num_moe_experts": model.num_experts,
-            "moe_ffn_hidden_size": model.ffn_hidden_size,
-            "moe_shared_expert_intermediate_size": model.shared_expert_hidden_size or None,
-            "moe_router_topk": model.top_k,
-            "moe_router_pre_softmax": not model.normalizes_top_k,
-            "moe_router_dtype": "fp32",
-            # Balanced within each sequence, the loss does not depend on how a batch is cut into microbatches.
-            "moe_router_load_balancing_type": "seq_aux_loss",
-            "moe_aux_loss_coeff": model.load_balancing_weight,
-            "moe_token_dispatcher_type": "alltoall",
-        }
-    return TransformerConfig(
-        num_layers=model.num_layers,
-        hidden_size=model.hidden_size,
-        ffn_hidden_size=model.ffn_hidden_size,
-        num_attention_heads=model.num_attention_heads,
-        num_query_groups=model.num_query_groups,
-        kv_channels=model.head_dim,
-        qk_layernorm=model.qk_norm,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_eps,
-        activation_func=F.silu,
-        gated_linear_unit=True,
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        init_method_std=model.init_std,
-        use_cpu_initialization=device.type == "cpu",
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=layout.expert_tp,
-        sequence_parallel=layout.sequence_parallel,
-        finalize_model_grads_func=finalize_model_grads,
-        **experts,
-        **_recompute_settings(recompute, model),
-    )
+def build_chunks(config: Config, megatron_config: TransformerConfig) -> torch.nn.ModuleList:
+    """Return the `build_gpt` of each of this rank's virtual pipeline stages. Without those, there is one chunk."""
+    count = megatron_config.virtual_pipeline_model_parallel_size
+    stages = range(count) if count else [None]
+    return torch.nn.ModuleList(build_gpt(config, megatron_config, vp_stage=stage) for stage in stages)
 
 
-def _recompute_settings(recompute: str, model: ModelConfig) -> dict[str, Any]:
-    modules = ["core_attn", "moe" if model.num_experts else "mlp"]
-    settings: dict[str, dict[str, Any]] = {
-        "none": {},
-        "selective": {"recompute_granularity": "selective", "recompute_modules": modules},
-        "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
-    }
-    return settings[recompute]
-
-
-def build_gpt(config: Config, megatron_config: TransformerConfig, spec: Any = None) -> GPTModel:
-    """Return this rank's part of the GPT model, with initial weights that are the same in every layout.
+def build_gpt(
+    config: Config, megatron_config: TransformerConfig, spec: Any = None, vp_stage: int | None = None
+) -> GPTModel:
+    """Return one chunk of the GPT model, with initial weights that are the same in every layout.
 
     Args:
         config: The run's settings, for the vocabulary, the rotary embeddings and the seed.
         megatron_config: The result of `transformer_config`.
         spec: A Megatron layer spec to build from, in place of megafp4's layers.
+        vp_stage: Which of this rank's virtual pipeline stages to build, if it has several.
     """
+    model = config.model
     gpt = GPTModel(
         megatron_config,
-        spec or gpt_block_spec(megatron_config),
-        vocab_size=config.model.vocab_size,
+        spec or gpt_block_spec(megatron_config, vp_stage=vp_stage),
+        vocab_size=padded_size(model.vocab_size, megatron_config.tensor_model_parallel_size),
         max_sequence_length=config.data.sequence_length,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
         position_embedding_type="rope",
-        rotary_base=config.model.rope_base,
-        rope_scaling=config.model.rope_scaling_factor is not None,
-        rope_scaling_factor=config.model.rope_scaling_factor or 1.0,
-        share_embeddings_and_output_weights=config.model.tie_embeddings,
+        rotary_base=model.rope_base,
+        rope_scaling=model.rope_scaling_factor is not None,
+        rope_scaling_factor=model.rope_scaling_factor or 1.0,
+        share_embeddings_and_output_weights=model.tie_embeddings,
+        vp_stage=vp_stage,
     )
     initialize_weights(gpt, config.train.seed)
+    hide_padding(gpt, model.vocab_size)
+    share_down_projection_scales(gpt)
+    for name, module in gpt.named_modules():
+        if model.has_latent_attention and name.endswith(("q_layernorm", "kv_layernorm")):
+            module.eps = _LATENT_NORM_EPS
     return gpt
 
 
-def wrap_for_training(gpt: GPTModel, device: torch.device, distributed_optimizer: bool) -> DistributedDataParallel:
-    """Move `gpt` to `device`, and return it in Megatron's data-parallel wrapper, with float32 gradient buffers.
+def wrap_for_training(
+    chunks: torch.nn.ModuleList, device: torch.device, config: Config
+) -> list[DistributedDataParallel]:
+    """Move `chunks` to `device`, and return each in Megatron's data-parallel wrapper, with float32 gradient buffers.
 
-    With `distributed_optimizer`, each data-parallel rank gets only its share of the summed gradient.
+    Under `optimizer.distributed`, each data-parallel rank gets only its share of the summed gradient.
     """
-    module = gpt.to(device)
-    if gpt.config.bf16:
-        module = Float16Module(gpt.config, module)
-    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=distributed_optimizer)
-    return DistributedDataParallel(gpt.config, settings, module)
+    parallel, wrapped = config.parallel, []
+    megatron_config: Any = chunks[0].config
+    for number, chunk in enumerate(chunks.to(device)):
+        with routers_kept_in_float32(chunk):
+            module = Float16Module(megatron_config, chunk) if megatron_config.bf16 else chunk
+        settings = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=config.optimizer.distributed,
+            overlap_grad_reduce=parallel.overlap_grad_reduce,
+            overlap_param_gather=parallel.overlap_param_gather,
+            bucket_size=parallel.bucket_size,
+        )
+        # A later chunk's gradients are summed while the earlier ones compute, so buckets would gain it nothing.
+        wrapped.append(DistributedDataParallel(megatron_config, settings, module, disable_bucketing=number > 0))
+        if parallel.overlap_param_gather:
+            gather_pairs_together(wrapped[-1])
+    if parallel.overlap_grad_reduce:
+        # The schedule calls these, so that only a batch's last microbatch starts the sum.
+        pauses = [model.no_sync for model in wrapped]
+        megatron_config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+    return wrapped
+
+
+def finish_gathering_weights(models: list[DistributedDataParallel]) -> None:
+    """Bring each rank's weights up to date, which `overlap_param_gather` leaves to the next forward pass."""
+    for model in models:
+        if model.ddp_config.overlap_param_gather:
+            model.start_param_sync(force_sync=True)

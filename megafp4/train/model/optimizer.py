@@ -10,8 +10,8 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megafp4.train.config.schema import OptimizerConfig
 
 
-def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
-    """Return Megatron's AdamW with the settings in `config`, for a `model` from `wrap_for_training`."""
+def build_optimizer(config: OptimizerConfig, models: list[Any]) -> Any:
+    """Return Megatron's AdamW with the settings in `config`, for the `models` from `wrap_for_training`."""
     settings = megatron_optimizer.OptimizerConfig(
         optimizer="adam",
         lr=config.lr,
@@ -22,10 +22,11 @@ def build_optimizer(config: OptimizerConfig, model: Any) -> Any:
         weight_decay=config.weight_decay,
         clip_grad=config.max_grad_norm,
         use_distributed_optimizer=config.distributed,
-        bf16=model.config.bf16,
-        params_dtype=model.config.params_dtype,
+        overlap_param_gather=models[0].ddp_config.overlap_param_gather,
+        bf16=models[0].config.bf16,
+        params_dtype=models[0].config.params_dtype,
     )
-    return megatron_optimizer.get_megatron_optimizer(settings, [model])
+    return megatron_optimizer.get_megatron_optimizer(settings, models)
 
 
 def build_scheduler(config: OptimizerConfig, optimizer: Any, steps: int) -> OptimizerParamScheduler:

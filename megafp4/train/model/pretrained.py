@@ -1,27 +1,27 @@
 """Starting from a Hugging Face model's weights. Each rank reads one matrix at a time, and keeps its shard."""
 
-from typing import Any
-
 import torch
 
 from megafp4.megatron.initialize import fill_weights
+from megafp4.train.checkpoint.keys import VOCABULARY_KEYS, as_stacked
 from megafp4.train.config.schema import ModelConfig
-from megafp4.train.model.hugging_face import hf_parts
+from megafp4.train.model.hf_tensors import hf_parts, hf_tensor_name
 
 
-def load_pretrained(gpt: Any, model: ModelConfig, source: str) -> None:
-    """Fill this rank's part of `gpt`, whose sizes are `model`, from the Hugging Face name or folder `source`."""
+def load_pretrained(chunks: torch.nn.ModuleList, model: ModelConfig, source: str) -> None:
+    """Fill this rank's `chunks` of a model whose sizes are `model`, from the Hugging Face name or folder `source`."""
     from megafp4.hf import Checkpoint
 
     checkpoint = Checkpoint(source)
 
     def whole(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
-        tensor = torch.empty(shape)
-        for layer, rows in hf_parts(model, key, index).items():
-            part = checkpoint.decoded(f"{layer}.weight")
+        padded = torch.zeros(shape)
+        tensor = padded[: model.vocab_size] if key in VOCABULARY_KEYS else padded
+        for module, rows in hf_parts(*as_stacked(key, index), model).items():
+            part = checkpoint.decoded(hf_tensor_name(module, key))
             if part.shape != tensor[rows].shape:
-                raise checkpoint.wrong_shape(layer, part.shape, tensor[rows].shape)
+                raise checkpoint.wrong_shape(module, part.shape, tensor[rows].shape)
             tensor[rows] = part.float()
-        return tensor
+        return padded
 
-    fill_weights(gpt, whole)
+    fill_weights(chunks, whole)

@@ -18,31 +18,35 @@ class _Sighting(NamedTuple):
     """One non-finite tensor. The one that was computed first sorts first."""
 
     phase: int  # _FORWARD, _BACKWARD or _WEIGHT_GRADIENT
-    stage_order: int  # the pipeline stage, negated in the phases that run backward
+    stage_order: int  # the pipeline stage, counting virtual ones, negated in the phases that run backward
     module_order: int  # the place within the stage, negated likewise
     description: str
 
 
-def find_first_non_finite(gpt: Any, repeat_step: Callable[[], object]) -> str:
+def find_first_non_finite(chunks: torch.nn.ModuleList, repeat_step: Callable[[], object]) -> str:
     """Repeat a skipped step while watching every module, and return where a NaN or an infinity first appears.
 
     The rounding noise depends on the step alone, so repeating the step repeats its fault. Every rank must call it.
 
     Args:
-        gpt: This rank's part of the model, which still holds the skipped step's gradients.
+        chunks: This rank's parts of the model, which still hold the skipped step's gradients.
         repeat_step: Runs that step's forward and backward pass again.
 
     Returns:
         A phrase such as "the output of decoder.layers.0.mlp.linear_fc1", the same on every rank.
     """
-    stage, modules = parallel_state.get_pipeline_model_parallel_rank(), _named_modules(gpt)
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    stages = {number * pipeline.size() + pipeline.rank(): _named_modules(chunk) for number, chunk in enumerate(chunks)}
     sightings = [
         _Sighting(_WEIGHT_GRADIENT, -stage, -order, f"the weight gradient of {name}")
+        for stage, modules in stages.items()
         for order, (name, module) in enumerate(modules.items())
         for weight in module.parameters(recurse=False)
         if not _is_finite(getattr(weight, "main_grad", None))
     ]
-    with _watching(modules, stage, sightings):
+    with contextlib.ExitStack() as stack:
+        for stage, modules in stages.items():
+            stack.enter_context(_watching(modules, stage, sightings))
         repeat_step()
     firsts = [first for first in gather_objects(min(sightings, default=None)) if first is not None]
     return min(firsts).description if firsts else "the gradient's norm, which overflows"

@@ -1,0 +1,37 @@
+"""Pads a vocabulary that tensor parallelism does not divide. The padding takes no part in the softmax."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+
+_ALIGNMENT = 8  # a GPU multiplies faster where a shard has a multiple of this many rows
+
+
+def padded_size(vocab_size: int, tp: int) -> int:
+    """Return the number of rows that the embedding and the output layer have over all `tp` ranks."""
+    return vocab_size if vocab_size % tp == 0 else vocab_size + -vocab_size % (_ALIGNMENT * tp)
+
+
+def hide_padding(gpt: Any, vocab_size: int) -> None:
+    """Zero the rows of `gpt`'s weights that lie past `vocab_size`, and give their tokens no probability.
+
+    They then get no gradient and stay zero, which is what Megatron fills in when it loads a less padded checkpoint.
+    """
+    shard = gpt.vocab_size // parallel_state.get_tensor_model_parallel_world_size()
+    real_rows = max(0, vocab_size - shard * parallel_state.get_tensor_model_parallel_rank())
+    if real_rows >= shard:
+        return
+
+    def mask_logits(_module: Any, _inputs: Any, output: tuple[torch.Tensor, Any]) -> None:
+        logits = output[0]
+        # Hidden from autograd, which would copy the logits' gradient only to zero what is zero already. The value is
+        # finite, since a search for a step's first non-finite tensor would stop at an infinite one.
+        logits.detach()[..., real_rows:] = torch.finfo(logits.dtype).min
+
+    if gpt.pre_process:
+        gpt.embedding.word_embeddings.weight.detach()[real_rows:] = 0
+    if gpt.post_process:
+        gpt.output_layer.register_forward_hook(mask_logits)
+        if gpt.output_layer.weight is not None:  # None where it is tied to an embedding on this rank
+            gpt.output_layer.weight.detach()[real_rows:] = 0
