@@ -12,7 +12,7 @@ import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -195,6 +195,23 @@ def _running_functions() -> Iterator[BackwardCFunction]:
         frame = frame.f_back
 
 
+def _recomputed_by_hook(checkpoints: Collection[Any]) -> object | None:
+    """Return which of these `ctx` a tensor's hook is recomputing, as in Megatron's `CheckpointWithoutOutput`.
+
+    Autograd is then at some other node. What shows it is a running method of the object that owns the checkpoint.
+    """
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        if frame.f_globals.get("__name__", "").startswith("megatron.") and "self" in frame.f_code.co_varnames:
+            owner = frame.f_locals["self"]
+            for checkpoint in checkpoints:
+                # Megatron-Core 0.21 turned the reference around.
+                if getattr(owner, "ctx", None) is checkpoint or getattr(checkpoint, "region", None) is owner:
+                    return checkpoint
+        frame = frame.f_back
+    return None
+
+
 def _open_checkpoints() -> tuple[list[object], object, object]:
     """Return the non-reentrant checkpoints that are recording, the one that is being recomputed, and its pack hook.
 
@@ -257,6 +274,8 @@ class LayerClock:
             held.append(moment)
 
     def _original(self, new: Moment, checkpoint: object, replay: object, in_order: bool) -> Moment:
+        if checkpoint not in self._by_checkpoint and (hooked := _recomputed_by_hook(self._by_checkpoint)) is not None:
+            checkpoint = replay = hooked
         if checkpoint not in self._by_checkpoint:
             candidates = list(self._pending)
         elif in_order:

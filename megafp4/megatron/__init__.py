@@ -1,5 +1,6 @@
-"""NVFP4 layers for Megatron-Core: build a model from `gpt_block_spec`, then call `apply_recipe` on it."""
+"""NVFP4 layers for Megatron-Core: build a model from `gpt_block_spec`, then call `enable` on it."""
 
+from megafp4.megatron.adoption import enable
 from megafp4.megatron.cpu import run_megatron_on_cpu
 from megafp4.megatron.documents import document_params
 from megafp4.megatron.initialize import initialize_weights
@@ -9,6 +10,7 @@ __all__ = [
     "NVFP4SpecProvider",
     "apply_recipe",
     "document_params",
+    "enable",
     "gpt_block_spec",
     "initialize_weights",
     "run_megatron_on_cpu",

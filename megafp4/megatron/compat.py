@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import megatron.core
 import torch
 import torch.distributed.checkpoint as torch_checkpoint
+from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
@@ -24,10 +25,13 @@ if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
 
 
 def patch_without_transformer_engine() -> None:
-    """Set two names that Megatron-Core 0.16.1 reads, but gets wrong unless TransformerEngine is installed."""
+    """Mend the places where Megatron-Core fails unless TransformerEngine is installed."""
     vars(moe_utils).setdefault("te_general_gemm", None)
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
+    if _RELEASE < (0, 21) and not hasattr(tensor_parallel.random, "FP8GlobalStateManager"):
+        # It takes any `fp8` but None to mean FP8, and that includes its own default of False.
+        tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def import_deferred_modules() -> None:

@@ -12,12 +12,13 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megafp4 import clock
 from megafp4.megatron import compat
 from megafp4.megatron.attention import CausalAttention
-from megafp4.megatron.checkpoint_keys import norm_keys
+from megafp4.megatron.checkpoint_keys import accept_either_norm_name, norm_keys
 from megafp4.megatron.chunks import Model, chunks_of
 from megafp4.megatron.experts import GroupedExperts
 from megafp4.megatron.latent import LatentAttention
+from megafp4.megatron.layer import CheckpointedLayer
 from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParallelLinear
-from megafp4.megatron.norm import default_norm
+from megafp4.megatron.norm import ApexNorm, TorchNorm, default_norm
 from megafp4.megatron.options import refuse_unsupported
 from megafp4.nn import LinearCore
 from megafp4.parallel import gather_objects, rank_in
@@ -78,17 +79,19 @@ def gpt_block_spec(
         ValueError: If `config` sets an option that these layers would not honour.
     """
     provider = provider or NVFP4SpecProvider()
-    refuse_unsupported(config, provider.core_attention())
+    norm = provider.layer_norm(rms_norm=config.normalization == "RMSNorm")
+    refuse_unsupported(config, provider.core_attention(), has_our_norms=norm in (TorchNorm, ApexNorm))
     stages = config.virtual_pipeline_model_parallel_size
     if stages and vp_stage not in range(stages):
         raise ValueError(f"with {stages} virtual pipeline stages, vp_stage must be 0 to {stages - 1}, got {vp_stage}")
     compat.patch_without_transformer_engine()
+    accept_either_norm_name()
 
     layers = [_layer_spec(config, provider, is_moe) for is_moe in _moe_pattern(config)]
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     return TransformerBlockSubmodules(
         layer_specs=layers[first : first + get_num_layers_to_build(config, vp_stage=vp_stage)],
-        layer_norm=provider.layer_norm(rms_norm=config.normalization == "RMSNorm"),
+        layer_norm=norm,
     )
 
 
@@ -109,6 +112,7 @@ def _layer_spec(config: TransformerConfig, provider: LocalSpecProvider, is_moe: 
     rms_norm, is_latent = config.normalization == "RMSNorm", config.multi_latent_attention
     # The stock spec takes no provider, so its parts are replaced.
     layer = get_gpt_layer_local_spec(normalization=config.normalization, multi_latent_attention=is_latent)
+    layer.module = CheckpointedLayer
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = provider.layer_norm(rms_norm=rms_norm)
     parts.mlp = get_mlp_module_spec_for_backend(provider, num_experts=config.num_moe_experts if is_moe else None)

@@ -1,0 +1,133 @@
+"""Follows the steps and microbatches of a training loop that never calls `mf.step`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from megafp4 import clock
+from megafp4.nn.core import drop_cached_weights
+
+_optimizer_calls = 0
+
+
+# Every optimizer of Megatron's ends in one of PyTorch's. A compiled step must not trace this.
+@register_optimizer_step_post_hook
+@torch._disable_dynamo
+def _count_optimizer_call(*_: Any) -> None:
+    global _optimizer_calls
+    _optimizer_calls += 1
+
+
+@dataclass
+class Progress:
+    """How far one model chunk has trained. It is the same on data-parallel ranks, and checkpoints keep it.
+
+    Attributes:
+        steps: How many steps are done.
+        microbatches: How many training passes the chunk has run since then.
+        evaluations: How many other passes it has run since then.
+        calls_at_gradient: The count of optimizer calls at this step's latest pass with gradients, if it had one.
+    """
+
+    steps: int = 0
+    microbatches: int = 0
+    evaluations: int = 0
+    calls_at_gradient: int | None = None
+
+    def move_to(self, steps: int, microbatches: int = 0) -> None:
+        """Start the step that follows `steps` finished ones."""
+        self.steps, self.microbatches, self.evaluations, self.calls_at_gradient = steps, microbatches, 0, None
+
+    def count_update(self) -> None:
+        """End the step if an optimizer has run since its gradients. Several optimizers in a row end only one."""
+        if self.calls_at_gradient not in (None, _optimizer_calls):
+            self.move_to(self.steps + 1)
+
+    def to_extra_state(self) -> torch.Tensor:
+        """Return the counts as the shape of an empty tensor, which TransformerEngine's linears take for no state."""
+        self.count_update()
+        return torch.empty(0, self.steps, self.microbatches, dtype=torch.uint8, device="cpu")
+
+    @classmethod
+    def from_extra_state(cls, state: Any) -> Self | None:
+        """Return the counts in what `to_extra_state` gave, or None for any other state."""
+        is_ours = isinstance(state, torch.Tensor) and state.dim() == 3 and len(state) == 0
+        return cls(*state.shape[1:]) if is_ours else None
+
+
+def megatron_lm_steps() -> int | None:
+    """Return how many iterations Megatron-LM's training loop has done, or None if that loop is not running."""
+    variables = sys.modules.get("megatron.training.global_vars")
+    if (state := getattr(variables, "_GLOBAL_TRAIN_STATE", None)) is not None:
+        return int(state.iteration)
+    arguments = getattr(variables, "_GLOBAL_ARGS", None)  # where earlier versions count
+    return getattr(arguments, "curr_iteration", None)
+
+
+class StepFollower:
+    """Hooks that run each forward pass of a Megatron `TransformerBlock` under the right `mf.step`.
+
+    Args:
+        block: The block. Its linears get no hooks.
+        progress: The counts to follow and advance.
+        steps_done: Gives the loop's own count of finished steps, or None where optimizer updates are to be counted.
+        data_rank: This process's data-parallel rank.
+        data_ranks: The number of those ranks.
+    """
+
+    def __init__(
+        self,
+        block: torch.nn.Module,
+        progress: Progress,
+        steps_done: Callable[[], int | None],
+        data_rank: int,
+        data_ranks: int,
+    ) -> None:
+        self.progress, self.steps_done = progress, steps_done
+        self.data_rank, self.data_ranks = data_rank, data_ranks
+        self._open_step = ExitStack()
+        self._calls_at_start = _optimizer_calls
+        self._hooks = (
+            block.register_forward_pre_hook(self._enter),
+            block.register_forward_hook(self._leave, always_call=True),
+        )
+
+    def remove(self) -> None:
+        """Take the hooks off the block."""
+        for hook in self._hooks:
+            hook.remove()
+
+    @torch.compiler.disable
+    def _enter(self, block: torch.nn.Module, _: Any) -> None:
+        self._open_step.close()  # Ctrl-C skips `_leave`
+        # A recompute gets its position from the call that it repeats, and a caller's own `mf.step` is kept.
+        if torch._C._current_graph_task_id() != -1 or clock.state.position.get() is not None:
+            return
+        progress = self.progress
+        if (steps := self.steps_done()) is None:
+            progress.count_update()
+        elif steps != progress.steps:
+            progress.move_to(steps)
+        if steps is None and _optimizer_calls == self._calls_at_start:
+            # The loop may be updating its weights by hand, which no cached copy would notice.
+            drop_cached_weights(block)
+
+        has_gradients = torch.is_grad_enabled() or clock.in_function_forward()
+        if has_gradients:
+            progress.calls_at_gradient = _optimizer_calls
+        if has_gradients and block.training:
+            index, progress.microbatches = progress.microbatches, progress.microbatches + 1
+        else:  # counted apart, so that evaluating changes none of training's noise
+            index, progress.evaluations = -1 - progress.evaluations, progress.evaluations + 1
+        # Steps count from 1, and an evaluation after step n belongs to step n.
+        step = progress.steps + (progress.calls_at_gradient is not None)
+        self._open_step.enter_context(clock.step(step, microbatch=index * self.data_ranks + self.data_rank))
+
+    @torch.compiler.disable
+    def _leave(self, *_: Any) -> None:
+        self._open_step.close()

@@ -1,0 +1,222 @@
+"""`enable` under loops that know nothing of `mf.step`, against the same loops with the steps written out by hand."""
+
+import dataclasses
+import io
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron_adapter import small_gpt as gpt
+from ranks import run_ranks
+
+import megafp4 as mf
+from megafp4.megatron import apply_recipe, enable
+from megafp4.megatron.compat import InProcessSaveStrategy
+
+NOISY = mf.QuantSpec(rounding="stochastic")
+OPERANDS = ("input", "weight", "gradient", "weight_t", "gradient_t", "input_t")
+RECIPE = mf.Recipe(**dict.fromkeys(OPERANDS, NOISY), high_precision_forward_from=3)
+DEEPSEEK = gpt.DEEPSEEK | {"qk_pos_emb_head_dim": 16}
+MICROBATCHES = 2
+
+
+def tell_steps_by_hand(chunks):
+    """What a loop that calls `mf.step` does. Returns a function that starts a step."""
+    apply_recipe(chunks, RECIPE)
+    now = {}
+    ranks, rank = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+    for chunk in chunks:
+
+        def forward(*args, chunk=chunk, plain=chunk.forward, **kwargs):
+            with mf.step(now["step"], microbatch=next(now[chunk])):
+                mf.nn.drop_cached_weights(chunk)
+                return plain(*args, **kwargs)
+
+        chunk.forward = forward
+    return lambda step: now.update({chunk: itertools.count(rank, ranks) for chunk in chunks}, step=step)
+
+
+def batch(step):
+    return gpt.random_tokens(10 * step + parallel_state.get_data_parallel_rank(), MICROBATCHES, 1, gpt.LENGTH + 1)
+
+
+def train(model, steps, start_step=lambda step: None, evaluates=False):
+    """Megatron's schedule and optimizer. Adam's betas are 0, so that a checkpoint of the model is all that resumes."""
+    overlaps = model[0].ddp_config.overlap_param_gather
+    settings = OptimizerConfig(lr=1e-3, adam_beta1=0.0, adam_beta2=0.0, clip_grad=0.0, use_distributed_optimizer=overlaps)
+    optimizer, losses = get_megatron_optimizer(settings, model), []
+    if overlaps:
+        model[0].config.no_sync_func = model[0].no_sync
+    for step in steps:
+        start_step(step)
+        optimizer.zero_grad()
+        losses += gpt.run_microbatches(model, batch(step))
+        optimizer.step()
+        for training in (False, True) if evaluates else ():
+            for chunk in model:
+                chunk.train(training)
+            gpt.run_microbatches(model, batch(0), forward_only=True)
+    if overlaps:
+        model[0].disable_forward_pre_hook()
+    return losses
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_loop(folder, options, wrapper_options):
+    options = DEEPSEEK | options
+    plain = {key: value for key, value in options.items() if not key.startswith("recompute")}
+    by_hand = gpt.build_chunks(gpt.start(**plain))
+    expected = train(gpt.wrap(by_hand), [1, 2, 3], tell_steps_by_hand(by_hand))
+
+    def state(chunks):
+        return {f"model{number}": chunk.sharded_state_dict() for number, chunk in enumerate(chunks)}
+
+    first = [enable(chunk, RECIPE) for chunk in gpt.build_chunks(gpt.make_config(**options))]
+    losses = train(gpt.wrap(first, **wrapper_options), [1], evaluates=True)
+    folder.mkdir(exist_ok=True)
+    dist_checkpointing.save(state(first), str(folder), sharded_strategy=InProcessSaveStrategy())
+
+    # In the other order: loaded, wrapped, and only then enabled.
+    resumed = gpt.build_chunks(gpt.make_config(**options), seed=1)
+    for number, loaded in enumerate(map(dist_checkpointing.load(state(resumed), str(folder)).get, state(resumed))):
+        resumed[number].load_state_dict(loaded)
+    model = gpt.wrap(resumed, **wrapper_options)
+    resumed[0].config.gradient_accumulation_fusion = bool(wrapper_options)
+    losses += train(enable(model, RECIPE), [2, 3], evaluates=True)
+    # Recompute reorders a few sums. Other noise would change a token's loss by about 0.1.
+    torch.testing.assert_close(losses, expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(gpt.whole_tensors(resumed), gpt.whole_tensors(by_hand), rtol=0, atol=1e-7)
+
+
+def check_loops(folder, jobs):
+    for number, job in enumerate(jobs):
+        check_loop(folder / str(number), *job)
+
+
+OVERLAP = dict.fromkeys(("overlap_grad_reduce", "overlap_param_gather", "use_distributed_optimizer"), True)
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+INTERLEAVED = {"pp": 2, "vp": 2, "num_layers": 4, "moe_layer_freq": [0, 0, 1, 1]}
+
+
+def selective(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        pytest.param([({}, OVERLAP), (INTERLEAVED | FULL, {})], id="overlap, interleaving"),
+        pytest.param([({"cp": 2, "ep": 2}, {}), ({"tp": 2}, {})], marks=pytest.mark.slow, id="context, tensor"),
+        pytest.param(
+            [(INTERLEAVED | selective("mla_up_proj", "layernorm", "core_attn", "mlp", "moe"), {})],
+            id="discarded outputs",
+        ),
+        pytest.param(
+            [({"pp": 2} | selective("layernorm", "shared_experts"), {})], marks=pytest.mark.slow, id="shared experts"
+        ),
+    ],
+)
+def test_an_unchanged_loop_trains_evaluates_and_resumes_as_one_that_calls_step(jobs, tmp_path):
+    run_ranks(2, check_loops, tmp_path, jobs)
+
+
+def loss_of(model):
+    tokens = gpt.random_tokens(0, 1, gpt.LENGTH + 1)
+    return model(tokens[:, :-1], None, None, labels=tokens[:, 1:]).mean()
+
+
+def new_model(recipe=RECIPE, **options):
+    return enable(gpt.build_chunks(gpt.make_config())[0], recipe, **options)
+
+
+def positions_seen(model):
+    seen = []
+    model.decoder.layers[0].register_forward_pre_hook(lambda *_: seen.append(mf.clock.state.position.get()[1:3]))
+    return seen
+
+
+def check_weights_updated_by_hand_are_seen():
+    model = new_model("nvidia")
+    before = loss_of(model)
+    before.backward()
+    for layer_parameter in model.decoder.layers[0].mlp.parameters():
+        layer_parameter.data -= layer_parameter.grad
+    assert loss_of(model) < before
+
+
+def check_ranks_and_microbatches_differ():
+    model = new_model()
+    losses = [loss for own in gpt.gather_objects([loss_of(model).item() for _ in range(2)]) for loss in own]
+    assert len(set(losses)) == 4
+
+
+def check_counting():
+    model, rank = new_model(), dist.get_rank()
+    enable(model, RECIPE)  # a second call replaces the first
+    seen = positions_seen(model)
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model.decoder, model.embedding)]
+    optimizers[0].step()  # before any gradient
+    for _ in range(2):
+        loss_of(model).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    with torch.no_grad():
+        loss_of(model)
+    with mf.step(70, microbatch=7):
+        loss_of(model)
+    with pytest.raises(ValueError, match="attention bias"):
+        model.decoder(torch.ones(32, 1, 64), None, attention_bias=torch.ones(1))
+    assert mf.clock.state.position.get() is None
+    assert seen == [(1, rank), (1, 2 + rank), (1, rank - 2), (70, 7), (2, rank)]
+
+    saved = io.BytesIO()
+    torch.save(model.state_dict(), saved)
+    resumed = new_model()
+    resumed.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+    seen = positions_seen(resumed)
+    assert_equal(loss_of(resumed), loss_of(model))
+    assert seen == [(2, 2 + rank)]
+
+    done = 40
+    seen = positions_seen(model := new_model(steps_done=lambda: done))
+    for done in (40, 40, 41):  # noqa: B007
+        loss_of(model)
+    assert seen == [(41, rank), (41, 2 + rank), (42, rank)]
+
+
+def check_bad_calls():
+    config = gpt.make_config()
+    with pytest.raises(ValueError, match="gpt_block_spec"):
+        enable(gpt.build_chunks(config, gpt.ReferenceProvider()), RECIPE)
+    with pytest.raises(ValueError, match="no_such_layer"):
+        new_model(dataclasses.replace(RECIPE, exclude=("*no_such_layer",)))
+    with pytest.raises(TypeError, match="steps_done must be a function"):
+        new_model(steps_done=3)
+    (model,) = gpt.build_chunks(config)
+    config.cuda_graph_impl = "local"
+    with pytest.raises(ValueError, match="cuda_graph_impl"):
+        enable(model, RECIPE)
+    chunks = gpt.build_chunks(gpt.start(**DEEPSEEK | INTERLEAVED))
+    with pytest.raises(ValueError, match="all 2 virtual stages in order"):
+        enable(chunks[1], RECIPE)
+    for chunk in chunks:  # only the second has experts
+        enable(chunk, dataclasses.replace(RECIPE, exclude=("*shared_experts*",)))
+    assert not chunks[1].decoder.layers[0].mlp.shared_experts.linear_fc1.core.recipe.enabled
+
+
+def check_plain_loops():
+    gpt.start()
+    check_weights_updated_by_hand_are_seen()
+    check_ranks_and_microbatches_differ()
+    check_counting()
+    check_bad_calls()
+
+
+def test_steps_and_microbatches_are_followed_in_a_plain_pytorch_loop():
+    run_ranks(2, check_plain_loops)
