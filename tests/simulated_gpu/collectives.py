@@ -17,6 +17,7 @@ _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "all_to_all_single"),
     *("all_gather", "all_gather_into_tensor", "all_gather_single"),
     *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+    *("isend", "irecv"),
 )
 
 _real = dist.distributed_c10d

@@ -107,7 +107,9 @@ def _taking_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if (device := kwargs.get("device")) is not None:
             kwargs["device"] = _undisguised(f"cuda:{device}" if isinstance(device, int) else device)
-        return function(*map(_undisguised, args), **kwargs)
+        pinned = kwargs.pop("pin_memory", False)
+        result = function(*map(_undisguised, args), **kwargs)
+        return memory.pin(result) if pinned else result
 
     return call
 
@@ -149,6 +151,7 @@ def share_generator_with_megatron() -> None:
 def install(sm: int) -> None:
     _disguise_tensors()
     torch.cuda = _Cuda(sm)
+    torch.compiler.set_stance("force_eager")  # there is no compiler for this device, so fusions run as written
     # PyTorch's checkpoint writer asks the device's own module for a stream.
     own_module = getattr(torch, memory.DEVICE.type)
     own_module.current_stream, own_module.stream = _Stream, contextlib.nullcontext

@@ -26,6 +26,8 @@ slow = pytest.mark.slow
 
 # The host decides from the loss whether to update the weights.
 EACH_STEP = {"megafp4.train.step.run_batch: read": 1}
+# The host needs each rank's number of tokens for an all-to-all, as it does under Megatron's own dispatcher.
+EXCHANGE = "megafp4.moe.dispatch.Dispatch._plan_exchange: read"
 STATISTICS = {"megafp4.stats.ledger.Ledger.to_host: read": 1}
 
 
@@ -72,6 +74,8 @@ class Run(NamedTuple):
         return [{place: n for place, n in syncs.items() if not place.startswith("megatron.")} for syncs in by_rank]
 
 
+DEEPSEEK = "model=tiny_deepseek data.document_masks=true"
+OVERLAP = "optimizer.distributed=true parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"
 JOBS = [
     pytest.param(Job(), id="sm_90"),
     pytest.param(Job(sm=100), id="sm_100", marks=slow),
@@ -79,6 +83,15 @@ JOBS = [
     pytest.param(Job("parallel.tp=2", sm=100, ranks=2), id="sm_100 tp=2", marks=slow),
     pytest.param(Job("parallel.pp=2 train.recompute=full", ranks=2), id="pp=2 recompute", marks=slow),
     pytest.param(Job("model=tiny_dense optimizer.distributed=true", sm=120, ranks=2), id="sm_120 dp=2", marks=slow),
+    pytest.param(Job(f"{DEEPSEEK} parallel.cp=2 {OVERLAP}", ranks=2), id="deepseek cp=2 overlap", marks=slow),
+    pytest.param(
+        Job(
+            f"{DEEPSEEK} parallel.pp=2 parallel.virtual_stages=2 model.num_layers=4 model.rope_scaling_factor=4",
+            ranks=2,
+        ),
+        id="deepseek virtual stages",
+        marks=slow,
+    ),
 ]
 
 
@@ -101,14 +114,16 @@ def test_the_default_recipe_trains_saves_and_resumes_with_few_syncs(job, tmp_pat
     defaults = yaml.safe_load((config_dir() / "train.yaml").read_text())["defaults"]
     assert {"recipe": yaml.safe_load((run.folder / "config.yaml").read_text())["recipe"]["name"]} in defaults
     assert f"backend        cuda (simulated GPU, sm_{job.sm};" in run.output and "bfloat16" in run.output
+    assert "fusions        SwiGLU, residual add, cross-entropy" in run.output
     rows = read_rows(run.folder)
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.3
     assert any(key.startswith("stats/") for key in rows[STATISTICS_STEP - 1])
     launches = run.reports[0][PLAIN_STEP]["launches"]
     assert any("scaled_mm" in name for name in launches) == (job.sm == 100) and launches
 
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP] * job.ranks
-    assert run.our_syncs(STATISTICS_STEP) == [EACH_STEP | STATISTICS] * job.ranks
+    exchanges = {EXCHANGE: 2} if "parallel.tp=2" in job.overrides else {}  # one for each layer
+    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | exchanges] * job.ranks
+    assert run.our_syncs(STATISTICS_STEP) == [EACH_STEP | exchanges | STATISTICS] * job.ranks
     assert_resumes(run, tmp_path / "resumed")
 
 
@@ -131,6 +146,15 @@ def test_high_precision_trains_as_on_the_cpu_and_resumes(tmp_path, monkeypatch):
     succeed(*ONE_RANK, *SHRUNK, "recipe=none", "train.dtype=bfloat16", f"run.dir={tmp_path / 'cpu'}")
     losses = [[row["loss"] for row in read_rows(folder)] for folder in (run.folder, tmp_path / "cpu")]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
+
+
+@slow
+def test_fusions_change_only_the_rounding_and_skip_the_cross_entropy_in_float32(tmp_path):
+    short = "recipe=none model=tiny_dense train.dtype=float32 train.steps=2 checkpoint.every=0"
+    fused, plain = (Job(f"{short} train.fusions={on}").run(tmp_path / on) for on in ("true", "false"))
+    assert "fusions        SwiGLU, residual add\n" in fused.output and "fusions        none" in plain.output
+    for row, expected in zip(read_rows(fused.folder), read_rows(plain.folder), strict=True):
+        assert row == pytest.approx(expected, rel=1e-5)
 
 
 @slow

@@ -11,7 +11,7 @@ from megatron.core.transformer.module import Float16Module
 
 from megafp4.megatron import gpt_block_spec, initialize_weights
 from megafp4.train.config.schema import Config
-from megafp4.train.model.joint_weights import gather_pairs_together, share_down_projection_scales
+from megafp4.train.model.down_projections import share_weight_scales, wait_for_both_weights
 from megafp4.train.model.megatron_config import transformer_config
 from megafp4.train.model.router_bias import routers_kept_in_float32
 from megafp4.train.model.vocabulary import hide_padding, padded_size
@@ -57,7 +57,7 @@ def build_gpt(
     )
     initialize_weights(gpt, config.train.seed)
     hide_padding(gpt, model.vocab_size)
-    share_down_projection_scales(gpt)
+    share_weight_scales(gpt)
     for name, module in gpt.named_modules():
         if model.has_latent_attention and name.endswith(("q_layernorm", "kv_layernorm")):
             module.eps = _LATENT_NORM_EPS
@@ -86,7 +86,7 @@ def wrap_for_training(
         # A later chunk's gradients are summed while the earlier ones compute, so buckets would gain it nothing.
         wrapped.append(DistributedDataParallel(megatron_config, settings, module, disable_bucketing=number > 0))
         if parallel.overlap_param_gather:
-            gather_pairs_together(wrapped[-1])
+            wait_for_both_weights(wrapped[-1])
     if parallel.overlap_grad_reduce:
         # The schedule calls these, so that only a batch's last microbatch starts the sum.
         pauses = [model.no_sync for model in wrapped]
