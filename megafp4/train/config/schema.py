@@ -1,7 +1,13 @@
 """The types of the trainer's settings. Their values are in configs/, and docs/training.md describes them."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
+
+
+def _added(default: Any) -> Any:
+    """Declare a setting that the first release lacked. With its `default`, a released run goes on as it would have."""
+    return dataclasses.field(default=default, metadata={"added": True})
 
 
 @dataclass
@@ -28,6 +34,35 @@ class ModelConfig:
     rope_scaling_factor: float | None = None
     normalize_top_k: bool | None = None
     context_length: int | None = None
+    kv_lora_rank: int | None = _added(None)
+    q_lora_rank: int | None = _added(None)
+    rope_head_dim: int = _added(64)
+    value_head_dim: int | None = _added(None)
+    yarn_original_length: int = _added(4096)
+    yarn_beta_fast: float = _added(32.0)
+    yarn_mscale: float = _added(1.0)
+    dense_layers: int = _added(0)
+    dense_ffn_hidden_size: int | None = _added(None)
+    router: str = _added("softmax")
+    router_bias_rate: float = _added(0.001)
+    router_scale: float = _added(1.0)
+    expert_groups: int = _added(1)
+    top_groups: int = _added(1)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """Whether keys and values come from one low-rank vector a token, as in DeepSeek-V3."""
+        return self.kv_lora_rank is not None
+
+    @property
+    def value_width(self) -> int:
+        """The size of each attention head's value."""
+        return self.value_head_dim or self.head_dim
+
+    @property
+    def dense_width(self) -> int:
+        """The hidden size of the MLP in a layer without experts."""
+        return self.dense_ffn_hidden_size or self.ffn_hidden_size
 
     @property
     def normalizes_top_k(self) -> bool:
@@ -48,11 +83,16 @@ class ParallelConfig:
     expert_tp: int | None
     sequence_parallel: bool | None
     timeout_seconds: int
+    virtual_stages: int = _added(1)
+    last_stage_layers: int | None = _added(None)
+    overlap_grad_reduce: bool = _added(False)
+    overlap_param_gather: bool = _added(False)
+    bucket_size: int | None = _added(None)
 
 
 @dataclass
 class DataConfig:
-    """The `data` settings: the corpus, its tokenizer, and how it is cut into sequences."""
+    """The `data` settings: the corpora, their tokenizer, and how they are cut into sequences."""
 
     path: str | None
     text_field: str
@@ -60,6 +100,14 @@ class DataConfig:
     cache_dir: str | None
     sequence_length: int
     validation_share: float
+    blend: Any = _added(None)  # noqa: RUF009 (`load_config` makes it [weight, path, weight, path, ...])
+    validation_path: str | None = _added(None)
+    document_masks: bool = _added(False)
+
+    @property
+    def corpora(self) -> dict[str | None, float]:
+        """The weight of each training corpus, by its path. None is the default corpus."""
+        return dict(zip(self.blend[1::2], self.blend[::2], strict=True)) if self.blend else {self.path: 1.0}
 
 
 @dataclass
@@ -75,6 +123,8 @@ class OptimizerConfig:
     weight_decay: float
     max_grad_norm: float
     distributed: bool
+    schedule: str = _added("cosine")
+    decay_share: float = _added(0.2)
 
 
 @dataclass
@@ -99,6 +149,7 @@ class TrainConfig:
     recompute: str
     max_skipped_steps: int
     from_pretrained: str | None
+    fusions: bool = _added(True)
 
 
 @dataclass
@@ -149,3 +200,17 @@ class Config:
     checkpoint: CheckpointConfig
     run: RunConfig
     wandb: WandbConfig
+
+
+def added_settings() -> dict[str, Any]:
+    """Return the default of each setting that the first release lacked, by keys such as "data.blend".
+
+    A config file, a run folder or a checkpoint that leaves one out means this value.
+    """
+    return {
+        f"{section.name}.{setting.name}": setting.default
+        for section in dataclasses.fields(Config)
+        if dataclasses.is_dataclass(section.type)
+        for setting in dataclasses.fields(section.type)
+        if setting.metadata.get("added")
+    }
