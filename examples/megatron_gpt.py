@@ -18,8 +18,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-import megafp4 as mf
-from megafp4.megatron import NVFP4SpecProvider, apply_recipe, gpt_block_spec, run_megatron_on_cpu
+from megafp4.megatron import NVFP4SpecProvider, enable, gpt_block_spec, run_megatron_on_cpu
 
 SEQUENCES, LENGTH = 8, 32
 
@@ -77,24 +76,22 @@ def say(line: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT on this file's text.")
-    parser.add_argument("--recipe", default="4over6")
+    parser.add_argument("--recipe", default="fast")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
 
     device = start_ranks()
-    model = build_model(device)
-    in_nvfp4 = apply_recipe(model, mf.load_recipe(arguments.recipe))  # megafp4
+    model = enable(build_model(device), arguments.recipe)  # megafp4
     layer = model.decoder.layers[0]
     kept = f"{type(layer.self_attention.core_attention).__name__} and {type(layer.input_layernorm).__name__}"
-    say(f"{sum(in_nvfp4.values())} of {len(in_nvfp4)} linears in NVFP4, with {kept}")
+    say(f"NVFP4 linears, with {kept}")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     windows = torch.tensor(list(Path(__file__).read_bytes())).unfold(0, LENGTH + 1, 1)
     generator = torch.Generator().manual_seed(0)
     for step in range(1, arguments.steps + 1):
         tokens = windows[torch.randint(len(windows), (SEQUENCES,), generator=generator)].to(device)
-        with mf.step(step):  # megafp4: keys the rounding noise
-            loss = model(tokens[:, :-1].contiguous(), None, None, labels=tokens[:, 1:].contiguous()).mean()
+        loss = model(tokens[:, :-1].contiguous(), None, None, labels=tokens[:, 1:].contiguous()).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""The names in a checkpoint, where TransformerEngine's layer spec and Megatron's local one differ. Either kind loads."""
+"""Loads checkpoints of TransformerEngine's layer spec and of Megatron's local one, whose names differ."""
 
 import functools
 import itertools

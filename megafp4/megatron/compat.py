@@ -1,7 +1,7 @@
 """Everything that depends on Megatron-Core's version or on its private names."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 
-TESTED_VERSIONS = ("0.16.1", "0.19.2")
+TESTED_VERSIONS = ("0.16.1", "0.19.2", "0.21.0")
 VERSION: str = megatron.core.__version__.partition("+")[0]
 _RELEASE = tuple(int(number) for number in VERSION.split(".")[:2])
 
 if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
-    warnings.warn(f"megafp4 is tested with Megatron-Core {' and '.join(TESTED_VERSIONS)}, not {VERSION}", stacklevel=1)
+    warnings.warn(f"megafp4 is tested with Megatron-Core {', '.join(TESTED_VERSIONS)}, not {VERSION}", stacklevel=1)
 
 
 def patch_without_transformer_engine() -> None:
@@ -29,6 +29,8 @@ def patch_without_transformer_engine() -> None:
     vars(moe_utils).setdefault("te_general_gemm", None)
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
+    if getattr(multi_latent_attention, "QuantizedTensor", ()) is None:
+        multi_latent_attention.QuantizedTensor = ()  # passed to `isinstance`
     if _RELEASE < (0, 21) and not hasattr(tensor_parallel.random, "FP8GlobalStateManager"):
         # It takes any `fp8` but None to mean FP8, and that includes its own default of False.
         tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
@@ -37,15 +39,22 @@ def patch_without_transformer_engine() -> None:
 def import_deferred_modules() -> None:
     """Import Megatron's checkpoint writer now, so that `run_megatron_on_cpu` can reach it.
 
-    Megatron-Core 0.19 would import it only at the first save.
+    Megatron-Core 0.19 would import it only at the first save. 0.21 has no writer of its own.
     """
     for name in ("filesystem_async", "state_dict_saver"):
-        importlib.import_module(f"megatron.core.dist_checkpointing.strategies.{name}")
+        if importlib.util.find_spec(module := f"megatron.core.dist_checkpointing.strategies.{name}"):
+            importlib.import_module(module)
 
 
 def experts_for_spec(experts_class: type) -> Any:
     """Return `experts_class` in the form that this Megatron version expects of a provider's `grouped_mlp_modules`."""
     return functools.partial(experts_class) if _RELEASE >= (0, 17) else (experts_class, None)
+
+
+def parameter_gather_hooks(module: torch.nn.Module) -> list[Any]:
+    """Return the hooks with which `overlap_param_gather` makes `module` wait for its parameters."""
+    hooks = module._forward_pre_hooks.values()
+    return [hook for hook in hooks if getattr(hook, "__module__", "").endswith(".distributed_data_parallel")]
 
 
 class OptimizerShare(NamedTuple):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from megafp4.megatron import compat
 
 _CPU = torch.device("cpu")
+_FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint")
 
 
 class _ModuleView(ModuleType):
@@ -46,6 +47,16 @@ class _ImmediateStream:
 
     def record_event(self) -> "_ImmediateStream":
         return self
+
+
+class _DeviceType(type):
+    """Makes a stand-in for `torch.device` that turns CUDA into the CPU, and that real devices are instances of."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        return _CPU if args and str(args[0]).startswith("cuda") else torch.device(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch.device)
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -125,9 +136,28 @@ def _install() -> ModuleType:
         stream=contextlib.nullcontext,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=torch.get_rng_state,
+        set_rng_state=torch.set_rng_state,
+        is_current_stream_capturing=lambda: False,
     )
-    factories = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")}
-    return _ModuleView(torch, cuda=cuda, distributed=_ModuleView(dist, all_gather=_all_gather), **factories)
+    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
+    distributed = _ModuleView(dist, all_gather=_all_gather)
+    return _ModuleView(torch, cuda=cuda, distributed=distributed, device=_DeviceType("device", (), {}), **factories)
+
+
+@functools.cache
+def _training_loop_view() -> ModuleType:
+    """Return the view for Megatron-LM's training loop, which refuses to start unless it finds a GPU."""
+    torch_view = _install()
+    cuda = _ModuleView(
+        torch_view.cuda,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        set_device=lambda device: None,
+        get_device_properties=lambda device: SimpleNamespace(major=0),
+    )
+    random = _ModuleView(torch.random, fork_rng=lambda **_: torch.random.fork_rng(devices=[]))
+    accelerator = _ModuleView(torch.accelerator, memory=SimpleNamespace(empty_host_cache=lambda: None))
+    return _ModuleView(torch_view, cuda=cuda, random=random, accelerator=accelerator)
 
 
 def run_megatron_on_cpu() -> None:
@@ -143,4 +173,4 @@ def run_megatron_on_cpu() -> None:
             continue
         _remove_compilation(module)
         if vars(module).get("torch") is torch:
-            vars(module)["torch"] = torch_view
+            vars(module)["torch"] = _training_loop_view() if name.startswith("megatron.training") else torch_view

@@ -27,7 +27,7 @@ class RecipeLinear(CoreOwner):
         each expert's number of rows in `x`.
         """
         if self.core is None:
-            raise RuntimeError("this layer has no recipe: call megafp4.megatron.apply_recipe(model, recipe) first")
+            raise RuntimeError("this layer has no recipe: call megafp4.megatron.enable or apply_recipe first")
         return self.core(x, weight, bias, m_splits)
 
 

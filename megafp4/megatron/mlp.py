@@ -9,6 +9,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 
 from megafp4.format.layout import as_matrix
+from megafp4.megatron import compat
 from megafp4.megatron.linear import ColumnParallelLinear, RowParallelLinear
 from megafp4.moe.experts import projection_of
 from megafp4.moe.swiglu import Projection, swiglu_linears
@@ -22,8 +23,7 @@ def is_swiglu(config: TransformerConfig) -> bool:
 
 def projection(linear: torch.nn.Module, expected: type) -> Any:
     """As `projection_of`. The hook of `overlap_param_gather` only waits for the weight, so it is run from here."""
-    hooks = linear._forward_pre_hooks.values()
-    waits = [hook for hook in hooks if getattr(hook, "__module__", "").endswith(".distributed_data_parallel")]
+    waits = compat.parameter_gather_hooks(linear)
     for hook in waits:
         hook(linear)
     return projection_of(linear, expected, len(waits))

@@ -70,7 +70,6 @@ _ANY_MODEL: _Table = {
         "heterogeneous_block_specs": False,
         "is_hybrid_model": False,
         "apply_residual_connection_post_layernorm": False,
-        "attention_latent_norm_epsilon": None,
         "enable_mhc_connections": False,
         "moe_shortcut_connection": False,
     },
@@ -150,6 +149,8 @@ def _combination_problems(config: TransformerConfig) -> list[str]:
         problems.append("set transformer_impl='local', since this spec builds no layers of the inference engine")
     if config.num_moe_experts and config.recompute_granularity == "selective" and "moe_act" in config.recompute_modules:
         problems.append("put 'moe' in recompute_modules for 'moe_act', which NVFP4 experts do not recompute alone")
+    if getattr(config, "attention_latent_norm_epsilon", None) not in (None, config.layernorm_epsilon):
+        problems.append("set attention_latent_norm_epsilon=None, since all of a layer's norms take layernorm_epsilon")
     on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
     sends_one_by_one = config.overlap_p2p_comm and not config.batch_p2p_comm
     if on_gloo and config.virtual_pipeline_model_parallel_size and not sends_one_by_one:

@@ -192,9 +192,11 @@ def whole_tensors(chunks, select=lambda tensor: tensor):
             if isinstance(entry, ShardedTensor | ShardedTensorFactory)
         }
         apply_factories(entries)
-        shards += [(s.key, s.global_shape, s.global_slice(), s.data.detach()) for s in nested_values(entries)]
+        shards += [(s.key, s.global_shape, s.global_offset, s.data.detach()) for s in nested_values(entries)]
     whole = {}
-    for key, shape, place, data in (shard for of_rank in gather_objects(shards) for shard in of_rank):
+    for key, shape, offset, data in (shard for of_rank in gather_objects(shards) for shard in of_rank):
+        sizes = (1,) * (len(shape) - data.dim()) + data.shape
+        place = tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))
         whole.setdefault(key, torch.full(shape, torch.nan))[place] = data
     return whole
 

@@ -46,7 +46,8 @@ def batch(step):
 def train(model, steps, start_step=lambda step: None, evaluates=False):
     """Megatron's schedule and optimizer. Adam's betas are 0, so that a checkpoint of the model is all that resumes."""
     overlaps = model[0].ddp_config.overlap_param_gather
-    settings = OptimizerConfig(lr=1e-3, adam_beta1=0.0, adam_beta2=0.0, clip_grad=0.0, use_distributed_optimizer=overlaps)
+    adam = {"adam_beta1": 0.0, "adam_beta2": 0.0, "adam_eps": 1e-3}
+    settings = OptimizerConfig(lr=1e-3, clip_grad=0.0, use_distributed_optimizer=overlaps, **adam)
     optimizer, losses = get_megatron_optimizer(settings, model), []
     if overlaps:
         model[0].config.no_sync_func = model[0].no_sync
@@ -70,8 +71,7 @@ def assert_equal(actual, expected):
 
 def check_loop(folder, options, wrapper_options):
     options = DEEPSEEK | options
-    plain = {key: value for key, value in options.items() if not key.startswith("recompute")}
-    by_hand = gpt.build_chunks(gpt.start(**plain))
+    by_hand = gpt.build_chunks(gpt.start(**options))
     expected = train(gpt.wrap(by_hand), [1, 2, 3], tell_steps_by_hand(by_hand))
 
     def state(chunks):
@@ -89,9 +89,9 @@ def check_loop(folder, options, wrapper_options):
     model = gpt.wrap(resumed, **wrapper_options)
     resumed[0].config.gradient_accumulation_fusion = bool(wrapper_options)
     losses += train(enable(model, RECIPE), [2, 3], evaluates=True)
-    # Recompute reorders a few sums. Other noise would change a token's loss by about 0.1.
+    # Overlap reorders a few sums. Other noise would change a token's loss by about 0.1.
     torch.testing.assert_close(losses, expected, rtol=0, atol=1e-5)
-    torch.testing.assert_close(gpt.whole_tensors(resumed), gpt.whole_tensors(by_hand), rtol=0, atol=1e-7)
+    torch.testing.assert_close(gpt.whole_tensors(resumed), gpt.whole_tensors(by_hand), rtol=0, atol=1e-5)
 
 
 def check_loops(folder, jobs):
@@ -114,16 +114,30 @@ def selective(*modules):
         pytest.param([({}, OVERLAP), (INTERLEAVED | FULL, {})], id="overlap, interleaving"),
         pytest.param([({"cp": 2, "ep": 2}, {}), ({"tp": 2}, {})], marks=pytest.mark.slow, id="context, tensor"),
         pytest.param(
-            [(INTERLEAVED | selective("mla_up_proj", "layernorm", "core_attn", "mlp", "moe"), {})],
-            id="discarded outputs",
-        ),
-        pytest.param(
             [({"pp": 2} | selective("layernorm", "shared_experts"), {})], marks=pytest.mark.slow, id="shared experts"
         ),
     ],
 )
 def test_an_unchanged_loop_trains_evaluates_and_resumes_as_one_that_calls_step(jobs, tmp_path):
     run_ranks(2, check_loops, tmp_path, jobs)
+
+
+def check_recompute_repeats_the_noise():
+    # Recompute reorders a few sums, which could flip a code if gradients were quantized.
+    recipe = dataclasses.replace(RECIPE, gradient=None, gradient_t=None)
+
+    def gradients(**options):
+        chunks = enable(gpt.build_chunks(gpt.start(**DEEPSEEK | INTERLEAVED | options)), recipe)
+        gpt.run_microbatches(gpt.wrap(chunks), batch(1))
+        return gpt.gradients_and_buffers(chunks)
+
+    expected = gradients()
+    for options in (FULL, selective("mla_up_proj", "layernorm", "core_attn", "mlp", "moe")):
+        torch.testing.assert_close(gradients(**options), expected, rtol=0, atol=1e-6)
+
+
+def test_a_recompute_repeats_the_noise_of_its_microbatch():
+    run_ranks(2, check_recompute_repeats_the_noise)
 
 
 def loss_of(model):

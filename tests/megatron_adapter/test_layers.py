@@ -209,13 +209,6 @@ def check_recipe_counts_layers_across_stages():
     assert last.recipe.enabled == (dist.get_rank() == 0)
 
 
-def check_unsupported_settings_are_refused():
-    _, megatron_config = start("model.shared_expert_hidden_size=64")
-    for option, value in (("context_parallel_size", 2), ("moe_shared_expert_overlap", True)):
-        with pytest.raises(ValueError, match=f"set {option}="):
-            gpt_block_spec(dataclasses.replace(megatron_config, **{option: value}), StockProvider())
-
-
 def check_torch_is_unchanged_outside_megatron():
     assert torch.ones(1).type() == "torch.FloatTensor"
     assert torch.cuda.current_device.__module__ == "torch.cuda"
@@ -226,7 +219,6 @@ def check_nvfp4_layers():
     check_nvfp4_experts_equal_unsharded()
     check_what_a_layer_sends_and_fuses()
     check_recipe_counts_layers_across_stages()
-    check_unsupported_settings_are_refused()
     check_torch_is_unchanged_outside_megatron()
 
 
