@@ -88,7 +88,7 @@ def training() -> Iterator[Row]:
             )
             none, nvfp4, measured, skipped = best_ms(*contenders, rounds=3)
     work = f"Training step, MoE of hidden size 1024, `{configs[0].recipe['name']}`"
-    yield Row(work, nvfp4, none, "as fast as `recipe=none`", 1, at_least=True)
+    yield Row(work, nvfp4, none, "as fast as `recipe=none`", 1.4, at_least=True)
     yield Row("That step with statistics, each expert's too", measured, nvfp4, "its time without", 1.1)
     yield Row("That step when it skips them (2% is noise)", skipped, nvfp4, "its time without", 1.02)
 
