@@ -264,6 +264,12 @@ class LayerClock:
             self.latest_step = moment.position.step
         return moment
 
+    def possible_positions(self) -> list[Position | None]:
+        """Return the position of a call that starts now, and in a backward pass those of the calls it may repeat."""
+        now = state.position.get()
+        repeated = [moment.position for moment in self._pending] if torch._C._current_graph_task_id() != -1 else []
+        return [now, *repeated] if now or not repeated else repeated
+
     def _await_backward(self, moment: Moment) -> None:
         self._pending.add(moment)
         held = self._held

@@ -47,18 +47,28 @@ def mlp_parts(module: torch.nn.Module) -> MLPParts | None:
     # A function that names nothing else has no other effect, and no branch that could go another way later.
     if not inspect.isfunction(forward) or not set(forward.__code__.co_names) <= {*children, *_SILU_NAMES}:
         return None
-    stand_in, x = SimpleNamespace(**{name: functools.partial(_Step, name) for name in children}), _Step("input")
+    if forward.__closure__:  # a decorator's wrapper, which reaches the rest without naming it
+        return None
+    called: list[str] = []
+
+    def call(child: str, *inputs: Any) -> _Step:
+        called.append(child)
+        return _Step(child, *inputs)
+
+    stand_in, x = SimpleNamespace(**{name: functools.partial(call, name) for name in children}), _Step("input")
     try:
         down = forward(stand_in, x)
         (product,) = down.inputs
         activated, up = product.inputs[:: -1 if product.inputs[0].inputs == (x,) else 1]
         (gate,) = activated.inputs
-    except (TypeError, AttributeError, ValueError, IndexError):
+    except Exception:  # whatever a `forward` makes of a stand-in, it is not this one
         return None
     linears = [step.operation for step in (gate, up, down)]
     silu = activated.operation is F.silu or is_silu(children.get(activated.operation))
     if not silu or product.operation is not torch.mul or not gate.inputs == up.inputs == (x,):
         return None
-    if len(set(linears)) < 3 or not all(isinstance(children.get(name), torch.nn.Linear) for name in linears):
+    if len(set(linears)) < 3 or len(called) != 3 + (activated.operation is not F.silu):
+        return None
+    if not all(isinstance(children.get(name), torch.nn.Linear) for name in linears):
         return None
     return MLPParts(*linears, None if activated.operation is F.silu else activated.operation)  # type: ignore[call-arg]

@@ -104,6 +104,8 @@ class CausalAttention(torch.nn.Module):
         if mask is not None:
             # Reading a mask takes the host, which a graph does not have.
             in_graph = is_capturing(mask.device) or torch.compiler.is_compiling()
+            if in_graph and (params is not None or self.cp_group is not None):
+                raise ValueError("a compiled or captured pass cannot find the documents in attention_mask: pass None")
             in_mask = None if in_graph else lengths_in_mask(mask, self.cp_group, self)
         if params is None:
             if in_mask is None and self.cp_group is not None:
@@ -151,7 +153,8 @@ class CausalAttention(torch.nn.Module):
                 stack.enter_context(tensor_parallel.get_cuda_rng_tracker().fork())
             if documents is None:
                 assert mask is not None
-                return _attention(query, key, value, attn_mask=(~mask).tril(), **options)[..., :value_size]
+                allowed = (~mask).expand(*mask.shape[:-2], len(query), len(key)).tril()
+                return _attention(query, key, value, attn_mask=allowed, **options)[..., :value_size]
             if query.is_cuda:
                 stack.enter_context(sdpa_kernel(_LINEAR_MEMORY_KERNELS))
             return _attention_by_document(query, key, value, documents, **options)[..., :value_size]

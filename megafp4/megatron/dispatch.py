@@ -11,20 +11,23 @@ from megatron.core.transformer.moe.token_dispatcher import (
 )
 
 from megafp4.format.layout import as_matrix
-from megafp4.megatron.experts import GroupedExperts
+from megafp4.megatron import compat
+from megafp4.megatron.experts import ExpertsLinear, GroupedExperts
 from megafp4.megatron.mlp import is_swiglu
 from megafp4.moe.dispatch import Dispatch
+from megafp4.moe.experts import is_untouched
 
 
 class FourBitDispatcher(MoETokenDispatcher):
     """Only plans the tokens' way, and hands that to `GroupedExperts`, which quantizes them and then moves them.
 
-    `replaced` is the dispatcher that Megatron made, which has the configuration and the process groups.
+    `replaced` is the dispatcher that Megatron made, which has the configuration and the process groups. While `experts`
+    or their linears have a hook, this moves floats itself, and they get the arguments that Megatron would pass.
     """
 
-    def __init__(self, replaced: MoETokenDispatcher) -> None:
+    def __init__(self, replaced: MoETokenDispatcher, experts: GroupedExperts) -> None:
         vars(self).update(vars(replaced))
-        self.replaced = replaced
+        self.replaced, self._experts = replaced, experts
 
     def dispatch_preprocess(self, tokens: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor) -> Any:
         """Return the tokens as a matrix, and the weights of their experts, [tokens, top_k].
@@ -33,7 +36,12 @@ class FourBitDispatcher(MoETokenDispatcher):
         """
         experts = routing_map.to(torch.uint8).topk(self.config.moe_router_topk).indices
         self._shape = tokens.shape
-        self._dispatch = Dispatch(experts, routing_map.shape[1], self.ep_group, self.tp_group)
+        first, second = self._experts.linear_fc1, self._experts.linear_fc2
+        parts = (self._experts, GroupedExperts), (first, ExpertsLinear), (second, ExpertsLinear)
+        untouched = all(is_untouched(part, kind, len(compat.parameter_gather_hooks(part))) for part, kind in parts)
+        receiver = first.core if untouched else None
+        self._dispatch = Dispatch(experts, routing_map.shape[1], self.ep_group, self.tp_group, receiver)
+        self._moves_floats = not untouched or self._dispatch.sends_floats
         return as_matrix(tokens), probs.gather(1, experts)
 
     def token_dispatch(self, tokens: torch.Tensor, weights: torch.Tensor) -> Any:
@@ -42,13 +50,15 @@ class FourBitDispatcher(MoETokenDispatcher):
 
     def dispatch_postprocess(self, tokens: torch.Tensor, weights: torch.Tensor) -> Any:
         """Return the arguments of the experts."""
-        return tokens, self._dispatch, weights
+        return self._dispatch.to_experts(tokens, weights) if self._moves_floats else (tokens, self._dispatch, weights)
 
     def combine_preprocess(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Move nothing, since the experts have sent their outputs back."""
-        return tokens
+        """Return each token's sum over its experts, which under 4-bit dispatch they have made already."""
+        return self._dispatch.to_tokens(tokens) if self._moves_floats else tokens
 
-    token_combine = combine_preprocess
+    def token_combine(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Move nothing more."""
+        return tokens
 
     def combine_postprocess(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return the result in the shape of the layer's input."""
@@ -68,4 +78,4 @@ def choose_dispatchers(layer: torch.nn.Module) -> None:
         first, second = experts.linear_fc1.core, experts.linear_fc2.core
         travels = first and second and (first.recipe.travels("input") or second.recipe.travels("gradient"))
         fits = plain and is_swiglu(moe.config) and moe.config.moe_expert_capacity_factor is None
-        moe.token_dispatcher = FourBitDispatcher(stock) if travels and fits else stock
+        moe.token_dispatcher = FourBitDispatcher(stock, experts) if travels and fits else stock

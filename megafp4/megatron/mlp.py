@@ -14,10 +14,12 @@ from megafp4.megatron.linear import ColumnParallelLinear, RowParallelLinear
 from megafp4.moe.experts import projection_of
 from megafp4.moe.swiglu import Projection, swiglu_linears
 
+_CLAMPS = ("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear")
+
 
 def is_swiglu(config: TransformerConfig) -> bool:
     """Return whether the activation is silu(gate) * up, and nothing more."""
-    changed = config.glu_linear_offset or config.activation_func_clamp_value is not None
+    changed = config.glu_linear_offset or any(getattr(config, clamp, None) is not None for clamp in _CLAMPS)
     return config.gated_linear_unit and config.activation_func is F.silu and not changed
 
 

@@ -13,7 +13,7 @@ from megafp4.format.layout import as_matrix
 from megafp4.moe.activation import scale_rows, swiglu
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.swiglu import Projection, swiglu_linears
-from megafp4.nn import GroupedLinear, Linear, Plan
+from megafp4.nn import GroupedLinear, Linear, LinearCore, Plan
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group
 from megafp4.recipe import Recipe
@@ -63,7 +63,7 @@ def run_experts(
     if isinstance(m_splits, Dispatch):
         dispatch = m_splits
         assert router_weights is not None
-        if not joined:
+        if not joined or dispatch.sends_floats:
             experts = functools.partial(run_experts, first, second, activation=activation)
             return dispatch.through(experts, rows, router_weights)
         row_weights = dispatch.row_weights(router_weights)
@@ -114,6 +114,11 @@ class SwiGLUExperts(torch.nn.Module):
         self.linear_fc2 = GroupedLinear(
             count, ffn_hidden_size, hidden_size, recipe=recipe, name=f"{name}.linear_fc2", plan=row, **factory
         )
+
+    def receiver(self) -> LinearCore | None:
+        """Return the `receiver` for a `Dispatch`, which is None if something has to see the linears' rows."""
+        both = projection_of(self.linear_fc1, GroupedLinear), projection_of(self.linear_fc2, GroupedLinear)
+        return both[0].core if all(isinstance(each, Projection) for each in both) else None
 
     def forward(
         self, rows: torch.Tensor, m_splits: Splits | Dispatch, router_weights: torch.Tensor | None = None

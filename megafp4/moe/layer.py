@@ -162,17 +162,16 @@ class MoELayer(torch.nn.Module):
             self._router_shared = True
         tokens = as_matrix(x)
         routing = self.router(tokens)
-        dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep)
+        untouched = is_untouched(self.experts, SwiGLUExperts)
+        receiver = self.experts.receiver() if untouched else None
+        dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep, receiver=receiver)
         loss = balancing_loss(routing, dispatch.load)
         self.aux_loss = loss.detach()
         weights = routing.weights
         if self.training and self.aux_loss_coeff:
             loss = loss * self.aux_loss_coeff
             weights = AttachLoss.apply(weights, loss if self.aux_loss_scale is None else self.aux_loss_scale(loss))
-        if is_untouched(self.experts, SwiGLUExperts):
-            out = self.experts(tokens, dispatch, weights)
-        else:
-            out = dispatch.through(self.experts, tokens, weights)
+        out = self.experts(tokens, dispatch, weights) if untouched else dispatch.through(self.experts, tokens, weights)
         if self.shared_ffn_hidden_size is not None:
             out = out + self.shared_expert(tokens)
         return out.view(x.shape)

@@ -34,7 +34,7 @@ from megafp4.nn.plan import Plan
 from megafp4.ops.groups import Splits
 from megafp4.ops.library import is_traced, under_checkpoint_policy
 from megafp4.recipe import Recipe, as_recipe
-from megafp4.stats.collector import recorder_at
+from megafp4.stats.collector import is_collecting, recorder_at
 
 # Ranks build their layers in the same order, so they agree on these names.
 _unnamed = itertools.count()
@@ -246,6 +246,10 @@ class LinearCore:
             parameter,
         )
         return call, operand
+
+    def may_record_statistics(self) -> bool:
+        """Return whether a collector may want the tensors of a call that starts now."""
+        return is_collecting(self._clock.possible_positions())
 
     def _begin(self, device: torch.device, in_order: bool) -> tuple[ResolvedLayer, clock.Moment, clock.Draws]:
         moment = self._clock.begin_call(backend_name(device), in_order)

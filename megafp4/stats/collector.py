@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from megafp4.clock import Position, state
+from megafp4.clock import Position
 from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
 from megafp4.setting import Setting
@@ -90,10 +90,10 @@ class Recorder:
             self._period.ledger.unquantized[self.layer].add(tensor)
 
 
-def is_collecting() -> bool:
-    """Return whether a collector is active, and records anything at the current step."""
-    collector, position = _active.get(), state.position.get()
-    return collector is not None and (position is None or collector.due(position.step))
+def is_collecting(positions: Iterable[Position | None]) -> bool:
+    """Return whether a collector is active, and records anything of a call at one of these `positions`."""
+    collector = _active.get()
+    return collector is not None and any(position is None or collector.due(position.step) for position in positions)
 
 
 def recorder_at(layer: str, position: Position | None) -> Recorder | None:

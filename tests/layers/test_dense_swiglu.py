@@ -47,6 +47,28 @@ class Squared(MLP):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.gate_proj(x))
 
 
+class Decorated(MLP):
+    forward = torch.no_grad()(MLP.forward)
+
+
+def checks_its_input(forward, check=torch.is_tensor):
+    def checked(self, x):
+        assert check(x)
+        return forward(self, x)
+
+    return checked
+
+
+class Checked(MLP):
+    forward = checks_its_input(MLP.forward)
+
+
+class Observed(MLP):
+    def forward(self, x):
+        self.act_fn(x)
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
 def results(model, x, dy):
     with mf.step(0):
         y = model(x)
@@ -91,7 +113,16 @@ def test_no_activation_passes_through_pytorch():
 
 
 def test_only_a_plain_swiglu_is_joined():
-    for other in (Scaled(), DropsInTraining(), Residual(), Squared(), MLP(bias=True)):
+    for other in (
+        Scaled(),
+        DropsInTraining(),
+        Residual(),
+        Squared(),
+        MLP(bias=True),
+        Decorated(),
+        Checked(),
+        Observed(),
+    ):
         assert not is_fused(mf.convert(other, "fast")), other
     assert type(mf.convert(MLP(), "search")) is MLP and type(mf.convert(MLP(), "fast", exclude=["up_proj"])) is MLP
     model = mf.convert(MLP(), "fast")

@@ -136,7 +136,31 @@ def on_two_ranks():
     # Only one rank asks for statistics, so the other must learn from it that floats are wanted too.
     with mf.stats.Collector(every=1) if rank == 0 else contextlib.nullcontext():
         assert all(map(torch.equal, results(layers[0], x.detach(), dy), expected))
+    check_recompute_sends_floats_only_on_a_step_with_statistics(layers[0], x)
+
+    # So too where only one rank has a hook that wants to see its rows.
+    if rank == 0:
+        layers[0].experts.linear_fc1.register_forward_hook(lambda *_: None)
+    found = results(layers[0], x.detach(), dy)
+    assert torch.equal(found[0], expected[0])
+    for ours, theirs in zip(found, expected, strict=True):  # the noise is other, and the transposed operands' source
+        assert (ours - theirs).float().norm() <= 0.4 * theirs.float().norm()
     return sent[0] / sent[1]
+
+
+def check_recompute_sends_floats_only_on_a_step_with_statistics(layer, x):
+    def sent(step, reentrant):
+        def forward():
+            with mf.step(step):
+                return checkpoint(layer, x, use_reentrant=reentrant)
+
+        return sum(event.bytes for event in observe(forward).collectives())
+
+    for reentrant in (False, True):
+        plain = sent(1, reentrant)
+        with mf.stats.Collector(every=2) as collector:
+            assert sent(2, reentrant) > sent(3, reentrant) == plain
+        assert collector.reduce()["stats/moe.experts.linear_fc2/gradient/mse"] > 0
 
 
 def test_under_expert_parallelism_it_sends_at_most_70_percent_of_bfloat16s_bytes():

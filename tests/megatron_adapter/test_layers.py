@@ -14,7 +14,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer.transformer_block import TransformerBlock
 from ranks import run_ranks
-from traffic import observe
+from traffic import count_launches, observe
 
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, gpt_block_spec, initialize_weights
@@ -114,6 +114,17 @@ def check_what_a_layer_sends_and_fuses():
         assert all(module in waited for module in moe.modules() if list(module.parameters(recurse=False)))
     assert sent["fast"] <= 0.7 * sent["none"]
 
+    # A hook on the experts, even on one rank, sees Megatron's arguments.
+    apply_recipe(gpt, mf.load_recipe("fast"))
+    expected, seen = moe(x)[0], []
+    if dist.get_rank() == 0:
+        moe.experts.register_forward_pre_hook(
+            lambda _, args: seen.append(len(args[0]) == args[1].sum() == len(args[2]))
+        )
+    found = moe(x)[0]
+    found.sum().backward()
+    assert torch.equal(found, expected) and seen == [True] * (dist.get_rank() == 0)
+
 
 def check_checkpoints_interchange(directory):
     config, megatron_config = start("model=tiny_moe", "parallel.tp=2")
@@ -209,6 +220,16 @@ def check_recipe_counts_layers_across_stages():
     assert last.recipe.enabled == (dist.get_rank() == 0)
 
 
+def check_an_altered_activation_is_not_fused():
+    config, megatron_config = start("model=tiny_dense")
+    mlp, x = (gpt := build_gpt(config, megatron_config)).decoder.layers[0].mlp, torch.randn(16, 1, 128)
+    apply_recipe(gpt, mf.load_recipe("fast"))
+    for option in (None, "glu_linear_offset", "activation_func_clamp_value", "activation_func_tanh_clamp_scale"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(mlp.config, option or "unused", 1.0, raising=False)
+            assert ("encode_produced" in count_launches(lambda: mlp(x))[0]) == (option is None), option
+
+
 def check_torch_is_unchanged_outside_megatron():
     assert torch.ones(1).type() == "torch.FloatTensor"
     assert torch.cuda.current_device.__module__ == "torch.cuda"
@@ -218,6 +239,7 @@ def check_nvfp4_layers():
     check_nvfp4_linears_equal_unsharded()
     check_nvfp4_experts_equal_unsharded()
     check_what_a_layer_sends_and_fuses()
+    check_an_altered_activation_is_not_fused()
     check_recipe_counts_layers_across_stages()
     check_torch_is_unchanged_outside_megatron()
 

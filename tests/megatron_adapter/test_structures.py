@@ -113,6 +113,10 @@ def check_other_masks_are_honoured():
         actual, expected = (token_losses(model, tokens, attention_mask=mask) for model in (ours, reference))
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
 
+    padding = (torch.arange(32) % 5 == 4).expand(2, 1, 1, 32)  # one row for all queries
+    expected = token_losses(reference, tokens, attention_mask=padding | gpt.dense_mask(gpt.positions_of((32,))))
+    torch.testing.assert_close(token_losses(ours, tokens, attention_mask=padding), expected, rtol=0, atol=1e-5)
+
     params = document_params(gpt.positions_of((12, 20), (32,)))
     with pytest.raises(ValueError, match="disagree"):
         token_losses(ours, tokens, attention_mask=mask, packed_seq_params=params)
