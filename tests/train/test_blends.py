@@ -99,6 +99,39 @@ def test_bad_corpora_are_refused(corpora, overrides, message):
         load_sequences(settings(*(f"data.{each}" for each in overrides.split())))
 
 
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("path=b validation_path=b.idx", "data.path and data.validation_path both hold .*b.bin"),
+        ("path=texts validation_path=texts/one.jsonl", "data.path and data.validation_path both hold .*one.jsonl"),
+        ("blend=[1,a,1,b] validation_path=a", "data.blend and data.validation_path both hold .*a.bin"),
+        ("blend=[1,a,1,a.bin]", "data.blend holds .*a.bin twice"),
+        ("blend=[1,texts,1,texts/one.jsonl]", "data.blend holds .*one.jsonl twice"),
+        ("blend=[1,b,1,texts]", "b holds token 1.*, and texts would be read as bytes: set data.tokenizer"),
+        ("path=b validation_path=texts", "b holds token 1.*, and texts would be read as bytes"),
+        ("path=texts validation_path=b", "b holds token 1.*, and texts would be read as bytes"),
+    ],
+)
+def test_corpora_that_share_a_file_or_differ_in_their_tokens_are_refused(corpora, overrides, message, tmp_path):
+    (tmp_path / "texts").mkdir()
+    for name in ("one", "two"):
+        write_lines(tmp_path / f"texts/{name}.jsonl", [f"{name} line"] * 50)
+    with pytest.raises(ValueError, match=message):
+        load_sequences(settings(*(f"data.{each}" for each in overrides.split())))
+
+
+def test_text_blends_with_a_pair_of_bytes_or_of_the_named_tokenizer(corpora, tmp_path):
+    write_lines(tmp_path / "text.jsonl", ["xxxxxxx"] * 50)
+    write_pair("bytes", [[[7] * 400]])
+    byte_tokenizer().save_pretrained("tokenizer")
+    for overrides in (
+        ["data.blend=[1,text.jsonl,1,bytes]"],
+        ["data.blend=[1,text.jsonl,1,b]", "data.tokenizer=tokenizer"],
+    ):
+        batch = load_sequences(settings(*overrides))[0].batch(0, 10)
+        assert (batch[:, 0] == ord("x")).sum() == 5
+
+
 @pytest.mark.parametrize("kind", ["lines", "folder", "tokenizer", "pair"])
 def test_positions_restart_at_each_document(kind, tmp_path):
     lengths, path, overrides = [5, 2, 2, 21, 8, 3], tmp_path / "corpus.jsonl", []

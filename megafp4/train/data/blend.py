@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-# Megatron's table of turns has an entry for each sequence of a run. Ours repeats, so it fits a run of any length.
+# Megatron's `BlendedDataset` has a table of turns as long as the run, and its corpora are .bin/.idx pairs shuffled for
+# that length. We fill a table with its function and repeat it, so a longer run has the same order, over text too.
 _PERIOD = 1 << 20
 
 

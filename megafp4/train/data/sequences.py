@@ -1,17 +1,20 @@
 """Cuts the token stream into sequences and orders them. The order depends on the seed, and not on the layout."""
 
+import contextlib
 import dataclasses
 import math
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from megafp4.train.config.schema import Config, DataConfig
 from megafp4.train.data.blend import Series, blended
+from megafp4.train.data.conflicts import refuse_bytes_beside_other_tokens, refuse_shared_files
 from megafp4.train.data.permutation import permute
-from megafp4.train.data.sources import describe_source, open_on_all_ranks
+from megafp4.train.data.sources import describe_source, files_of, open_on_all_ranks, patient_group
 from megafp4.train.data.tokens.token_file import TokenFile
 
 
@@ -67,9 +70,9 @@ def load_sequences(config: Config) -> tuple[Series, Series]:
     Validation's are the same for every seed. If there is a process group, all of its ranks must call this.
     """
     data, length = config.data, config.data.sequence_length
-    corpora = {path: _open(config, "data.blend" if data.blend else "data.path", path) for path in data.corpora}
-    parts = [_split(config, path, tokens) for path, tokens in corpora.items()]
-    if data.document_masks and not any(tokens.has_several_documents() for tokens in corpora.values()):
+    corpora = _open_corpora(config)
+    parts = [_split(config, path, corpora[path]) for path in data.corpora]
+    if data.document_masks and not any(corpora[path].has_several_documents() for path in data.corpora):
         raise ValueError(
             f"data.document_masks: {describe_source(data)} is not divided into documents. "
             "Give each its own file or JSON line, or its own entry in the .idx"
@@ -78,7 +81,7 @@ def load_sequences(config: Config) -> tuple[Series, Series]:
     training = blended([kept for kept, _ in parts], weights)
     if data.validation_path is None:
         return training, blended([held_out for _, held_out in parts], weights)
-    tokens = _open(config, "data.validation_path", data.validation_path)
+    tokens = corpora[data.validation_path]
     if len(tokens) <= length:
         raise ValueError(
             f"data.validation_path: {data.validation_path} has {len(tokens)} tokens, too few for a sequence of {length}"
@@ -93,12 +96,36 @@ def fingerprint(config: DataConfig, training: Series, validation: Series) -> int
     return zlib.crc32(f"{training.fingerprint()} {validation.fingerprint()}".encode())
 
 
-def _open(config: Config, setting: str, path: str | None) -> TokenFile:
-    """Open the one corpus at `path`. Errors name the `setting` that gave the path."""
+def _open_corpora(config: Config) -> dict[str | None, TokenFile]:
+    """Open the training corpora and the validation corpus, and return them by path."""
+    data = config.data
+    named = [("data.blend" if data.blend else "data.path", path) for path in data.corpora]
+    if data.validation_path is not None:
+        named.append(("data.validation_path", data.validation_path))
+    files = []
+    for setting, path in named if len(named) > 1 else ():
+        with _errors_naming(setting):
+            files += [(setting, file) for file in files_of(path)]
+    refuse_shared_files(files)  # before any tokenizing, which may take hours
+
+    corpora = {}
+    with patient_group() as group:
+        for setting, path in named:
+            with _errors_naming(setting):
+                alone = dataclasses.replace(data, path=path, blend=None)
+                corpora[path] = open_on_all_ranks(alone, config.model.vocab_size, group)
+    if data.tokenizer is None:
+        refuse_bytes_beside_other_tokens(corpora)
+    return corpora
+
+
+@contextlib.contextmanager
+def _errors_naming(setting: str) -> Iterator[None]:
+    """Have errors about a corpus name the `setting` that gave its path. The readers know it as `data.path`."""
     try:
-        return open_on_all_ranks(dataclasses.replace(config.data, path=path, blend=None), config.model.vocab_size)
+        yield
     except ValueError as error:
-        raise ValueError(str(error).replace("data.path", setting)) from None
+        raise ValueError(re.sub(r"\bdata\.path\b", setting, str(error))) from None
 
 
 def _split(config: Config, path: str | None, tokens: TokenFile) -> tuple[Sequences, Sequences]:

@@ -1,12 +1,15 @@
 """Opens what the data settings name as one stream of tokens."""
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from megafp4.parallel import Group
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.tokens.cache import cache_folder, cached_tokens
 from megafp4.train.data.tokens.files import list_files
@@ -16,7 +19,7 @@ from megafp4.train.data.tokens.token_file import TokenFile
 from megafp4.train.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 
 _TIME_TO_TOKENIZE = timedelta(days=7)
-_TOKENS_TO_SAMPLE = 1 << 16
+TOKENS_TO_SAMPLE = 1 << 16
 
 
 def describe_source(config: DataConfig) -> str:
@@ -36,28 +39,49 @@ def tokenizer_name(config: DataConfig) -> str | None:
         folder = Path(config.tokenizer).expanduser()
         return str(folder.resolve()) if folder.is_dir() else config.tokenizer
     try:
-        return None if any(find_pair(Path(path).expanduser()) for path in config.corpora if path) else "bytes"
+        return None if any(map(is_pair, config.corpora)) else "bytes"
     except ValueError:  # half of the pair has gone since the start
         return None
 
 
-def open_on_all_ranks(config: DataConfig, vocab_size: int) -> TokenFile:
-    """Return `open_tokens(config, vocab_size)` once every rank has the corpus, and all have the same one.
+def is_pair(path: str | None) -> bool:
+    """Return whether the corpus at `path` is a .bin/.idx pair, and so holds tokens instead of text."""
+    return path is not None and find_pair(Path(path).expanduser()) is not None
 
-    If there is a process group, all of its ranks must call this.
-    """
+
+def files_of(path: str | None) -> list[Path]:
+    """Return the files that hold the tokens or the text of the corpus at `path`, with links followed, each once."""
+    try:
+        pair = None if path is None else find_pair(Path(path).expanduser())
+        return sorted({file.resolve() for file in (pair[:1] if pair else list_files(path))})
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+@contextlib.contextmanager
+def patient_group() -> Iterator[Group]:
+    """Give a group of all ranks whose collectives outwait tokenizing, or None if this is the only rank."""
     # A node that has the tokens cached may wait hours for one that has not, so this group has its own timeout.
     # A rank that dies closes its connections, which ends the wait.
     several = dist.is_initialized() and dist.get_world_size() > 1
     group = dist.new_group(backend="gloo", timeout=_TIME_TO_TOKENIZE) if several else None
+    yield group
+    if group is not None:
+        dist.destroy_process_group(group)
+
+
+def open_on_all_ranks(config: DataConfig, vocab_size: int, group: Group) -> TokenFile:
+    """Return `open_tokens(config, vocab_size)` once every rank has the corpus, and all have the same one.
+
+    `group` is from `patient_group`, and all of its ranks must call this.
+    """
     tokens = open_tokens(config, vocab_size)
     # Reading both ends also refuses most corpora of another vocabulary before training starts.
-    ends = [tokens.read(start, _TOKENS_TO_SAMPLE) for start in (0, max(0, len(tokens) - _TOKENS_TO_SAMPLE))]
+    ends = [tokens.read(start, TOKENS_TO_SAMPLE) for start in (0, max(0, len(tokens) - TOKENS_TO_SAMPLE))]
     if group is not None:
         summary = torch.tensor([len(tokens), *(zlib.crc32(end.data) for end in ends)])
         summaries = [torch.empty_like(summary) for _ in range(dist.get_world_size())]
         dist.all_gather(summaries, summary, group=group)
-        dist.destroy_process_group(group)
         for rank, other in enumerate(summaries):
             if not torch.equal(other, summaries[0]):
                 raise ValueError(
