@@ -30,7 +30,9 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     Returns:
         The number of ranks, and the overrides to give each of them.
     """
-    asks_for_layout = any(override.partition("=")[0].lstrip("+") in _LAYOUT_KEYS for override in overrides)
+    # The first release took "parallel.cp=1" and kept its two ranks, which are part of a default run folder's name.
+    settings = (override.lstrip("+") for override in overrides)
+    asks_for_layout = any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings)
     overrides = list(overrides) if asks_for_layout or gpus == 1 else ["parallel.tp=2", *overrides]
     config = load_config(overrides)
     ranks = ranks_needed(config)

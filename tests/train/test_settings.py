@@ -110,6 +110,7 @@ def test_shards_that_cut_a_block_are_refused_in_nvfp4_only(overrides, message):
         ("", 8, 2, 2),
         ("parallel.tp=1", 0, 1, 1),
         ("parallel.ep=2", 2, 2, 1),
+        ("parallel.cp=1", 0, 2, 2),  # as in the first release
         ("parallel.cp=2", 0, 2, 1),
         ("parallel.cp=2 parallel.ep=2", 0, 2, 1),
         ("parallel.tp=2 parallel.pp=2", 0, 4, 2),
