@@ -10,6 +10,8 @@ from ranks import run_ranks
 from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, run, train_each
 
 from megafp4.train.checkpoint.files import CheckpointFiles
+from megafp4.train.config import load_config
+from megafp4.train.logs import run_folder
 from megafp4.train.step import Batch, own_microbatches, run_batch
 
 CP, VIRTUAL = "parallel.cp=2", "parallel.pp=2 parallel.virtual_stages=2"
@@ -42,8 +44,21 @@ def train_in(ranks, root, base, layouts):
     run_ranks(ranks, train_each, [(root / name, f"{base} {layout}") for name, layout in layouts.items()])
 
 
-def router_bias(folder):
-    return CheckpointFiles(folder / "checkpoints/step_00000004").read("decoder.layers.3.mlp.router.expert_bias", ())
+def router_bias(folder, step=4):
+    files = CheckpointFiles(folder / f"checkpoints/step_{step:08d}")
+    return files.read("decoder.layers.3.mlp.router.expert_bias", ())
+
+
+def test_a_resumed_run_may_stop_balancing_its_experts(base, one_rank, tmp_path):
+    """DeepSeek-V3 froze its routers' biases for the last tokens."""
+    frozen = f"{base} model.router_bias_rate=0 model.load_balancing_weight=0"
+    branch_at_step_2(one_rank, tmp_path)
+    with run_folder.open_sinks(tmp_path, load_config([*base.split(), "wandb.mode=disabled"]), resumed_step=2):
+        pass
+    with run_folder.claim(tmp_path, load_config(frozen.split())):
+        run_ranks(1, train_each, [(tmp_path, frozen)])
+    assert torch.equal(router_bias(tmp_path), router_bias(one_rank, step=2))
+    assert not torch.equal(router_bias(tmp_path), router_bias(one_rank))
 
 
 def test_context_parallelism_and_virtual_stages_train_and_resume_like_one_rank(base, one_rank, tmp_path):
@@ -124,9 +139,11 @@ def train_with_overlap(runs):
     )
 
 
-@pytest.mark.parametrize("extra", ["", pytest.param(f"{CP} train.dtype=bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "extra", ["", pytest.param(f"{CP} train.dtype=bfloat16 recipe=nvidia", marks=pytest.mark.slow)]
+)
 def test_overlap_changes_no_bit_and_resumes_exactly(base, extra, tmp_path):
-    base += f" model.num_layers=2 recipe=nvidia train.micro_batch_size=1 validation.every=3 {extra}"
+    base += f" model.num_layers=2 recipe=fast train.micro_batch_size=1 validation.every=3 {extra}"
     runs = {"plain": "optimizer.distributed=true"} | dict.fromkeys(
         ("overlap", "resumed", "watched"), f"{OVERLAP} {BUCKETS}"
     )
@@ -155,8 +172,26 @@ def test_nvfp4_learns_in_each_layout_and_resumes_exactly(base, tmp_path):
         assert rows[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=0.15)
         assert rows[1].keys() == expected[1].keys()
         assert [row["loss"] for row in read_rows(tmp_path / f"{name}_again")] == [row["loss"] for row in rows[28:]]
+
+
+@pytest.mark.slow
+def test_what_each_layout_keeps_in_nvfp4_statistics_included(base, tmp_path):
+    # Clipping would bring in the gradient's norm, whose sum runs in the order of the stages.
+    base += " recipe=fast stats.every=1 checkpoint.every=0 train.micro_batch_size=2 optimizer.max_grad_norm=0"
+    train_in(1, tmp_path, base, {"one": ""})
+    train_in(2, tmp_path, base, {"cp": CP, "virtual": f"{VIRTUAL} train.recompute=full"})
+    one, cp, virtual = (read_rows(tmp_path / name)[0] for name in ("one", "cp", "virtual"))
+    statistics = [key for key in one if key.startswith("stats/")]
+    assert cp.keys() == virtual.keys() == one.keys() and any("kv_down_proj/gradient" in key for key in statistics)
+
     # With the same microbatches, a pipeline quantizes the same tensors with the same noise.
-    assert read_rows(tmp_path / "virtual")[0]["loss"] == expected[0]["loss"]
+    assert_same_run(tmp_path / "virtual", tmp_path / "one", 0, keys=("loss", "val_loss"))
+    assert [virtual[key] for key in statistics] == pytest.approx([one[key] for key in statistics], rel=1e-9)
+    # Context-parallel ranks have their own tensor scales and noise. Power-of-two scales leave the values the same.
+    forward = ["loss", *(key for key in statistics if key.endswith(("/tokens", "/activation/mse", "/weight/mse")))]
+    assert [cp[key] for key in forward] == pytest.approx([one[key] for key in forward], rel=1e-6)
+    assert cp["grad_norm"] != pytest.approx(one["grad_norm"], rel=1e-4)
+    assert cp["grad_norm"] == pytest.approx(one["grad_norm"], rel=0.05)
 
 
 def gradient_of_equal_inputs(folder, overrides):

@@ -30,7 +30,8 @@ def rates(steps, *overrides):
     ],
 )
 def test_each_schedule(schedule, after_warm_up):
-    found = rates(8, f"optimizer.schedule={schedule}", "optimizer.warmup_share=0.25", "optimizer.decay_share=0.375")
+    decay = ["optimizer.decay_share=0.375"] if schedule == "wsd" else []
+    found = rates(8, f"optimizer.schedule={schedule}", "optimizer.warmup_share=0.25", *decay)
     assert found == pytest.approx([0.5, 1, *after_warm_up], rel=1e-15)
 
 
@@ -41,7 +42,11 @@ def test_a_run_of_one_step():
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [("schedule=step", "cosine, wsd, linear or constant"), ("schedule=wsd decay_share=0.95", "add up to at most 1")],
+    [
+        ("schedule=step", "cosine, wsd, linear or constant"),
+        ("schedule=wsd decay_share=0.95", "add up to at most 1"),
+        ("decay_share=0.5", "optimizer.decay_share needs optimizer.schedule=wsd"),
+    ],
 )
 def test_a_bad_schedule_is_refused(overrides, message):
     with pytest.raises(ValueError, match=message):

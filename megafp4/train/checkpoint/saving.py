@@ -18,7 +18,7 @@ from megafp4.paths import sync
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
 from megafp4.train.checkpoint.optimizer_state import restore_state, state_to_load, state_to_save
-from megafp4.train.config.schema import Config
+from megafp4.train.config.schema import BALANCING_SETTINGS, Config
 from megafp4.train.data.sources import tokenizer_name
 from megafp4.train.logs import console
 from megafp4.train.runtime.process_groups import barrier
@@ -143,7 +143,7 @@ def load_checkpoint(path: Path, chunks: Any, optimizer: Any, config: Config) -> 
     manifest = read_manifest(path)
     progress, saved = manifest.progress, manifest.settings["model"]
     for key, value in dataclasses.asdict(config.model).items():
-        if saved.get(key, value) != value:
+        if saved.get(key, value) != value and f"model.{key}" not in BALANCING_SETTINGS:
             raise ValueError(
                 f"{path} is of another model (model.{key} was {saved[key]}, now {value}): choose another run.dir"
             )

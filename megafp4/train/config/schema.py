@@ -10,6 +10,10 @@ def _added(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"added": True})
 
 
+#: The `model` settings that steer training and are no part of the model itself, so a resumed run may change them.
+BALANCING_SETTINGS = ("model.load_balancing_weight", "model.router_bias_rate")
+
+
 @dataclass
 class ModelConfig:
     """The `model` settings: the sizes and features of a GPT model, which is dense if `num_experts` is 0."""

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
-from megafp4.train.config.schema import Config, added_settings
+from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings
 
 _LOGS_CLOSED = ".logs_closed"
 _DEFAULT_RECIPE = ".default_recipe"
@@ -44,8 +44,9 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ValueError(f"{folder} is in use by another job: stop that one, or choose another run.dir") from None
-        if changes := [change for change in changed_settings(folder, config) if change.startswith("model.")]:
-            raise ValueError(f"{folder} holds a run of another model ({changes[0]}): choose another run.dir")
+        for change in changed_settings(folder, config):
+            if change.startswith("model.") and not change.startswith(BALANCING_SETTINGS):
+                raise ValueError(f"{folder} holds a run of another model ({change}): choose another run.dir")
         yield
 
 
@@ -122,7 +123,8 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
         The sinks that take each step's row: metrics.jsonl and wandb.
     """
     settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
-    diverges = any(change.startswith(("recipe.", "optimizer.", "data.")) for change in changed_settings(folder, config))
+    steering = ("recipe.", "optimizer.", "data.", *BALANCING_SETTINGS)
+    diverges = any(change.startswith(steering) for change in changed_settings(folder, config))
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
     if not holds_run(folder):
         _write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
