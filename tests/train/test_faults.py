@@ -23,7 +23,7 @@ from trainers import make_trainer, read_rows, run
 
 from megafp4.export import main as export
 from megafp4.train.checkpoint.files import size_and_checksum
-from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
+from megafp4.train.checkpoint.manifest import FORMAT_VERSION, list_checkpoints, read_manifest
 
 pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
 
@@ -100,7 +100,7 @@ DAMAGE = {
     ".metadata is missing": lambda path: (path / ".metadata").unlink(),
     "megafp4.json is missing": lambda path: (path / "megafp4.json").unlink(),
     "its checksum is wrong": lambda path: (path / "megafp4.json").write_text(
-        (path / "megafp4.json").read_text().replace('"format_version": 2', '"format_version": 3')
+        (path / "megafp4.json").read_text().replace(f'"format_version": {FORMAT_VERSION}', '"format_version": 99')
     ),
 }
 
