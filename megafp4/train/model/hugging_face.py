@@ -68,7 +68,7 @@ def hf_config(model: ModelConfig, dtype: str, sequence_length: int) -> dict[str,
 
 
 def _check_fits_qwen3_moe(model: ModelConfig) -> None:
-    required = {"qk_norm": True, "shared_expert_hidden_size": 0, "dense_layers": 0}
+    required: dict[str, Any] = {"qk_norm": True, "shared_expert_hidden_size": 0, "dense_layers": 0}
     required |= {"router": "softmax", "router_scale": 1.0, "top_groups": model.expert_groups}
     for name, value in required.items():
         if getattr(model, name) != value:
