@@ -6,7 +6,7 @@ from types import ModuleType
 from megafp4 import backends, nn, stats
 from megafp4.backends import use_backend
 from megafp4.clock import manual_seed, step
-from megafp4.conversion import conversion_report, convert, unconvert
+from megafp4.conversion import balance, calibrate, conversion_report, convert, unconvert
 from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, QuantSpec
 from megafp4.nn import drop_cached_weights
 from megafp4.ops import gemm, grouped_gemm, nvfp4_gemm, quantize, split_quantize
@@ -21,6 +21,8 @@ __all__ = [
     "QuantSpec",
     "Recipe",
     "backends",
+    "balance",
+    "calibrate",
     "conversion_report",
     "convert",
     "drop_cached_weights",

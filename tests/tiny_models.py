@@ -18,7 +18,11 @@ _KINDS = {
         "max_position_embeddings": 65536,
         "rope_parameters": _LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
     },
-    "qwen2": {},
+    **{kind: {} for kind in ("qwen2", "stablelm", "olmo", "olmo2", "phi")},
+    **{kind: {"head_dim": 16} for kind in ("qwen3", "gemma2")},
+    **{kind: {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} for kind in ("phi3", "bitnet")},
+    "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"shared_expert_intermediate_size": 48},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
     "deepseek_v3": {
         **{"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32, "rms_norm_eps": 1e-3},

@@ -28,7 +28,7 @@ from megafp4.recipe.recipe import matches
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_DEFAULT_EXCLUDE = ("lm_head",)
+DEFAULT_EXCLUDE = ("lm_head",)
 # Notes are kept on the modules, so that copies and parts of a model carry them.
 _REASON, _FUSED_PATH = "_megafp4_reason", "_megafp4_fused_path"
 # In inference these take a fused path that never calls their linears, unless the attribute is false.
@@ -52,12 +52,12 @@ class ConversionReport:
 
     def __str__(self) -> str:
         lines = [f"{len(self.converted)} converted, {len(self.left)} left"]
-        lines += _summary({name: f"converted to {recipe.name}" for name, recipe in self.converted.items()})
-        lines += _summary({name: f"left, {reason}" for name, reason in self.left.items()})
+        lines += summary({name: f"converted to {recipe.name}" for name, recipe in self.converted.items()})
+        lines += summary({name: f"left, {reason}" for name, reason in self.left.items()})
         return "\n".join(lines)
 
 
-def _summary(labels: Mapping[str, str]) -> list[str]:
+def summary(labels: Mapping[str, str]) -> list[str]:
     """Return one line for each distinct label, with the first few layers that have it. `labels` is by layer name."""
     groups = defaultdict(list)
     for name, label in labels.items():
@@ -68,18 +68,21 @@ def _summary(labels: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _check_exclude(exclude: Sequence[str], names: list[str]) -> None:
+def check_exclude(exclude: Sequence[str], names: list[str]) -> None:
+    """Raise unless `exclude` is a list of patterns that each match one of the layers `names`."""
     if not isinstance(exclude, list | tuple) or not all(isinstance(pattern, str) for pattern in exclude):
         raise TypeError(f"exclude must be a list of layer name patterns, got {exclude!r}")
-    if tuple(exclude) != _DEFAULT_EXCLUDE:
+    if tuple(exclude) != DEFAULT_EXCLUDE:
         Recipe(exclude=tuple(exclude)).check_patterns(names)
 
 
-def _why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
+def why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
     """Return why `layer` should be left on purpose, as when `exclude` or `recipe` names it, or None to convert it."""
     if is_native(layer.module):
         return "already a megafp4 layer"
     for place in layer.places:
+        if place.in_adapter:
+            return "an adapter's matrix, which stays in high precision"
         if place.in_router:
             return "a router, which servers keep in high precision"
         for pattern in (*exclude, *recipe.exclude):
@@ -115,7 +118,7 @@ def _join_mlps(model: torch.nn.Module) -> None:
                 convert_mlp(module, parts)
 
 
-def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAULT_EXCLUDE) -> Model:
+def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT_EXCLUDE) -> Model:
     """Make a model's `torch.nn.Linear` layers, and the fused experts of transformers' MoE models, run in NVFP4.
 
     It works in place: parameters, hooks and the `state_dict` stay as they are, so an existing optimizer goes on
@@ -140,7 +143,7 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
     if not layers:
         raise ValueError(f"nothing to convert: {type(model).__name__} holds no torch.nn.Linear")
     names = [place.name for layer in layers for place in layer.places]
-    _check_exclude(exclude, names)
+    check_exclude(exclude, names)
     recipe.check_patterns(names)
     if (recipe.exclude_first or recipe.exclude_last) and not any(layer.places[0].depth for layer in layers):
         raise ValueError(
@@ -148,16 +151,16 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = _DEFAUL
             "of them: name the layers in exclude instead"
         )
 
-    excluded = {layer.name: why for layer in layers if (why := _why_excluded(layer, recipe, exclude))}
+    excluded = {layer.name: why for layer in layers if (why := why_excluded(layer, recipe, exclude))}
     unconvertible = {
         layer.name: why for layer in layers if layer.name not in excluded and (why := why_not_convertible(layer))
     }
     left = excluded | unconvertible
     if len(left) == len(layers):
-        raise ValueError("\n".join(["nothing to convert, since every layer is left:", *_summary(left)]))
+        raise ValueError("\n".join(["nothing to convert, since every layer is left:", *summary(left)]))
     if unconvertible:
         heading = "mf.convert leaves these layers in high precision; name them in exclude to accept that:"
-        warnings.warn("\n".join([heading, *_summary(unconvertible)]), stacklevel=2)
+        warnings.warn("\n".join([heading, *summary(unconvertible)]), stacklevel=2)
 
     unconvert(model)
     changing = {id(layer.module) for layer in layers if layer.name not in left}

@@ -15,6 +15,7 @@ import torch
 from torch.nn import Module
 
 from megafp4.conversion.converted import Converted, ConvertedExperts
+from megafp4.conversion.wrappers import is_adapter
 from megafp4.nn.core import LinearCore
 
 # These hold matrices too, but nobody takes them for linear layers.
@@ -48,6 +49,7 @@ class Place:
         index: The number of the transformer block that it lies in, or None outside a stack of blocks.
         depth: The number of blocks in that stack.
         in_router: Whether it is an MoE router, or a part of one.
+        in_adapter: Whether it is a matrix that an adapter such as LoRA has added to a layer.
     """
 
     name: str
@@ -55,6 +57,7 @@ class Place:
     index: int | None = None
     depth: int | None = None
     in_router: bool = False
+    in_adapter: bool = False
 
 
 @dataclass
@@ -137,9 +140,9 @@ def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
         index, depth = (blocks.index(key), len(blocks)) if key in blocks else (place.index, place.depth)
         if key != "parametrizations":
             in_router = place.in_router or (key in _ROUTERS and hasattr(module, "experts"))
-            yield from _walk(
-                child, Place(f"{place.name}.{key}" if place.name else key, module, index, depth, in_router)
-            )
+            in_adapter = place.in_adapter or (is_adapter(module) and key != "base_layer")
+            name = f"{place.name}.{key}" if place.name else key
+            yield from _walk(child, Place(name, module, index, depth, in_router, in_adapter))
 
 
 def find_layers(model: Module) -> list[Layer]:
