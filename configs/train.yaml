@@ -19,10 +19,14 @@ train:
   recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)
   max_skipped_steps: 10   # stop after this many non-finite steps in a row
   from_pretrained: null   # a Hugging Face Llama, Qwen3, Qwen3-MoE or DeepSeek-V3 to start from; it sets the model's sizes
+  calibrate: false        # balance that model's channels for NVFP4 first, on calibration_tokens of the training data
+  calibration_tokens: 4096
+  distillation: 0.0       # the share of the loss that is the KL divergence from that model, in high precision
 
 validation:
   every: 100  # and after the last step; 0: never
   batches: 16
+  at_start: null  # also validate before the first update; null: where the run starts from a pretrained model
 
 checkpoint:
   every: 100  # and after the last step; 0: never

@@ -91,9 +91,9 @@ def _examine(device: torch.device, name: str | None) -> bool:
     return all(outcome.problem is None for outcome in outcomes)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, program: str = "python -m megafp4.doctor") -> int:
     """Run the command with `arguments`, by default those of the command line. Return 0 if all is well, and else 1."""
-    parser = argparse.ArgumentParser(prog="python -m megafp4.doctor", description=__doc__)
+    parser = argparse.ArgumentParser(prog=program, description=__doc__)
     parser.add_argument("--backend", metavar="NAME", help="examine this one instead of each device's own, as cuda:safe")
     name = parser.parse_args(arguments).backend
     _print_versions()

@@ -10,9 +10,9 @@ from pathlib import Path
 from megafp4.report import read_runs, render
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, program: str = "python -m megafp4.report") -> int:
     """Run the command with `arguments`, by default those of the command line, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="python -m megafp4.report", description=__doc__)
+    parser = argparse.ArgumentParser(prog=program, description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="a folder with a metrics.jsonl")
     parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), help="default: report.html")
     options = parser.parse_args(arguments)

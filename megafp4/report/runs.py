@@ -74,6 +74,8 @@ def _read(path: Path, name: str) -> Run:
                 present = [key for key in curves if key in row]
                 for key, value in zip(present, _numbers(row, present).tolist(), strict=True):
                     curves[key][step] = value
+                if "initial_val_loss" in row:
+                    curves["val_loss"][0] = _numbers(row, ["initial_val_loss"]).item()
                 if keys := [key for key in row if key.startswith("stats/")]:
                     accumulator.add(step, keys, _numbers(row, keys))
             except json.JSONDecodeError as error:

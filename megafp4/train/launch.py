@@ -20,6 +20,13 @@ from megafp4.train.config.loading import load_config
 _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp"}
 
 
+def asks_for_layout(overrides: Sequence[str]) -> bool:
+    """Return whether the Hydra `overrides` set the size of a kind of parallelism."""
+    # The first release took "parallel.cp=1" and kept its two ranks, which are part of a default run folder's name.
+    settings = (override.lstrip("+") for override in overrides)
+    return any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings)
+
+
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     """Choose how many ranks to start: two tensor-parallel ones, unless a layout is asked for or there is one GPU.
 
@@ -30,10 +37,7 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     Returns:
         The number of ranks, and the overrides to give each of them.
     """
-    # The first release took "parallel.cp=1" and kept its two ranks, which are part of a default run folder's name.
-    settings = (override.lstrip("+") for override in overrides)
-    asks_for_layout = any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings)
-    overrides = list(overrides) if asks_for_layout or gpus == 1 else ["parallel.tp=2", *overrides]
+    overrides = list(overrides) if asks_for_layout(overrides) or gpus == 1 else ["parallel.tp=2", *overrides]
     config = load_config(overrides)
     ranks = ranks_needed(config)
     plan_layout(config, ranks, nvfp4=recipe_from_dict(config.recipe).enabled)
@@ -42,10 +46,10 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     return ranks, overrides
 
 
-def main() -> int:
-    """Start the ranks that the overrides in `sys.argv` need, wait for them, and return the job's exit status."""
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Start the ranks that the overrides in `arguments` or `sys.argv` need, and return the job's exit status."""
     try:
-        ranks, overrides = plan_launch(parse_overrides(None, "scripts/train.sh"), usable_gpus())
+        ranks, overrides = plan_launch(parse_overrides(arguments, "scripts/train.sh"), usable_gpus())
     except (ValueError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

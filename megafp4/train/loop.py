@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from datetime import timedelta
 from typing import Any
@@ -25,21 +26,24 @@ from megafp4.train.checkpoint.saving import (
 from megafp4.train.config.layout import Layout
 from megafp4.train.config.loading import run_directory
 from megafp4.train.config.schema import Config
+from megafp4.train.data.batch import Batch, read_batch
 from megafp4.train.data.blend import Series
 from megafp4.train.data.sequences import fingerprint, load_sequences
 from megafp4.train.data.sources import describe_source
 from megafp4.train.logs import console, run_folder
 from megafp4.train.logs.statistics import build_collector, gradient_shards
 from megafp4.train.model.building import build_chunks, finish_gathering_weights, wrap_for_training
+from megafp4.train.model.calibration import balanced_copy
 from megafp4.train.model.megatron_config import describe_fusions, transformer_config
 from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_learning_rate, update_weights
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.model.router_bias import remember_biases
+from megafp4.train.model.teacher import Teacher
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
 from megafp4.train.runtime.process_groups import barrier, choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
-from megafp4.train.step import Batch, run_batch
+from megafp4.train.step import run_batch
 
 
 def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
@@ -119,8 +123,11 @@ class Trainer:
         megatron_config = transformer_config(config.model, layout, device, dtype, train.recompute, train.fusions)
         self.chunks = build_chunks(config, megatron_config)
         if train.from_pretrained and not list_checkpoints(self.checkpoints):
-            load_pretrained(self.chunks, config.model, train.from_pretrained)
-            console.say_fact("weights", train.from_pretrained)
+            self._start_from(train.from_pretrained, dtype)
+        self.teacher = None
+        if train.distillation:
+            self.teacher = Teacher(config, transformer_config(config.model, layout, device, dtype), device)
+            console.say_fact("teacher", f"{train.from_pretrained}, for {train.distillation:.0%} of the loss")
         in_nvfp4 = apply_recipe(self.chunks, recipe, fuse_main_grad=True)
         for core in cores_in(self.chunks):
             core.input_scale.tracking = True  # for an export's activation scales
@@ -143,6 +150,16 @@ class Trainer:
         console.say_layout(layout)
         counts = f"{len(self.training_data):,} sequences, and {len(self.validation_data):,} held out"
         console.say_fact("data", f"{describe_source(config.data)}: {counts}")
+
+    def _start_from(self, source: str, dtype: torch.dtype) -> None:
+        config = self.config
+        console.say_fact("weights", source)
+        with contextlib.ExitStack() as stack:
+            if config.train.calibrate:
+                count = math.ceil(config.train.calibration_tokens / config.data.sequence_length)
+                batch = read_batch(self.training_data, 0, count, config.data.document_masks)
+                source = stack.enter_context(balanced_copy(source, batch, dtype, self.folder.parent))
+            load_pretrained(self.chunks, config.model, source)
 
     @property
     def gpt(self) -> Any:
@@ -182,9 +199,10 @@ class Trainer:
         config = self.config
         first_step = self.progress.step + 1
         skipped_in_a_row, save_due, removal_due = 0, False, True
+        initial = self.validate_at_start() if first_step == 1 else {}
         for step in range(first_step, config.train.steps + 1):
             with self.collector:
-                row = self.train_step(step)
+                row = self.train_step(step) | (initial if step == 1 else {})
             if self.collector.due(step):
                 row |= self.collector.reduce(gradient_shard=self.gradient_shard)
             if "skipped" in row:
@@ -249,7 +267,7 @@ class Trainer:
         batch, size = self.read_batch(self.training_data, self.progress.sequences), config.train.global_batch_size
         self.optimizer.zero_grad()
         restore_biases = remember_biases(self.chunks)
-        loss = run_batch(self.models, batch, self.layout, step, backward=True)
+        loss = run_batch(self.models, batch, self.layout, step, backward=True, teacher=self.teacher)
         lr = set_learning_rate(self.scheduler, step)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, loss)
         if not updated:
@@ -272,10 +290,19 @@ class Trainer:
         self.chunks.train()
         return sum(losses) / count
 
+    def validate_at_start(self) -> dict[str, float]:
+        """Return what step 1's row gains from a validation before its update, if the settings ask for one."""
+        validation = self.config.validation
+        by_default = bool(self.config.train.from_pretrained and validation.every)
+        if not (by_default if validation.at_start is None else validation.at_start):
+            return {}
+        loss = self.validate(0)
+        console.say(f"before training  validation loss {loss:.4f}")
+        return {"initial_val_loss": loss}
+
     def read_batch(self, data: Series, first: int) -> Batch:
         """Return the global batch that starts at position `first` of the training or validation `data`."""
-        size = self.config.train.global_batch_size
-        return Batch(data.batch(first, size), data.positions(first, size) if self.config.data.document_masks else None)
+        return read_batch(data, first, self.config.train.global_batch_size, self.config.data.document_masks)
 
     def is_due(self, step: int, every: int) -> bool:
         """Return whether `step` is a multiple of `every` or the run's last. Nothing is due if `every` is 0."""

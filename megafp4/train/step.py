@@ -1,7 +1,7 @@
 """Runs one global batch through Megatron's pipeline schedule."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +12,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 import megafp4 as mf
 from megafp4.megatron import document_params
 from megafp4.megatron.context_parallel import own_places
+from megafp4.stats import Collector
 from megafp4.train.config.layout import Layout
-
-
-class Batch(NamedTuple):
-    """One global batch, in host memory. Every rank has all of it, and takes its own part.
-
-    Attributes:
-        tokens: Token ids, [sequences, length + 1]. The extra token is the label of the last one.
-        positions: Each token's position in its document, in the same shape; or None to attend across documents.
-    """
-
-    tokens: torch.Tensor
-    positions: torch.Tensor | None = None
+from megafp4.train.data.batch import Batch
+from megafp4.train.model.teacher import Teacher
 
 
 class Microbatch(NamedTuple):
@@ -45,7 +36,9 @@ class Microbatch(NamedTuple):
     documents: Any
 
 
-def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backward: bool) -> float:
+def run_batch(
+    models: list[Any], batch: Batch, layout: Layout, step: int, backward: bool, teacher: Teacher | None = None
+) -> float:
     """Run one global batch through the model, and return its mean loss on every rank.
 
     Args:
@@ -54,28 +47,27 @@ def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backwa
         layout: How the run is spread over ranks.
         step: The step's number, which chooses the rounding noise.
         backward: Whether to also replace the contents of the model's gradient buffers with this batch's gradient.
+        teacher: The model to distil from, or None for the labels' cross-entropy alone.
     """
     device = next(models[0].parameters()).device
     microbatches = own_microbatches(batch, layout, device)
+    # The last stage meets the microbatches in order, for the teacher and for the student.
+    taught = iter(_teach(teacher, microbatches, layout) if teacher else ())
 
-    def forward(remaining: Iterator[Microbatch], chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
-        part = next(remaining)
+    def loss_of(part: Microbatch, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        token_losses = teacher.token_losses(output, part.labels, next(taught)) if teacher else output.float()
+        loss = (token_losses if part.loss_weights is None else token_losses * part.loss_weights).mean() / layout.cp
+        return loss, loss.detach().clone()  # the second is for the log, since the schedule scales the first in place
+
+    def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+        labels = None if teacher else part.labels  # without labels, the model gives logits
         with mf.step(step, microbatch=part.number):
-            output = chunk(part.inputs, None, None, labels=part.labels, packed_seq_params=part.documents)
-        return output, functools.partial(_mean_loss, part.loss_weights, layout.cp)
+            output = chunk(part.inputs, None, None, labels=labels, packed_seq_params=part.documents)
+        return output, functools.partial(loss_of, part)
 
     for model in models if backward else []:
         model.zero_grad_buffer()
-    with torch.set_grad_enabled(backward):
-        losses = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=[iter(microbatches) for _ in models],
-            model=models,
-            num_microbatches=layout.microbatches,
-            seq_length=batch.tokens.shape[1] - 1,
-            micro_batch_size=layout.micro_batch_size,
-            forward_only=not backward,
-        )
+    losses = _run_schedule(models, microbatches, forward, layout, backward)
 
     # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
     total = torch.zeros((), dtype=torch.float64, device=device)
@@ -83,6 +75,33 @@ def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backwa
         total += torch.stack(losses).double().sum()
     dist.all_reduce(total)
     return total.item() / (layout.microbatches * layout.dp)
+
+
+def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: Layout) -> list[torch.Tensor]:
+    """Return the teacher's last hidden state for each microbatch, on the last pipeline stage."""
+
+    def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+        output = chunk(part.inputs, None, None, packed_seq_params=part.documents)
+        return output, lambda hidden: (hidden.new_zeros(()), hidden)
+
+    with Collector().paused():  # its layers have the student's names
+        return _run_schedule(teacher.models, microbatches, forward, layout, backward=False)
+
+
+def _run_schedule(
+    models: list[Any], microbatches: list[Microbatch], forward: Callable[..., Any], layout: Layout, backward: bool
+) -> list[torch.Tensor]:
+    """Run `forward(microbatch, chunk)` under Megatron's schedule, and return what the last stage keeps of each."""
+    with torch.set_grad_enabled(backward):
+        return get_forward_backward_func()(
+            forward_step_func=lambda remaining, chunk: forward(next(remaining), chunk),
+            data_iterator=[iter(microbatches) for _ in models],
+            model=models,
+            num_microbatches=layout.microbatches,
+            seq_length=microbatches[0].inputs.shape[1] * layout.cp,
+            micro_batch_size=layout.micro_batch_size,
+            forward_only=not backward,
+        )
 
 
 def own_microbatches(batch: Batch, layout: Layout, device: torch.device) -> list[Microbatch]:
@@ -99,17 +118,9 @@ def own_microbatches(batch: Batch, layout: Layout, device: torch.device) -> list
     weights: list[Any] = [None] * len(numbers)
     documents: list[Any] = [None] * len(numbers)
     if batch.positions is not None:
-        # A document's first token could only be predicted from the document before, so it is no label.
-        is_label = (batch.positions[:, 1:] > 0).float()
+        is_label = batch.counted_labels().float()
         # Scaled over the whole batch, so that every label counts the same in any layout.
         weights = own_parts(is_label * (is_label.numel() / is_label.sum().clamp(min=1)))
         documents = [document_params(batch.positions[number * size : (number + 1) * size, :-1]) for number in numbers]
     columns = numbers, own_parts(batch.tokens[:, :-1]), own_parts(batch.tokens[:, 1:]), weights, documents
     return [Microbatch(*fields) for fields in zip(*columns, strict=True)]
-
-
-def _mean_loss(weights: torch.Tensor | None, cp: int, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return this rank's share of a microbatch's mean loss twice: for the backward pass, and for the log."""
-    token_losses = token_losses.float()
-    loss = (token_losses if weights is None else token_losses * weights).mean() / cp
-    return loss, loss.detach().clone()  # the schedule scales the first in place

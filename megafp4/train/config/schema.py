@@ -154,6 +154,9 @@ class TrainConfig:
     max_skipped_steps: int
     from_pretrained: str | None
     fusions: bool = _added(True)
+    calibrate: bool = _added(False)
+    calibration_tokens: int = _added(4096)
+    distillation: float = _added(0.0)
 
 
 @dataclass
@@ -162,6 +165,7 @@ class ValidationConfig:
 
     every: int
     batches: int
+    at_start: bool | None = _added(None)
 
 
 @dataclass

@@ -33,7 +33,7 @@ _VALUE_RULES = [
         checkpoint.keep run.print_every model.rope_scaling_factor model.context_length model.kv_lora_rank
         model.q_lora_rank model.rope_head_dim model.value_head_dim model.yarn_original_length model.yarn_beta_fast
         model.yarn_mscale model.dense_ffn_hidden_size model.router_scale model.expert_groups model.top_groups
-        parallel.virtual_stages parallel.last_stage_layers parallel.bucket_size""",
+        parallel.virtual_stages parallel.last_stage_layers parallel.bucket_size train.calibration_tokens""",
     ),
     _ValueRule(
         "0 or more",
@@ -47,7 +47,7 @@ _VALUE_RULES = [
     _ValueRule(
         "at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.beta1 optimizer.beta2 optimizer.warmup_share"
     ),
-    _ValueRule("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share"),
+    _ValueRule("from 0 to 1", lambda value: 0 <= value <= 1, "optimizer.final_lr_share train.distillation"),
     _ValueRule("above 0 and at most 1", lambda value: 0 < value <= 1, "optimizer.decay_share"),
     _ValueRule(
         "cosine, wsd, linear or constant",
@@ -80,6 +80,9 @@ def check_values(config: Config) -> None:
             if value is not None and not rule.holds(value):
                 raise ValueError(without_wandb_key(f"{key} must be {rule.requirement}, not {value!r}"))
     _check_schedule(config.optimizer)
+    for key in ("calibrate", "distillation"):
+        if getattr(config.train, key) and not config.train.from_pretrained:
+            raise ValueError(f"train.{key} needs a model to start from: set train.from_pretrained")
 
 
 def _check_schedule(optimizer: OptimizerConfig) -> None:

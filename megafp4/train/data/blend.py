@@ -15,6 +15,8 @@ _PERIOD = 1 << 20
 class Series(Protocol):
     """An endless series of token sequences: one corpus's `Sequences`, or a `Blend` of those."""
 
+    has_conversations: bool
+
     def __len__(self) -> int:
         """Return the number of different sequences."""
 
@@ -26,6 +28,9 @@ class Series(Protocol):
 
     def positions(self, first: int, count: int) -> torch.Tensor:
         """Return the position of each token of `batch(first, count)`: 0 where a sequence or a document starts."""
+
+    def answers(self, first: int, count: int) -> torch.Tensor:
+        """Return whether each token of `batch(first, count)` is plain text, or an assistant's in a conversation."""
 
 
 class Blend:
@@ -43,6 +48,7 @@ class Blend:
         from megatron.core.datasets.helpers import build_blending_indices
 
         self._corpora = corpora
+        self.has_conversations = any(corpus.has_conversations for corpus in corpora)
         shares = np.array(weights, dtype=np.float64) / sum(weights)
         # For each turn: whose it is, and how many turns that corpus has had before.
         self._corpus_at, self._earlier_turns = np.zeros(_PERIOD, np.int16), np.zeros(_PERIOD, np.int64)
@@ -69,6 +75,10 @@ class Blend:
     def positions(self, first: int, count: int) -> torch.Tensor:
         """Return the position of each token of `batch(first, count)`: 0 where a sequence or a document starts."""
         return self._interleave([corpus.positions for corpus in self._corpora], first, count)
+
+    def answers(self, first: int, count: int) -> torch.Tensor:
+        """Return whether each token of `batch(first, count)` is plain text, or an assistant's in a conversation."""
+        return self._interleave([corpus.answers for corpus in self._corpora], first, count)
 
     def _interleave(self, readers: list[Callable[[int, int], torch.Tensor]], first: int, count: int) -> torch.Tensor:
         periods, turns = np.divmod(np.arange(first, first + count), _PERIOD)

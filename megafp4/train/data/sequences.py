@@ -30,6 +30,7 @@ class Sequences:
     """
 
     def __init__(self, tokens: TokenFile, size: int, locate: Callable[[int], int], length: int, seed: int) -> None:
+        self.has_conversations = tokens.has_conversations
         self._tokens = tokens
         self._size = size
         self._locate = locate
@@ -56,6 +57,10 @@ class Sequences:
         """Return the position of each token of `batch(first, count)`: 0 where a sequence or a document starts."""
         return self._stack(self._tokens.positions, first, count)
 
+    def answers(self, first: int, count: int) -> torch.Tensor:
+        """Return whether each token of `batch(first, count)` is plain text, or an assistant's in a conversation."""
+        return self._stack(self._tokens.answers, first, count)
+
     def _stack(self, read: Callable[[int, int], np.ndarray], first: int, count: int) -> torch.Tensor:
         epochs, indices = np.divmod(np.arange(first, first + count), self._size)
         for epoch in set(epochs.tolist()):
@@ -69,9 +74,13 @@ def load_sequences(config: Config) -> tuple[Series, Series]:
 
     Validation's are the same for every seed. If there is a process group, all of its ranks must call this.
     """
-    data, length = config.data, config.data.sequence_length
-    corpora = _open_corpora(config)
-    parts = [_split(config, path, corpora[path]) for path in data.corpora]
+    return split_corpora(config.data, config.model.vocab_size, config.train.global_batch_size, config.train.seed)
+
+
+def split_corpora(data: DataConfig, vocab_size: int, batch_size: int, seed: int) -> tuple[Series, Series]:
+    """Return what `load_sequences` does, from the few settings that it needs."""
+    corpora = _open_corpora(data, vocab_size)
+    parts = [_split(data, path, corpora[path], batch_size, seed) for path in data.corpora]
     if data.document_masks and not any(corpora[path].has_several_documents() for path in data.corpora):
         raise ValueError(
             f"data.document_masks: {describe_source(data)} is not divided into documents. "
@@ -81,12 +90,15 @@ def load_sequences(config: Config) -> tuple[Series, Series]:
     training = blended([kept for kept, _ in parts], weights)
     if data.validation_path is None:
         return training, blended([held_out for _, held_out in parts], weights)
-    tokens = corpora[data.validation_path]
+    name = f"data.validation_path: {data.validation_path}"
+    return training, whole_corpus(corpora[data.validation_path], data.sequence_length, name)
+
+
+def whole_corpus(tokens: TokenFile, length: int, name: str) -> Sequences:
+    """Return all sequences of `length` in the corpus `tokens`, in an order that no seed changes. Errors use `name`."""
     if len(tokens) <= length:
-        raise ValueError(
-            f"data.validation_path: {data.validation_path} has {len(tokens)} tokens, too few for a sequence of {length}"
-        )
-    return training, Sequences(tokens, (len(tokens) - 1) // length, lambda index: index, length, seed=0)
+        raise ValueError(f"{name} has {len(tokens)} tokens, too few for a sequence of {length}")
+    return Sequences(tokens, (len(tokens) - 1) // length, lambda index: index, length, seed=0)
 
 
 def fingerprint(config: DataConfig, training: Series, validation: Series) -> int:
@@ -96,9 +108,8 @@ def fingerprint(config: DataConfig, training: Series, validation: Series) -> int
     return zlib.crc32(f"{training.fingerprint()} {validation.fingerprint()}".encode())
 
 
-def _open_corpora(config: Config) -> dict[str | None, TokenFile]:
+def _open_corpora(data: DataConfig, vocab_size: int) -> dict[str | None, TokenFile]:
     """Open the training corpora and the validation corpus, and return them by path."""
-    data = config.data
     named = [("data.blend" if data.blend else "data.path", path) for path in data.corpora]
     if data.validation_path is not None:
         named.append(("data.validation_path", data.validation_path))
@@ -113,7 +124,7 @@ def _open_corpora(config: Config) -> dict[str | None, TokenFile]:
         for setting, path in named:
             with _errors_naming(setting):
                 alone = dataclasses.replace(data, path=path, blend=None)
-                corpora[path] = open_on_all_ranks(alone, config.model.vocab_size, group)
+                corpora[path] = open_on_all_ranks(alone, vocab_size, group)
     if data.tokenizer is None:
         refuse_bytes_beside_other_tokens(corpora)
     return corpora
@@ -128,14 +139,16 @@ def _errors_naming(setting: str) -> Iterator[None]:
         raise ValueError(re.sub(r"\bdata\.path\b", setting, str(error))) from None
 
 
-def _split(config: Config, path: str | None, tokens: TokenFile) -> tuple[Sequences, Sequences]:
+def _split(
+    data: DataConfig, path: str | None, tokens: TokenFile, batch_size: int, seed: int
+) -> tuple[Sequences, Sequences]:
     """Return the training sequences and the held-out sequences of the corpus `tokens`, which is at `path`."""
-    data, length = config.data, config.data.sequence_length
+    length = data.sequence_length
     total = (len(tokens) - 1) // length
     held_out = 0 if data.validation_path else max(1, round(total * data.validation_share))
     kept = total - held_out
     # A corpus in a blend gives only its share of each batch.
-    batch = math.ceil(config.train.global_batch_size * data.corpora[path] / sum(data.corpora.values()))
+    batch = math.ceil(batch_size * data.corpora[path] / sum(data.corpora.values()))
     if kept < batch:
         raise ValueError(
             f"{path if data.blend else describe_source(data)} has {len(tokens)} tokens: too few for a batch of {batch} "
@@ -152,6 +165,6 @@ def _split(config: Config, path: str | None, tokens: TokenFile) -> tuple[Sequenc
         return index + stretches_before
 
     return (
-        Sequences(tokens, kept, locate_kept, length, config.train.seed),
+        Sequences(tokens, kept, locate_kept, length, seed),
         Sequences(tokens, held_out, locate_held_out, length, seed=0),
     )

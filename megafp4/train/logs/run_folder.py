@@ -123,7 +123,7 @@ def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list
         The sinks that take each step's row: metrics.jsonl and wandb.
     """
     settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
-    steering = ("recipe.", "optimizer.", "data.", *BALANCING_SETTINGS)
+    steering = ("recipe.", "optimizer.", "train.distillation", "data.", *BALANCING_SETTINGS)
     diverges = any(change.startswith(steering) for change in changed_settings(folder, config))
     (folder / _LOGS_CLOSED).unlink(missing_ok=True)
     if not holds_run(folder):

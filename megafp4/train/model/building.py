@@ -64,6 +64,12 @@ def build_gpt(
     return gpt
 
 
+def in_precision(chunk: Any) -> torch.nn.Module:
+    """Return `chunk`, or under bfloat16 Megatron's wrapper that casts it, its inputs and its last output."""
+    with routers_kept_in_float32(chunk):
+        return Float16Module(chunk.config, chunk) if chunk.config.bf16 else chunk
+
+
 def wrap_for_training(
     chunks: torch.nn.ModuleList, device: torch.device, config: Config
 ) -> list[DistributedDataParallel]:
@@ -74,8 +80,7 @@ def wrap_for_training(
     parallel, wrapped = config.parallel, []
     megatron_config: Any = chunks[0].config
     for number, chunk in enumerate(chunks.to(device)):
-        with routers_kept_in_float32(chunk):
-            module = Float16Module(megatron_config, chunk) if megatron_config.bf16 else chunk
+        module = in_precision(chunk)
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=config.optimizer.distributed,

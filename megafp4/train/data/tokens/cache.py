@@ -8,17 +8,22 @@ import socket
 import struct
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.tokens.boundaries import AfterEndToken
+from megafp4.train.data.tokens.chat import holds_conversations, pack_conversations
 from megafp4.train.data.tokens.documents import is_json_lines, read_documents
-from megafp4.train.data.tokens.token_file import TokenFile
+from megafp4.train.data.tokens.token_file import FLAG_BITS, AtStartFlag, ChatFile, TokenFile
 from megafp4.train.data.tokens.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1  # raise it when the layout changes, or the tokens that some file gives
+
+Tokens = Iterator[np.ndarray]
 
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, bytes a token, tokens
 _MAGIC = b"MFP4TOKS"
@@ -41,9 +46,24 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
         config: The data settings, for the cache's folder and the text field of JSON Lines.
         vocab_size: The model's vocabulary size, which every id that is read must be below.
     """
-    folder = cache_folder(config)
-    entry = folder / f"{_key(files, tokenizer, config.text_field)}.tokens"
-    dtype = np.dtype(np.min_scalar_type(tokenizer.vocab_size - 1)).newbyteorder("<")
+    if holds_conversations(files, config.text_field):
+        length, dtype = config.sequence_length, _dtype_for(tokenizer.vocab_size << FLAG_BITS)
+        packed = pack_conversations(files, tokenizer.for_chat(), length, tokenizer.end_token)
+        entry = _entry(cache_folder(config), files, [tokenizer.fingerprint, "conversations", length], dtype, packed)
+        return ChatFile(entry, dtype, _count(entry, dtype), vocab_size, AtStartFlag(), _HEADER.size)
+    dtype = _dtype_for(tokenizer.vocab_size)
+    tokens = tokenizer.encode(document for file in files for document in read_documents(file, config.text_field))
+    entry = _entry(cache_folder(config), files, [tokenizer.fingerprint, config.text_field], dtype, tokens)
+    return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, AfterEndToken(tokenizer.end_token), _HEADER.size)
+
+
+def _dtype_for(values: int) -> np.dtype:
+    return np.dtype(np.min_scalar_type(values - 1)).newbyteorder("<")
+
+
+def _entry(folder: Path, files: list[Path], settings: list[Any], dtype: np.dtype, tokens: Tokens) -> Path:
+    """Return the cache's file for `files` as read with `settings`. `tokens` is only run if that file is missing."""
+    entry = folder / f"{_key(files, settings)}.tokens"
     try:
         # A finished entry needs no lock, so a read-only cache serves.
         if not _is_whole(entry, dtype):
@@ -52,16 +72,14 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
                 # The system drops this lock with the process, so a killed job leaves none behind.
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _is_whole(entry, dtype):
-                    _build(entry, dtype, files, tokenizer, config.text_field)
-        return TokenFile(
-            entry, dtype, _count(entry, dtype), vocab_size, AfterEndToken(tokenizer.end_token), _HEADER.size
-        )
+                    _build(entry, dtype, files, settings, tokens)
     except OSError as error:
         raise ValueError(f"data.cache_dir: cannot keep tokens in {folder} ({error}); choose another folder") from None
+    return entry
 
 
-def _key(files: list[Path], tokenizer: Tokenizer, text_field: str) -> str:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.fingerprint, text_field]).encode())
+def _key(files: list[Path], settings: list[Any]) -> str:
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *settings]).encode())
     for path in files:
         status = path.stat()
         # The change time catches a file replaced by one with the same size and date, as `cp -p` and tar can do.
@@ -86,14 +104,14 @@ def _is_whole(entry: Path, dtype: np.dtype) -> bool:
         return False
 
 
-def _build(entry: Path, dtype: np.dtype, files: list[Path], tokenizer: Tokenizer, text_field: str) -> None:
+def _build(entry: Path, dtype: np.dtype, files: list[Path], settings: list[Any], tokens: Tokens) -> None:
     if entry.exists():
         warnings.warn(f"{entry} is damaged: tokenizing the corpus again", stacklevel=1)
     # Some cluster file systems lock within a node only. Each node then writes a file of its own, and the first wins.
     partial = entry.with_suffix(f".{socket.gethostname()}.partial")
     try:
-        _write(partial, dtype, files, tokenizer, text_field)
-        if _key(files, tokenizer, text_field) != entry.stem:
+        _write(partial, dtype, tokens)
+        if _key(files, settings) != entry.stem:
             raise ValueError("data.path changed while it was being tokenized: start again once it is complete")
         if not _is_whole(entry, dtype):
             partial.replace(entry)
@@ -103,12 +121,11 @@ def _build(entry: Path, dtype: np.dtype, files: list[Path], tokenizer: Tokenizer
         leftover.unlink(missing_ok=True)
 
 
-def _write(path: Path, dtype: np.dtype, files: list[Path], tokenizer: Tokenizer, text_field: str) -> None:
-    documents = (document for file in files for document in read_documents(file, text_field))
+def _write(path: Path, dtype: np.dtype, pieces: Tokens) -> None:
     count, reported = 0, time.monotonic()
     with path.open("wb") as output:
         output.seek(_HEADER.size)
-        for tokens in tokenizer.encode(documents):
+        for tokens in pieces:
             output.write(tokens.astype(dtype, copy=False).data)
             count += len(tokens)
             if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:

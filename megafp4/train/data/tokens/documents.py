@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megafp4.train.data.tokens.text import CHUNK_SIZE, read_text
 
@@ -32,12 +32,19 @@ def read_documents(path: Path, text_field: str) -> Iterator[Document]:
         if first := next(chunks, ""):
             yield Document(str(path), itertools.chain([first], chunks))
         return
+    for place, record in read_records(path):
+        if text := _text_of(record, text_field, place):
+            yield Document(place, [text[start : start + CHUNK_SIZE] for start in range(0, len(text), CHUNK_SIZE)])
+
+
+def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the place, for error messages, and the value of each line of the JSON Lines file `path`."""
     for number, line in _read_lines(path):
         # Files joined with `cat` keep their byte-order marks.
         line = line.removeprefix("\ufeff")
         place = f"{path}, line {number}"
-        if line.strip() and (text := _parse_line(line, text_field, place)):
-            yield Document(place, [text[start : start + CHUNK_SIZE] for start in range(0, len(text), CHUNK_SIZE)])
+        if line.strip():
+            yield place, _parse_line(line, place)
 
 
 def _without_final_newlines(chunks: Iterable[str]) -> Iterator[str]:
@@ -69,15 +76,18 @@ def _read_lines(path: Path) -> Iterator[tuple[int, str]]:
     yield number, "".join(parts)
 
 
-def _parse_line(line: str, text_field: str, place: str) -> str:
+def _parse_line(line: str, place: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{place}: not JSON ({error.msg}, column {error.colno}); each line must hold one whole object"
         ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{place}: cannot be parsed ({error})") from None
+
+
+def _text_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict) or not isinstance(text := record.get(text_field), str):
         raise ValueError(f"{place}: expected an object with a string in {text_field!r} (see data.text_field)")
     try:

@@ -53,6 +53,16 @@ class HuggingFaceTokenizer:
         if batch:
             yield self._encode_pieces(batch)
 
+    def for_chat(self) -> Any:
+        """Return the transformers tokenizer, if it can turn a conversation into tokens and find its answers."""
+        if not self._tokenizer.chat_template or not self._tokenizer.is_fast:
+            lack = "is not a fast tokenizer" if self._tokenizer.chat_template else "has no chat template"
+            raise ValueError(
+                f"data.path holds conversations, and {self._tokenizer.name_or_path} {lack}: "
+                "set data.tokenizer to that of the model's instruction-tuned version"
+            )
+        return self._tokenizer
+
     def _cut(self, document: Document) -> Iterator[_Piece]:
         """Yield `document` in pieces of bounded length.
 

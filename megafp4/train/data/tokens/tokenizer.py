@@ -1,7 +1,7 @@
 """What a tokenizer provides, and the default one."""
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,6 +18,9 @@ class Tokenizer(Protocol):
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         """Yield the ids of `documents` in 1-D arrays of bounded length, with an end token after each document."""
 
+    def for_chat(self) -> Any:
+        """Return a transformers tokenizer with a chat template, or raise a `ValueError` that says why there is none."""
+
 
 class ByteTokenizer:
     """The default `Tokenizer`, whose tokens are UTF-8 bytes. 0xFF, which UTF-8 never uses, ends a document."""
@@ -33,3 +36,7 @@ class ByteTokenizer:
             for chunk in document.chunks:
                 yield np.frombuffer(chunk.encode(), dtype=np.uint8)
             yield end
+
+    def for_chat(self) -> Any:
+        """Raise `ValueError`, since bytes have no chat template."""
+        raise ValueError("data.path holds conversations: set data.tokenizer to a tokenizer with a chat template")

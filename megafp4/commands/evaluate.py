@@ -1,0 +1,78 @@
+"""Measures a model's perplexity on a corpus, and how far its predictions are from another model's."""
+
+import argparse
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megafp4.commands import models
+from megafp4.commands.models import OpenModel, open_model
+from megafp4.hf.progress import progress
+from megafp4.train.data.batch import Batch
+from megafp4.train.data.samples import sample_corpus, sample_run
+
+_DEFAULT_LENGTH = 512
+
+
+def main(arguments: Sequence[str], program: str) -> int:
+    """Run the command on `arguments`, and return its exit status."""
+    parser = argparse.ArgumentParser(prog=program, description=__doc__)
+    parser.add_argument("model", help=models.HELP)
+    parser.add_argument("--against", metavar="MODEL", help="also give the KL divergence from this model")
+    parser.add_argument("--data", metavar="CORPUS", help="as data.path; a run's default is its held-out sequences")
+    parser.add_argument("--text-field", default="text", help="as data.text_field, with --data")
+    parser.add_argument("--length", type=int, help=f"tokens a sequence, with --data; default: {_DEFAULT_LENGTH}")
+    parser.add_argument("--sequences", type=int, default=32, help="at most this many; default: 32")
+    parser.add_argument("--tokenizer", help="a Hugging Face name or folder, instead of the model's own")
+    options = parser.parse_args(arguments)
+    if options.sequences < 1 or (options.length is not None and options.length < 1):
+        parser.error("--sequences and --length must be at least 1")
+    if options.length and not options.data:
+        parser.error("--length needs --data, since a run's held-out sequences have its own length")
+
+    with contextlib.ExitStack() as stack:
+        measured = stack.enter_context(open_model(options.model, options.tokenizer))
+        batch = _read_sequences(options, measured)
+        others = [stack.enter_context(open_model(options.against, options.tokenizer))] if options.against else []
+        if others and others[0].tokenizer.get_vocab() != measured.tokenizer.get_vocab():
+            raise ValueError(f"{options.model} and {options.against} have different vocabularies")
+        losses, divergence = measure([each.model for each in (measured, *others)], batch)
+    print(f"{'tokens':<15}{int(batch.counted_labels().sum()):,} in {len(batch.tokens)} sequences")
+    for name, opened, loss in zip((options.model, options.against), (measured, *others), losses, strict=False):
+        print(f"{'perplexity':<15}{math.exp(min(loss, 700)):.3f}  loss {loss:.4f}  {name}, {opened.precision}")
+    if others:
+        print(f"{'KL divergence':<15}{divergence:.4f} nats a token, from {options.against}")
+    return 0
+
+
+def _read_sequences(options: argparse.Namespace, opened: OpenModel) -> Batch:
+    if options.data:
+        config = opened.model.config
+        length = options.length or min(_DEFAULT_LENGTH, getattr(config, "max_position_embeddings", _DEFAULT_LENGTH))
+        tokenizer = opened.tokenizer.name_or_path
+        return sample_corpus(options.data, tokenizer, config.vocab_size, length, options.sequences, options.text_field)
+    if opened.manifest is None:
+        raise ValueError(f"{options.model} is not a run, so it has no held-out text: name a corpus with --data")
+    return sample_run(opened.manifest, options.sequences, held_out=True)
+
+
+@torch.no_grad()
+def measure(compared: list[Any], batch: Batch) -> tuple[list[float], float]:
+    """Return the mean loss of each of one or two models on `batch`, and KL(the last ‖ the first), in nats a token."""
+    counted, device = batch.counted_labels(), compared[0].device
+    losses, divergence = [0.0] * len(compared), 0.0
+    sequences = list(zip(batch.for_transformers(), batch.tokens[:, 1:].to(device), counted.to(device), strict=True))
+    for inputs, labels, counts in progress(sequences, "evaluating"):
+        inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+        predictions = [model(**inputs).logits[0, counts].float().log_softmax(-1) for model in compared]
+        if predictions[0].shape != predictions[-1].shape:
+            raise ValueError("the two models have different values of vocab_size")
+        for index, prediction in enumerate(predictions):
+            losses[index] += F.nll_loss(prediction, labels[counts], reduction="sum").item()
+        divergence += F.kl_div(predictions[0], predictions[-1], reduction="sum", log_target=True).item()
+    tokens = int(counted.sum())
+    return [loss / tokens for loss in losses], divergence / tokens

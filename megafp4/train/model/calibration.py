@@ -1,0 +1,37 @@
+"""Balances a pretrained model's channels for NVFP4 before training starts from it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import megafp4 as mf
+from megafp4.parallel import gather_objects
+from megafp4.train.data.batch import Batch
+from megafp4.train.data.sources import patient_group
+from megafp4.train.logs import console
+
+
+@contextlib.contextmanager
+def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) -> Iterator[str]:
+    """Give the folder of a copy of the Hugging Face model `source`, balanced on `batch`. Every rank must enter it.
+
+    The first rank holds the whole model in host memory, and writes the copy into `scratch`, which all ranks must see.
+    """
+    with contextlib.ExitStack() as stack, patient_group() as group:
+        folder = None
+        if dist.get_rank() == 0:
+            from megafp4.hf.plain import load_in_high_precision
+
+            console.say_fact("calibrating", f"on {batch.tokens[:, 1:].numel():,} tokens")
+            model = load_in_high_precision(source, dtype)
+            console.say_fact("", str(mf.balance(model, batch.for_transformers(), alone=True)).partition("\n")[0])
+            scratch.mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".balanced-", dir=scratch.resolve()))
+            model.save_pretrained(folder)
+            del model
+        yield gather_objects(folder, group)[0]
+        gather_objects(None, group)  # the copy stays until every rank has read it
