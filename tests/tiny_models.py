@@ -18,7 +18,8 @@ _KINDS = {
         "max_position_embeddings": 65536,
         "rope_parameters": _LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
     },
-    **{kind: {} for kind in ("qwen2", "stablelm", "olmo", "olmo2", "phi")},
+    **{kind: {} for kind in ("qwen2", "stablelm", "olmo", "olmo2", "phi", "gpt_neox", "exaone", "rwkv")},
+    "bamba": {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16},  # its config holds an infinity
     **{kind: {"head_dim": 16} for kind in ("qwen3", "gemma2")},
     **{kind: {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} for kind in ("phi3", "bitnet")},
     "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -31,7 +32,7 @@ _KINDS = {
         **{"moe_intermediate_size": 32, "n_shared_experts": 2, "max_position_embeddings": 2560},
         "rope_parameters": _YARN,
     },
-    **{kind: {"num_local_experts": 4} for kind in ("mixtral", "phimoe", "gpt_oss")},
+    **{kind: {"num_local_experts": 4} for kind in ("mixtral", "phimoe", "gpt_oss", "granitemoe")},
 }
 
 

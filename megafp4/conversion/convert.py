@@ -19,8 +19,10 @@ from megafp4.conversion.converted import (
     is_wrapped,
     restore,
 )
+from megafp4.conversion.data_parallel import share_amaxes_of
 from megafp4.conversion.mlp import mlp_parts
-from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native, why_not_convertible
+from megafp4.conversion.survey import Layer, find_layers, fused_names, is_native, why_not_convertible
+from megafp4.conversion.wrappers import innermost
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore
 from megafp4.recipe import Recipe, as_recipe
@@ -104,10 +106,13 @@ def _disable_fused_paths(model: torch.nn.Module) -> None:
 
 
 def _share_tensor_scales(model: torch.nn.Module) -> None:
-    for group in fused_groups(model):
-        members = [module for module in group.values() if isinstance(module, ConvertedLinear)]
-        for member in members:
-            member.fused_with = tuple(other for other in members if other is not member)
+    for parent in model.modules():
+        for names in fused_names(parent._modules):
+            # An adapter or a checkpoint may wrap each of them.
+            layers = (innermost(parent._modules[name]) for name in names)
+            members = [layer for layer in layers if isinstance(layer, ConvertedLinear)]
+            for member in members:
+                member.fused_with = tuple(other for other in members if other is not member)
 
 
 def _join_mlps(model: torch.nn.Module) -> None:
@@ -176,6 +181,8 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
     _share_tensor_scales(model)
     _join_mlps(model)
     _disable_fused_paths(model)
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        share_amaxes_of(model, model.module)
     return model
 
 

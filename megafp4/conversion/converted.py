@@ -8,12 +8,23 @@ from typing import Any, ClassVar
 import torch
 
 from megafp4.conversion.mlp import MLPParts, is_silu
+from megafp4.conversion.wrappers import is_dtensor, offloaded_tensor
 from megafp4.format.layout import as_matrix
 from megafp4.moe.activation import swiglu
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import is_untouched, run_experts
 from megafp4.moe.swiglu import Projection, swiglu_linears
 from megafp4.nn.core import CoreOwner, HasCore, LinearCore
+
+DTENSOR_ADVICE = (
+    "For tensor parallelism, use mf.nn.ColumnParallelLinear and mf.nn.RowParallelLinear in place of "
+    "parallelize_module. To save memory, call fully_shard after mf.convert"
+)
+
+
+def _check_local(core: LinearCore, x: torch.Tensor, weight: torch.Tensor) -> None:
+    if is_dtensor(weight) or is_dtensor(x):
+        raise TypeError(f"{core.name}: a converted layer cannot multiply a DTensor. {DTENSOR_ADVICE}")
 
 
 class Converted(CoreOwner, torch.nn.Module):
@@ -43,16 +54,22 @@ class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Return the output, [..., out_features], for `input`, [..., in_features]."""
+        _check_local(self.core, input, self.weight)
         return self.core(
             input, self.weight, self.bias, fused_with=[self._weight_for_amax(other) for other in self.fused_with]
         )
 
     def _weight_for_amax(self, other: ConvertedLinear) -> torch.Tensor:
         """Return a tensor whose largest magnitude is that of the weight of `other`."""
-        weight = other.weight
-        if hasattr(weight, "full_tensor"):  # FSDP2 shards it apart from this layer, and only its amax matters
-            return weight.detach().abs().amax().full_tensor().reshape(1, 1).to(self.weight)  # type: ignore[attr-defined]
-        return weight
+        weight: Any = other.weight
+        if is_dtensor(weight):  # FSDP2 shards it apart from this layer, and only its amax matters
+            return weight.detach().abs().amax().full_tensor().reshape(1, 1).to(self.weight)
+        if weight.device == self.weight.device:
+            return weight
+        # accelerate has put it on another device, or brings it in only for that layer's own call.
+        if weight.is_meta and (weight := offloaded_tensor(other, "weight")) is None:
+            raise ValueError(f"{self.core.name} shares a scale with {other.core.name}, whose weight has no values")
+        return weight.detach().abs().amax().reshape(1, 1).to(self.weight)
 
     def extra_repr(self) -> str:
         """Return the linear's usual description with the recipe's name added, for printing."""
@@ -80,6 +97,7 @@ class ConvertedExperts(Converted):
         `hidden_states` is [tokens, hidden]. `top_k_index` and `top_k_weights`, both [tokens, top_k], are each token's
         chosen experts and their weights.
         """
+        _check_local(self.gate_up_core, hidden_states, self.gate_up_proj)
         first, second = Projection(self.gate_up_core, self.gate_up_proj), Projection(self.down_core, self.down_proj)
         dispatch = Dispatch(top_k_index, len(self.gate_up_proj), None)
         return run_experts(first, second, hidden_states, dispatch, top_k_weights, self._activation()).to(
@@ -170,4 +188,9 @@ def restore(module: Converted) -> None:
     """Remove the cores of `module`, and give it back its original class."""
     for attribute in (*module.CORES.values(), "fused_with", "swiglu_parts"):
         vars(module).pop(attribute, None)
+    converted_forward = type(module).forward
     module.__class__ = module.original_class
+    # accelerate keeps the method that it has wrapped, and leaves it on the module when it unwraps it.
+    for attribute in ("forward", "_old_forward"):
+        if getattr(vars(module).get(attribute), "__func__", None) is converted_forward:
+            vars(module)[attribute] = type(module).forward.__get__(module)

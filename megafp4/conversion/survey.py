@@ -7,15 +7,15 @@ import functools
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType
 
 import torch
 from torch.nn import Module
 
-from megafp4.conversion.converted import Converted, ConvertedExperts
-from megafp4.conversion.wrappers import is_adapter
+from megafp4.conversion.converted import DTENSOR_ADVICE, Converted, ConvertedExperts
+from megafp4.conversion.wrappers import is_adapter, is_dtensor
 from megafp4.nn.core import LinearCore
 
 # These hold matrices too, but nobody takes them for linear layers.
@@ -30,7 +30,7 @@ _EXPERT_VARIANTS = {
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 #: Sibling layers that servers stack into one matrix.
 FUSED_LAYERS = (
-    ("q_proj", "k_proj", "v_proj"),
+    ("q_proj", "q_gate_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -91,14 +91,15 @@ def is_fused_experts(module: Module) -> bool:
     return hasattr(module, "_apply_gate") and all(isinstance(stack, torch.Tensor) for stack in stacks)
 
 
-def fused_groups(model: Module) -> Iterator[dict[str, Module]]:
-    """Yield each set of sibling linears in `model` that a server stacks into one matrix, as modules by their paths."""
-    for path, parent in model.named_modules():
-        for names in FUSED_LAYERS:
-            children = {f"{path}.{name}".lstrip("."): parent._modules.get(name) for name in names}
-            found = {name: child for name, child in children.items() if isinstance(child, torch.nn.Linear)}
-            if len(found) > 1:
-                yield dict(found)
+def fused_names(names: Iterable[str]) -> list[list[str]]:
+    """Return each set of sibling linears that a server stacks into one matrix, among those with the dotted `names`."""
+    groups = defaultdict(list)
+    for name in names:
+        parent, _, own = name.rpartition(".")
+        for siblings in FUSED_LAYERS:
+            if own in siblings:
+                groups[parent, siblings].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _is_layer(module: Module) -> bool:
@@ -209,8 +210,10 @@ def why_not_convertible(layer: Layer) -> str | None:
         return why
     if "forward" in vars(module):
         return "its forward has been replaced"
-    # Lazy, parametrized, pruned, sharded and already quantized weights all end here.
     weight = module._parameters.get(layer.weight)
+    if is_dtensor(weight):
+        return f"its weight is a DTensor. {DTENSOR_ADVICE}"
+    # Lazy, parametrized, pruned and already quantized weights all end here.
     if type(weight) is not torch.nn.Parameter or torch.nn.utils.parametrize.is_parametrized(module):
         return "its weight is not a plain Parameter"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"megafp4.hf needs {error.name}: pip install 'megafp4[hf]'", name=error.name) from None
 
 from megafp4.hf.exporting import export
-from megafp4.hf.loading import PackedLinear, load
+from megafp4.hf.loading import load
+from megafp4.hf.packed import PackedLinear
 from megafp4.hf.reader import Checkpoint
 
 __all__ = ["Checkpoint", "PackedLinear", "export", "load"]

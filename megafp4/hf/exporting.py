@@ -2,57 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
 
-from megafp4.conversion.converted import ConvertedExperts, core_of
-from megafp4.conversion.survey import Layer, find_layers, fused_groups, is_native
-from megafp4.format import QuantSpec
+from megafp4.conversion.survey import find_layers
+from megafp4.conversion.wrappers import bare_model, is_dtensor
 from megafp4.format.checks import as_integer, check_type
-from megafp4.hf.formats import INPUT_RANGE, check_servable, find_format
-from megafp4.hf.names import expert_layers, stored_name, unwrapped
+from megafp4.hf.adapters import ADAPTER_FOLDER, ADAPTER_KEY, SeparateAdapter, without_peft_model
+from megafp4.hf.architecture import build_model, check_described, config_of, served_class, untied
+from megafp4.hf.contents import Source, find_sources
+from megafp4.hf.formats import find_format
+from megafp4.hf.names import StoredNames, is_stored_by_expert, usual_names
+from megafp4.hf.packing import Packer, weight_spec
 from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
-from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Parts, Writer, check_unused, new_folder
-from megafp4.nn import LinearCore
+from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Writer, check_unused, new_folder
 from megafp4.nn.calibration import gather_input_amaxes
-
-
-class _Linear(NamedTuple):
-    """One weight matrix to store. The fields are the arguments of `Writer.add_linear`, in their order."""
-
-    parts: Parts
-    weight: torch.Tensor
-    spec: QuantSpec | None
-    input_amax: float | None
-    weight_amax: torch.Tensor | None = None
+from megafp4.parallel import gather_objects
 
 
 def export(
-    model: transformers.PreTrainedModel,
+    model: torch.nn.Module,
     directory: str | os.PathLike[str],
     format: str = "compressed-tensors",
     activations: bool = True,
     *,
     tokenizer: Any = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    adapter: str = "merge",
 ) -> Path:
-    """Write a model that `mf.convert` has converted to a Hugging Face folder, with its weights packed in NVFP4.
+    """Write a transformers model to a Hugging Face folder, with its weights packed in NVFP4.
 
-    The stored weights are the very bytes that the model's forward pass uses. The folder appears only once it is
-    complete. Under FSDP2 every rank must call this, and rank 0 writes.
+    Unless an adapter is merged into them, the stored weights are the very bytes that the model's forward pass uses.
+    The model is not changed, and the folder appears only once it is complete. Under FSDP2 every rank must call this,
+    and rank 0 writes. Under DDP, one rank calls it.
 
     Args:
-        model: The converted transformers model, which may be wrapped by `torch.compile`.
+        model: A model that `mf.convert` has converted, or one from `mf.hf.load`. It may be wrapped by PEFT, DDP or
+            `torch.compile`, sharded by FSDP2, or offloaded by accelerate.
         directory: The folder to write. It must be new or empty.
         format: "compressed-tensors" or "modelopt".
         activations: Whether a server should quantize the activations too (W4A4), or only the weights (W4A16). W4A4
@@ -60,190 +53,103 @@ def export(
             conversion.
         tokenizer: The transformers tokenizer to save. The default is the one stored where the model came from.
         max_shard_bytes: The most tensor bytes in one safetensors file. A single larger layer gets a file to itself.
+        adapter: What becomes of PEFT's active adapter. "merge" adds it to the weights before they are quantized.
+            "apart" stores a LoRA adapter in the subfolder "adapter", so that the export computes what was trained.
 
     Returns:
         `directory`, as a path.
 
     Raises:
-        ValueError: If `directory` is in use, if no weight is in NVFP4, if a server could not run a layer's recipe, or
-            if W4A4 lacks a layer's input scale.
+        ValueError: If `directory` is in use, if no weight is in NVFP4, if a server could not run a layer's recipe, if
+            the model is not the one that its config describes, or if W4A4 lacks a layer's input scale.
     """
-    model = getattr(model, "_orig_mod", model)
-    check_type("model", model, transformers.PreTrainedModel)
+    base = bare_model(without_peft_model(bare_model(model)))
+    check_type("model", base, transformers.PreTrainedModel)
     check_type("activations", activations, bool)
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"directory must be a path, got {type(directory).__name__}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+    if adapter not in ("merge", "apart"):
+        raise ValueError(f"adapter must be 'merge' or 'apart', got {adapter!r}")
     chosen, max_shard_bytes = find_format(format), as_integer("max_shard_bytes", max_shard_bytes, minimum=1)
-    layers = find_layers(model)
-    _check_layers(model, layers)
-    check_unused(Path(directory).expanduser())
-    sharded = any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
-    amaxes = _input_amaxes(model, layers, sharded) if activations else {}
-    with torch.no_grad(), contextlib.ExitStack() as stack:
-        if sharded and dist.get_rank() > 0:
-            for _ in _contents(model, layers, amaxes):  # it gathers each weight
-                pass
-        else:
-            folder = stack.enter_context(new_folder(directory))
-            writer = Writer(folder, chosen, activations, max_shard_bytes)
-            for item in _contents(model, layers, amaxes):
-                writer.add_linear(*item) if isinstance(item, _Linear) else writer.add_tensor(*item)
-            head = stored_name(model.config.model_type, "lm_head")
-            writer.ignored += [head] * (hasattr(model, "lm_head") and head not in writer.ignored + writer.quantized)
-            writer.ignored += _other_layers(model, layers)
-            _warn_of_other_names(model, writer.names)
-            _save_generation_config_and_tokenizer(model, tokenizer, folder)
-            writer.finish(_config(model, untie=head in writer.quantized))
-    if sharded:
-        dist.barrier()
-    return Path(directory).expanduser()
+    destination = Path(directory).expanduser()
+    check_unused(destination)
 
+    # As `state_dict` runs, FSDP2 puts the sharded parameters back where a forward pass has left gathered copies.
+    sharded = any(map(is_dtensor, base.state_dict(keep_vars=True).values()))
+    sources, kind = find_sources(base), served_class(base)
+    config = config_of(base, kind)
+    with torch.device("meta"):
+        described = build_model(kind, config, None, type(base.config))
+    names = usual_names(described)
+    separate = SeparateAdapter(base, sources) if adapter == "apart" else None
+    packer = Packer(sources, names, apart=() if separate is None else separate.paths)
+    check_described(sources, described)
+    if activations:
+        packer.add_input_scales(gather_input_amaxes(base) if sharded else {})
 
-def _weight_spec(module: torch.nn.Module, weight: str = "weight") -> QuantSpec | None:
-    """Return how the forward pass quantizes the module's parameter named `weight`, or None for high precision."""
-    core = core_of(module, weight)
-    return None if core is None else core.current_recipe().weight
+    with torch.no_grad():
+        config, left_out = _resolve_ties(config, described, packer)
+        steps = packer.steps(left_out)
 
+        def write() -> None:
+            with new_folder(destination) as folder:
+                writer = Writer(folder, chosen, activations, max_shard_bytes)
+                for step in steps:
+                    step(writer)
+                writer.ignored += sorted(set(_high_precision_layers(described, sources, names)) - set(writer.ignored))
+                _save_generation_config_and_tokenizer(base, tokenizer, folder)
+                if separate is not None:
+                    separate.save(folder, destination.resolve())
+                writer.finish(config | ({} if separate is None else {ADAPTER_KEY: ADAPTER_FOLDER}))
 
-def _check_layers(model: torch.nn.Module, layers: list[Layer]) -> None:
-    for layer in layers:
-        if is_native(layer.module):
-            raise ValueError(f"{layer.name} is one of megafp4's own layers, which transformers would not rebuild")
-        if spec := _weight_spec(layer.module, layer.weight):
-            check_servable(layer.name, spec, getattr(layer.module, layer.weight).shape[-1])
-    if not any(_weight_spec(layer.module, layer.weight) for layer in layers):
-        raise ValueError(
-            "no layer's forward pass has an NVFP4 weight, so there is nothing to export: "
-            "call mf.convert(model, 'qat') to quantize the model as it is"
-        )
-    together = [{name: _weight_spec(module) for name, module in group.items()} for group in fused_groups(model)]
-    for path, module in model.named_modules():
-        if isinstance(module, ConvertedExperts):
-            together.append({f"{path}.{weight}": _weight_spec(module, weight) for weight in module.CORES})
-    for specs in together:
-        if len({spec and (spec.ceiling, spec.tensor_scale) for spec in specs.values()}) > 1:
-            raise ValueError(
-                f"a server runs {' and '.join(specs)} as one layer, so they need the same precision and tensor scale: "
-                "convert all of them with one recipe, or none"
-            )
-
-
-def _input_amaxes(model: torch.nn.Module, layers: list[Layer], sharded: bool) -> dict[str, float]:
-    recorded, amaxes = gather_input_amaxes(model) if sharded else {}, {}
-    for layer in layers:
-        core = core_of(layer.module, layer.weight)
-        if core is not None and _weight_spec(layer.module, layer.weight):
-            amaxes[layer.name] = _input_amax(core, recorded)
-    return amaxes
-
-
-def _input_amax(core: LinearCore, recorded: Mapping[str, float]) -> float:
-    spec, scale = core.recipe.input, core.input_scale
-    if spec is None:
-        raise ValueError(f"{core.name} has a recipe that leaves its input in high precision: pass activations=False")
-    if spec.tensor_scale == "none":
-        return INPUT_RANGE
-    if scale.frozen is not None and scale.largest is not None and scale.largest > 2 * scale.frozen:
-        warnings.warn("some frozen input scales clip what was recorded since: freeze them again", stacklevel=4)
-    for amax in (scale.frozen, recorded.get(core.name), scale.largest):
-        if amax is not None:
-            return float(amax)
-    raise ValueError(
-        f"{core.name} has no input amax to make an activation scale from. Train the converted model, or run some "
-        "batches under `with mf.nn.record_input_amaxes(model):`, or pass activations=False for W4A16"
-    )
-
-
-def _unsharded(tensor: Any, core: LinearCore | None = None) -> torch.Tensor:
-    """Return the whole of a tensor that FSDP2 may have sharded, in the dtype in which `core` last saw it."""
-    if not hasattr(tensor, "full_tensor"):
-        return tensor
-    # FSDP2 may hand the forward pass a narrower copy of the weight.
-    return tensor.full_tensor().to(core.weight_dtype if core and core.weight_dtype else tensor.dtype)
-
-
-def _contents(
-    model: Any, layers: list[Layer], amaxes: Mapping[str, float]
-) -> Iterator[_Linear | tuple[str, torch.Tensor]]:
-    """Yield everything to store, one at a time: a `_Linear` for a weight matrix, or else a name and a tensor."""
-    kind = model.config.model_type
-    state = {unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
-    by_key = {
-        unwrapped(f"{place.name}.weight" if layer.weight == "weight" else place.name): (layer, place)
-        for layer in layers
-        for place in layer.places
-    }
-    for key, (converted, _) in by_key.items():
-        if key not in state and _weight_spec(converted.module, converted.weight):
-            raise ValueError(f"{key} is not in the model's state_dict: remove what wraps that layer")
-    for key, tensor in state.items():
-        layer, place = by_key.get(key, (None, None))
-        spec = None if layer is None else _weight_spec(layer.module, layer.weight)
-        if spec is None and state.get(model.all_tied_weights_keys.get(key)) is tensor:
-            continue
-        if tensor.is_meta:
-            raise ValueError(f"{key} is on the meta device, so it has no values to export")
-        if layer is None or place is None or not _is_stored_as_linears(layer):
-            yield stored_name(kind, key), _unsharded(tensor)
-            continue
-        core, amax = core_of(layer.module, layer.weight), amaxes.get(layer.name)
-        whole = _unsharded(tensor, core)
-        if layer.weight == "weight":
-            others = [_unsharded(other.weight, core) for other in getattr(layer.module, "fused_with", ())]
-            largest = torch.stack([each.abs().amax().float() for each in (whole, *others)]).amax() if others else None
-            yield _Linear({stored_name(kind, place.name): slice(None)}, whole, spec, amax, largest)
-            continue
-        for index, matrix in enumerate(whole):
-            names = expert_layers(kind, key.rpartition(".")[0], index, layer.weight)
-            rows = len(matrix) // len(names)
-            yield _Linear({name: slice(i * rows, (i + 1) * rows) for i, name in enumerate(names)}, matrix, spec, amax)
-
-
-def _is_stored_as_linears(layer: Layer) -> bool:
-    if layer.weight == "weight":
-        return isinstance(layer.module, torch.nn.Linear)
-    return not (getattr(layer.module, "is_transposed", False) or getattr(layer.module, "has_bias", False))
-
-
-def _other_layers(model: Any, layers: list[Layer]) -> list[str]:
-    """Return the stored names of the layers that are not stored as linears: routers, and experts of other forms."""
-    others = (layer for layer in layers if not _is_stored_as_linears(layer))
-    paths = (layer.name if layer.weight == "weight" else layer.name.rpartition(".")[0] for layer in others)
-    return sorted({stored_name(model.config.model_type, path) for path in paths})
-
-
-def _warn_of_other_names(model: Any, written: set[str]) -> None:
-    """Warn if the `written` tensor names lack some that this model family's checkpoints usually have.
-
-    transformers renames some families' tensors as it loads them, and `stored_name` undoes that for Mixtral only.
-    """
-    state = {unwrapped(key): torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()}
-    usual = revert_weight_conversion(model, {key: state[key] for key in state.keys() - model.all_tied_weights_keys})
-    if missing := sorted(usual.keys() - written):
+        _write_on_first_rank(write, steps) if sharded else write()
+    if names.unmatched:
         warnings.warn(
-            f"{model.config.model_type} checkpoints have tensors such as {missing[0]}, and this export has "
+            f"{base.config.model_type} checkpoints have tensors such as {names.unmatched[0]}, and this export has "
             "transformers' names in memory instead: mf.hf.load reads those, but a server may not",
-            stacklevel=3,
+            stacklevel=2,
         )
+    return destination
 
 
-def _config(model: Any, untie: bool) -> dict[str, Any]:
-    config = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
-    name = next(kind.__name__ for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-    dtype = str(model.dtype).removeprefix("torch.")
-    config |= {"architectures": [name], "dtype": dtype, "torch_dtype": dtype}
-    if untie:
-        config["tie_word_embeddings"] = False
-    # Servers on transformers 4 read only these names, and take defaults without a word where they are missing.
-    if "rope_theta" in (rope := config.get("rope_parameters") or {}):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        config["rope_theta"] = rope["rope_theta"]
-        if rope.get("rope_type", "default") != "default":
-            config["rope_scaling"] = scaling
-    return config | {old: config[new] for old, new in model.config.attribute_map.items() if new in config}
+def _write_on_first_rank(write: Callable[[], None], steps: Iterator[Any]) -> None:
+    """Call `write` on rank 0, while every rank goes through all `steps`, which gather. A failure is raised on all."""
+    failure = None
+    try:
+        if dist.get_rank() == 0:
+            write()
+    except (ValueError, OSError) as error:
+        failure = error
+    for _ in steps:
+        pass
+    if (first := gather_objects(failure)[0]) is not None:
+        raise failure or first
+
+
+def _resolve_ties(config: dict[str, Any], described: Any, packer: Packer) -> tuple[dict[str, Any], set[str]]:
+    """Return the config to store, and the keys of the tensors to leave out because it ties them to others.
+
+    A server ignores the stored output layer of a tied model. So one that is quantized, or differs, unties the config.
+    """
+    tied = described.all_tied_weights_keys
+    if all(packer.are_equal(key, other) for key, other in tied.items()):
+        return config, set(tied)
+    return untied(config), set()
+
+
+def _high_precision_layers(described: Any, sources: Mapping[str, Source], names: StoredNames) -> Iterator[str]:
+    """Yield the names by which a loader may ask about a layer that is not in NVFP4, but for experts' own linears."""
+    for layer in find_layers(described):
+        for place in layer.places:
+            if layer.weight != "weight":
+                if not is_stored_by_expert(layer.module):
+                    yield names.tensor(place.name).rpartition(".")[0]
+            elif weight_spec(sources[place.name]) is None:
+                yield names.layer(place.name)
+                if isinstance(layer.module, torch.nn.Linear):
+                    yield place.name  # transformers asks by the name in memory
 
 
 def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -254,6 +160,6 @@ def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Pa
             raise ValueError("the model was not loaded from anywhere")
         tokenizer = load_tokenizer(model.name_or_path) if tokenizer is None else tokenizer
     except ValueError as error:
-        warnings.warn(f"the export has no tokenizer ({error}): pass tokenizer=", stacklevel=3)
+        warnings.warn(f"the export has no tokenizer ({error}): pass tokenizer=", stacklevel=4)
     else:
         save_tokenizer(tokenizer, folder)

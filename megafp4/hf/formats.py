@@ -114,6 +114,14 @@ def check_servable(layer: str, weight: QuantSpec, in_features: int) -> None:
             raise ValueError(f"{layer} cannot be exported: {why}")
 
 
+def not_one_layer(layers: Sequence[str]) -> ValueError:
+    """Return the error to raise when `layers`, which a server fuses, are not quantized alike."""
+    return ValueError(
+        f"a server runs {' and '.join(layers)} as one layer, so they need the same precision and tensor scale: "
+        "convert all of them with one recipe, or none"
+    )
+
+
 def config_files(format: Format, model: dict[str, Any], activations: bool, ignored: Sequence[str]) -> dict[str, Any]:
     """Return the content of each JSON file that describes an export in `format`, by file name.
 

@@ -1,30 +1,80 @@
-"""The names that a transformers model's layers have in its files, where experts are stored one by one."""
+"""The names that a transformers model's tensors have in its files, where experts are stored one by one."""
 
-import re
+from __future__ import annotations
 
-# Activation checkpointing and torch.compile wrap modules under these names.
-_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.|\.(_checkpoint_wrapped_module|_orig_mod)$")
-_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
-_MIXTRAL_PARTS = ("w1", "w3", "w2")
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+from transformers.core_model_loading import revert_weight_conversion
 
-def unwrapped(name: str) -> str:
-    """Return the module path `name` without the parts that activation checkpointing and `torch.compile` insert."""
-    return _WRAPPERS.sub("", name)
+from megafp4.conversion.survey import is_fused_experts
 
-
-def stored_name(model_type: str, name: str) -> str:
-    """Return what the files of a `model_type` model call the module or tensor whose path in memory is `name`."""
-    name = unwrapped(name)
-    return name.replace(".mlp.", ".block_sparse_moe.") if model_type == "mixtral" else name
+#: The linears of an expert that each of transformers' two stacked weights holds.
+STACKED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def expert_layers(model_type: str, experts: str, index: int, weight: str) -> list[str]:
-    """Return the stored names of the linears that one expert's part of a fused weight is made of.
+@dataclass
+class StoredNames:
+    """Maps the names in memory to those in the files. A name that it does not know stays as it is.
 
-    `experts` is the path of the experts' module, and `index` is the expert's number. `weight` is "gate_up_proj", which
-    gives two names, or "down_proj", which gives one.
+    Attributes:
+        renamed: The stored name of each tensor. Expert 3's gate is "<experts>.3.gate_proj.weight" on the memory side.
+        unmatched: Usual names of the family that no renaming gives, since transformers also reshapes those tensors.
     """
-    parts = _MIXTRAL_PARTS if model_type == "mixtral" else _EXPERT_PARTS
-    chosen = parts[:2] if weight == "gate_up_proj" else parts[2:]
-    return [stored_name(model_type, f"{experts}.{index}.{part}") for part in chosen]
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    unmatched: list[str] = field(default_factory=list)
+
+    def tensor(self, key: str) -> str:
+        """Return the stored name of the tensor whose key in the `state_dict` is `key`."""
+        return self.renamed.get(key, key)
+
+    def layer(self, path: str) -> str:
+        """Return the stored name of the layer at `path`."""
+        return self.tensor(f"{path}.weight").removesuffix(".weight")
+
+    def expert_layers(self, experts: str, index: int, weight: str) -> list[str]:
+        """Return the stored names of the linears that one expert's part of a stacked weight is made of.
+
+        `experts` is the path of the experts' module, and `index` is the expert's number. `weight` is "gate_up_proj",
+        which gives two names, or "down_proj", which gives one.
+        """
+        return [self.layer(f"{experts}.{index}.{part}") for part in STACKED_PARTS[weight]]
+
+
+def is_stored_by_expert(module: torch.nn.Module) -> bool:
+    """Return whether `module` is a stack of experts that the files hold as three linears for each."""
+    return is_fused_experts(module) and not any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias"))
+
+
+def _expert_names(model: Any, path: str, weight: str, count: int) -> dict[str, str]:
+    """Return the usual names of the linears in one stacked weight, by following numbered values through a save."""
+    parts = STACKED_PARTS[weight]
+    numbered = torch.arange(count * len(parts) * 6, device="cpu").view(count, len(parts), 2, 3)
+    saved = revert_weight_conversion(model, {f"{path}.{weight}": numbered.flatten(1, 2)})
+    names = {}
+    for name, values in saved.items():
+        index, part = divmod(int(values.min()) // 6, len(parts))
+        if not name.endswith(".weight") or not torch.equal(values, numbered[index, part]):
+            return {}
+        names[f"{path}.{index}.{parts[part]}.weight"] = name
+    return names
+
+
+def usual_names(model: Any) -> StoredNames:
+    """Return the names under which transformers would save `model`, which must be as its config builds it."""
+    state = {key: torch.empty(value.shape, device="meta") for key, value in model.state_dict().items()}
+    keys = {id(tensor): key for key, tensor in state.items()}
+    saved = revert_weight_conversion(model, dict(state))
+    # A tensor that is only renamed comes back as the same object. A layer's scales are named after its ".weight".
+    renamed = {
+        key: name
+        for name, tensor in saved.items()
+        if (key := keys.get(id(tensor))) and name.endswith(".weight") >= key.endswith(".weight")
+    }
+    for path, module in model.named_modules():
+        for weight in STACKED_PARTS if is_stored_by_expert(module) else ():
+            renamed.pop(f"{path}.{weight}", None)
+            renamed |= _expert_names(model, path, weight, len(module.down_proj))
+    return StoredNames(renamed, sorted(saved.keys() - renamed.values()))

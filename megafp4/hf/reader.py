@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from megafp4.format import NVFP4Tensor
 from megafp4.hf import formats
+from megafp4.hf.checksums import CHECKSUMS_KEY, CheckedFile
 from megafp4.hf.writer import INDEX
+
+_WEIGHT_FILES = ["model*.safetensors", "adapter/*.safetensors"]
 
 
 def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -31,7 +33,7 @@ def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, allow_patterns=["*.json", *["model*.safetensors"] * weights]))
+        return Path(snapshot_download(source, allow_patterns=["*.json", *_WEIGHT_FILES * weights]))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is neither a folder nor a model that can be downloaded: {reason}") from None
@@ -67,7 +69,8 @@ def _format_of(folder: Path, config: dict[str, Any]) -> formats.Format | None:
 class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
     """A read-only mapping from the stored names of a model's tensors to the tensors, each read when it is asked for.
 
-    A quantized layer's codes and scales appear together, as one `NVFP4Tensor` under "<layer>.weight".
+    A quantized layer's codes and scales appear together, as one `NVFP4Tensor` under "<layer>.weight". Reading a
+    tensor that does not match its stored checksum raises a ValueError.
 
     Args:
         source: A Hugging Face folder, plain or in either NVFP4 format, or a model's name on the Hub.
@@ -83,7 +86,7 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
         self.config = read_json(self.folder / "config.json")
         self._format = _format_of(self.folder, self.config)
         self.format = self._format and self._format.name
-        self._files = {name: file for file in self._open_files() for name in file.keys()}  # noqa: SIM118
+        self._files = {name: file for file in self._open_files() for name in file.names}
         self._quantized: set[str] = set()
         self._names = dict.fromkeys(self._files)
         if (format := self._format) is not None:
@@ -96,29 +99,22 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
                     self._names.pop(f"{layer}.{part}", None)
                 self._names[f"{layer}.weight"] = None
 
-    def _open_files(self) -> Iterator[Any]:
-        index = self.folder / INDEX
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        for name in sorted(names):
+    def _open_files(self) -> Iterator[CheckedFile]:
+        path = self.folder / INDEX
+        index: dict[str, Any] = read_json(path) if path.exists() else {"weight_map": {"": "model.safetensors"}}
+        checksums = (index.get("metadata") or {}).get(CHECKSUMS_KEY, {})
+        for name in sorted(set(index.get("weight_map", {}).values())):
             if Path(name).name != name:
-                raise ValueError(f"{index} names {name!r}, which is outside its folder")
-            try:
-                file = safetensors.safe_open(self.folder / name, "pt")
-            except FileNotFoundError:
-                raise ValueError(f"{self.folder} has no {name}; pickled weights are never read") from None
-            except (OSError, safetensors.SafetensorError) as error:
-                raise ValueError(f"{self.folder / name} is damaged: {error}") from None
-            version = (file.metadata() or {}).get(formats.VERSION_KEY, str(formats.FORMAT_VERSION))
-            if version != str(formats.FORMAT_VERSION):
-                raise ValueError(
-                    f"{self.folder} has format version {version}, and this megafp4 reads {formats.FORMAT_VERSION}"
-                )
+                raise ValueError(f"{path} names {name!r}, which is outside its folder")
+            file = CheckedFile(self.folder / name)
+            if checksums.get(name, file.checksum) != file.checksum:
+                raise ValueError(f"{file.path} belongs to another export than {INDEX}, or was changed since")
             yield file
 
     def _read(self, name: str) -> torch.Tensor:
         if name not in self._files:
             raise ValueError(f"{self.folder} has no tensor {name}")
-        return self._files[name].get_tensor(name)
+        return self._files[name].read(name)
 
     def _multiplier(self, name: str) -> torch.Tensor:
         assert self._format is not None

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
+from megafp4.conversion.survey import fused_names
 from megafp4.format import NVFP4Tensor, QuantSpec
-from megafp4.hf.formats import COMPRESSED_TENSORS, FORMAT_VERSION, VERSION_KEY, Format, check_servable, config_files
+from megafp4.hf.checksums import CHECKSUMS_KEY, save_tensors
+from megafp4.hf.formats import COMPRESSED_TENSORS, Format, check_servable, config_files, not_one_layer
 from megafp4.ops import quantize
 from megafp4.paths import sync
 
@@ -41,7 +42,7 @@ def new_folder(directory: str | os.PathLike[str]) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in partial.iterdir():
+        for path in partial.rglob("*"):
             # safetensors makes its files private, and a server may run as another user.
             path.chmod(partial.stat().st_mode & (0o777 if path.is_dir() else 0o666))
             sync(path)
@@ -74,9 +75,13 @@ class Writer:
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = self._total_bytes = 0
         self._shards: list[list[str]] = []
+        self._shard_checksums: list[int] = []
+        self._tensor_scales: dict[str, float | None] = {}
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         """Store `tensor` as it is, under `name`."""
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise ValueError(f"{name} cannot be exported: it is not finite")
         self.names.add(name)
         self._add({name: tensor})
 
@@ -104,13 +109,23 @@ class Writer:
         if spec is None or self.format is None:
             self._add({f"{layer}.weight": weight[rows] for layer, rows in parts.items()})
             self.ignored += parts
+            self._tensor_scales |= dict.fromkeys(parts)
             return
         check_servable(first, spec, weight.shape[1])
         whole = quantize(weight, spec, amax=weight_amax if spec.one_scale else None)
         for layer, rows in parts.items():
             part = NVFP4Tensor(whole.codes[rows], whole.scales.view(torch.uint8)[rows], whole.tensor_scale)
-            self._add(self.format.tensors(layer, part, input_amax if self.activations else None))
-        self.quantized += parts
+            self.add_packed(layer, part, input_amax)
+
+    def add_packed(self, layer: str, weight: NVFP4Tensor, input_amax: float | None = None) -> None:
+        """Store the quantized `weight` of `layer` as it is. `input_amax` is as for `add_linear`."""
+        assert self.format is not None
+        if self.activations and not (input_amax is not None and 0 <= input_amax < torch.inf):
+            raise ValueError(f"{layer} cannot be exported in W4A4: its input amax is {input_amax}")
+        self._add(self.format.tensors(layer, weight, input_amax if self.activations else None))
+        self.names.add(f"{layer}.weight")
+        self.quantized.append(layer)
+        self._tensor_scales[layer] = weight.tensor_scale.item()
 
     def _add(self, tensors: dict[str, torch.Tensor]) -> None:
         """Queue `tensors` for one and the same file, since some loaders want a layer's tensors together."""
@@ -123,11 +138,7 @@ class Writer:
         self._total_bytes += size
 
     def _write_shard(self) -> None:
-        metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
-        try:
-            safetensors.torch.save_file(self._pending, self.folder / str(len(self._shards)), metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write to {self.folder.parent}: {error}") from None
+        self._shard_checksums.append(save_tensors(self._pending, self.folder / str(len(self._shards))))
         self._shards.append(list(self._pending))
         self._pending, self._pending_bytes = {}, 0
 
@@ -136,6 +147,9 @@ class Writer:
 
         `model_config` is the content of the plain model's config.json.
         """
+        for group in fused_names(self._tensor_scales):
+            if len({self._tensor_scales[layer] for layer in group}) > 1:
+                raise not_one_layer(group)
         self._write_shard()
         files = {"config.json": model_config}
         if self.format is not None:
@@ -148,11 +162,16 @@ class Writer:
             )
         count = len(self._shards)
         places: dict[str, str] = {}
+        checksums: dict[str, int] = {}
         for index, names in enumerate(self._shards):
             file = f"model-{index + 1:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
             (self.folder / str(index)).rename(self.folder / file)
             places |= dict.fromkeys(names, file)
+            checksums[file] = self._shard_checksums[index]
         if count > 1:
-            files[INDEX] = {"metadata": {"total_size": self._total_bytes}, "weight_map": places}
+            files[INDEX] = {
+                "metadata": {"total_size": self._total_bytes, CHECKSUMS_KEY: checksums},
+                "weight_map": places,
+            }
         for name, content in files.items():
             (self.folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

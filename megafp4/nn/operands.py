@@ -30,12 +30,14 @@ class InputScale:
     """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at.
 
     It records every call while `recording`. While `tracking`, it records the finite inputs of calls with gradients.
+    `is_of_one_rank` says that it has tracked a call since the ranks last agreed on `largest`.
     """
 
     recording: bool = False
     tracking: bool = False
     largest: torch.Tensor | None = None
     frozen: float | None = None
+    is_of_one_rank: bool = False
 
     @property
     def given_amax(self) -> float | None:
@@ -48,6 +50,7 @@ class InputScale:
         if amax is None or amax.numel() == 0:
             return
         seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
+        self.is_of_one_rank = not self.recording
         if self.largest is None or self.largest.is_meta:
             self.largest = seen
         else:

@@ -178,15 +178,13 @@ def test_a_bfloat16_amax_comes_back_exactly(format):
         assert format.input_amax(format.tensors("layer", weight, amax)[f"layer.{format.input_scale}"]) == amax
 
 
-def test_stale_frozen_scales_and_unusual_names_give_warnings(tmp_path):
+def test_stale_frozen_scales_give_a_warning(tmp_path):
     model = converted()
     model.model.layers[0].input_layernorm.weight.data *= 9
     with mf.nn.record_input_amaxes(model):
         logits(model)
     with pytest.warns(UserWarning, match="freeze them again"):
         export(model, tmp_path / "stale")
-    with pytest.warns(UserWarning, match=r"phimoe checkpoints have tensors such as .*block_sparse_moe"):
-        export(converted("phimoe"), tmp_path / "phimoe")
 
 
 @pytest.mark.filterwarnings("ignore:mf.convert")

@@ -1,0 +1,61 @@
+"""Keeping the input amaxes of DDP's replicas equal, so that one rank alone can export the largest of all.
+
+An export cannot ask the other ranks, since they do not call it. So the ranks exchange their amaxes wherever DDP
+exchanges gradients: one small all-reduce at the end of that backward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from megafp4.conversion.batches import tensors_in
+from megafp4.nn.core import cores_in
+from megafp4.nn.operands import InputScale
+
+_SCALES = "_megafp4_input_scales"
+
+
+def share_amaxes_of(replica: DistributedDataParallel, model: torch.nn.Module) -> None:
+    """Have `replica`, which wraps `model`, share the amaxes that the model's converted layers track."""
+    scales = [core.input_scale for core in cores_in(model) if core.input_scale.tracking]
+    if scales and _SCALES not in vars(replica):
+        replica.register_forward_hook(_after_forward)
+    if scales or _SCALES in vars(replica):
+        vars(replica)[_SCALES] = scales
+
+
+# A model is converted before DDP wraps it, so this is the only moment at which the two are seen together.
+@register_module_module_registration_hook
+def _notice_wrapping(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+        share_amaxes_of(parent, child)
+
+
+@torch._disable_dynamo
+def _after_forward(replica: Any, _: Any, output: Any) -> None:
+    # Under `join`, a rank that has run out of data answers only DDP's own collectives.
+    if not replica.require_backward_grad_sync or replica._join_config.enable or not vars(replica)[_SCALES]:
+        return
+    reduce = functools.partial(_reduce, vars(replica)[_SCALES], replica.device, replica.process_group)
+    if outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
+        # Not before the pass has ended: a reentrant checkpoint records its amaxes as it recomputes.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: queue(reduce), mode="any")
+
+
+@torch.no_grad()
+def _reduce(scales: list[InputScale], device: torch.device, group: dist.ProcessGroup) -> None:
+    nothing = torch.zeros((), dtype=torch.float32, device=device)
+    amaxes = torch.stack([nothing if scale.largest is None else scale.largest.to(device) for scale in scales])
+    dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
+    recorded = [(scale.largest, amax) for scale, amax in zip(scales, amaxes, strict=True) if scale.largest is not None]
+    if recorded:
+        torch._foreach_copy_([own for own, _ in recorded], [shared for _, shared in recorded])
+    for scale in scales:
+        scale.is_of_one_rank = False

@@ -1,0 +1,135 @@
+"""PEFT's adapters in an export: merged into copies of the weights, or stored beside them."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megafp4.hf.checksums import CheckedFile, save_tensors
+from megafp4.hf.contents import Source
+
+#: The key of config.json that says that the export is incomplete without its adapter, and the folder that holds that.
+ADAPTER_KEY, ADAPTER_FOLDER = "megafp4_adapter", "adapter"
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def without_peft_model(model: Any) -> Any:
+    """Return the transformers model inside a `PeftModel`, with its adapter layers; or any other model as it is."""
+    if not hasattr(model, "active_peft_config"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("the adapter learns a prompt, which is no part of the weights: export model.get_base_model()")
+    return model.get_base_model()
+
+
+def _active_names(adapter: Any) -> list[str]:
+    held = [getattr(adapter, name) for name in adapter.adapter_layer_names]
+    return [name for name in adapter.active_adapters if any(name in each for each in held)]
+
+
+def unmerged_adapters(source: Source) -> list[Any]:
+    """Return the adapter layers around `source` that add something to its output."""
+    return [each for each in source.adapters if not each.merged and not each.disable_adapters and _active_names(each)]
+
+
+def _whole_parameter(source: Source, name: str) -> torch.nn.Parameter:
+    return torch.nn.Parameter(source.read(name).clone(), requires_grad=False)
+
+
+def read_merged(source: Source, name: str) -> torch.Tensor:
+    """Return the tensor `name` of `source` as PEFT would merge it. That is done on a copy, so the model stays."""
+    if not unmerged_adapters(source):
+        return source.read(name)
+    plain: Any = source.module
+    if isinstance(plain, torch.nn.Linear):
+        plain = torch.nn.Linear(plain.in_features, plain.out_features, bias=False, device="meta")
+    else:
+        plain = copy.copy(plain)
+    plain._parameters = plain._parameters | {each: _whole_parameter(source, each) for each in source.tensor_names()}
+    device = next(plain.parameters()).device
+    for adapter in unmerged_adapters(source):
+        substitutes: dict[int, Any] = {id(adapter.base_layer): plain}
+        for path, part in adapter.named_modules():
+            # accelerate's hooks refer to the weights of the whole model.
+            substitutes[id(vars(part).get("_hf_hook"))] = None
+            for key, value in part.named_parameters(recurse=False) if not path.startswith("base_layer") else ():
+                substitutes[id(value)] = _whole_parameter(Source(source.key(path), part), key).to(device)
+        try:
+            merged = copy.deepcopy(adapter, substitutes)
+            merged.merge(adapter_names=_active_names(adapter))
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"PEFT cannot merge the adapter of {source.path}: {error}") from error
+        plain = merged.get_base_layer()
+    return getattr(plain, name)
+
+
+def _is_kept_apart(source: Source) -> bool:
+    """Return whether `source` has an adapter to keep apart, or raise if it has one that would have to be and cannot."""
+    if not unmerged_adapters(source):
+        return False
+    adapter = source.adapters[0]
+    is_lora = len(source.adapters) == 1 and isinstance(source.module, torch.nn.Linear) and hasattr(adapter, "lora_A")
+    if is_lora and not any(name in getattr(adapter, "lora_variant", [name]) for name in _active_names(adapter)):
+        return True
+    if any(map(source.core, source.tensor_names())):
+        raise ValueError(
+            f"only plain LoRA on a linear layer can run beside a packed weight, and {source.path} has another "
+            "adapter: pass adapter='merge'"
+        )
+    return False  # as on a router or an embedding, where merging loses nothing
+
+
+class SeparateAdapter:
+    """The one active LoRA adapter of a model, to be stored beside the export in PEFT's own format.
+
+    Attributes:
+        paths: The linears that it is on.
+    """
+
+    def __init__(self, model: Any, sources: Mapping[str, Source]) -> None:
+        self._sources = [source for source in sources.values() if _is_kept_apart(source)]
+        self.paths = {source.path for source in self._sources}
+        if any(source.in_packed_experts for source in self._sources):
+            warnings.warn("only mf.hf.load reads an adapter on experts that is kept apart", stacklevel=3)
+        names = {name for source in self._sources for name in _active_names(source.adapters[0])}
+        if len(names) != 1:
+            raise ValueError(f"adapter='apart' needs one active adapter that is not merged, and found {len(names)}")
+        (self._name,) = names
+        self._config = copy.deepcopy(model.peft_config[self._name])
+        self._tensors = {
+            f"base_model.model.{source.path}.{side}.{key}": Source(source.key(side), matrix).read(key)
+            for source in self._sources
+            for side in ("lora_A", "lora_B")
+            for matrix in [getattr(source.adapters[0], side)[self._name]]
+            for key, _ in matrix.named_parameters()
+        }
+
+    def save(self, folder: Path, export: Path) -> None:
+        """Write the adapter into `folder`, which is to become the export `export`."""
+        config = self._config
+        config.base_model_name_or_path, config.inference_mode = str(export), True
+        config.target_modules, config.target_parameters = sorted(self.paths), None
+        config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+        # Trained modules and biases are in the export itself, and so is any change that an initialization has made.
+        config.modules_to_save, config.bias, config.init_lora_weights = None, "none", True
+        config.save_pretrained(folder / ADAPTER_FOLDER)
+        tensors = {name: tensor.detach().cpu().clone() for name, tensor in self._tensors.items()}
+        save_tensors(tensors, folder / ADAPTER_FOLDER / _WEIGHTS)
+
+
+def attach_adapter(model: Any, export: Path) -> Any:
+    """Return `model` as a `PeftModel` with the adapter that is stored in the folder `export`."""
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        message = f"{export} has a LoRA adapter, which needs {error.name}: pip install 'megafp4[lora]'"
+        raise ModuleNotFoundError(message, name=error.name) from None
+    file = CheckedFile(export / ADAPTER_FOLDER / _WEIGHTS)
+    for name in file.names:
+        file.read(name)  # for its check
+    return peft.PeftModel.from_pretrained(model, str(export / ADAPTER_FOLDER))

@@ -1,0 +1,102 @@
+"""A model's modules and tensors under their plain names, whatever wraps, shards or offloads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from megafp4.conversion.converted import Converted, core_of
+from megafp4.conversion.wrappers import is_adapter, is_dtensor, offloaded_tensor, wrapped_module
+from megafp4.hf.packed import PackedExperts, PackedLinear
+from megafp4.nn import LinearCore
+
+
+@dataclass(frozen=True)
+class Source:
+    """One module of a model that is being exported.
+
+    Attributes:
+        path: Where it would be without any wrapper.
+        module: The module itself, inside its wrappers.
+        adapters: PEFT's layers around it, outermost first.
+        holders: Each module above it, with the path from there to it, which ends in a dot.
+    """
+
+    path: str
+    module: Module
+    adapters: tuple[Any, ...] = ()
+    holders: tuple[tuple[Module, str], ...] = ()
+
+    @property
+    def in_packed_experts(self) -> bool:
+        """Whether it is a part of the experts of a loaded export."""
+        return any(isinstance(holder, PackedExperts) for holder, _ in self.holders)
+
+    def key(self, name: str) -> str:
+        """Return the plain `state_dict` key of the module's tensor `name`."""
+        return f"{self.path}.{name}".lstrip(".")
+
+    def tensor_names(self) -> list[str]:
+        """Return the names of the module's own tensors that a checkpoint holds."""
+        module = self.module
+        parameters = [name for name, value in module._parameters.items() if value is not None]
+        if isinstance(module, PackedLinear):
+            return ["weight", *parameters]
+        buffers = (name for name, value in module._buffers.items() if value is not None)
+        return [*parameters, *(name for name in buffers if name not in module._non_persistent_buffers_set)]
+
+    def core(self, name: str) -> LinearCore | None:
+        """Return the core that multiplies by the tensor `name`, if one does."""
+        if isinstance(self.module, PackedLinear):
+            return self.module.core if name == "weight" else None
+        return core_of(self.module, name) if isinstance(self.module, Converted) and name in self.module.CORES else None
+
+    def read(self, name: str) -> torch.Tensor:
+        """Return the whole of the tensor `name`, without its adapters. Under FSDP2, every rank must call this."""
+        tensor = getattr(self.module, name)
+        if not isinstance(tensor, torch.Tensor):
+            return tensor.dequantize()
+        if is_dtensor(tensor):
+            # FSDP2 may hand the forward pass a narrower copy of the weight.
+            dtype = getattr(self.core(name), "weight_dtype", None) or tensor.dtype
+            return tensor.full_tensor().to(dtype)  # type: ignore[attr-defined]
+        if not tensor.is_meta:
+            return tensor
+        for holder, path in ((self.module, ""), *self.holders):
+            if (values := offloaded_tensor(holder, path + name)) is not None:
+                return values
+        raise ValueError(f"{self.key(name)} is on the meta device, so it has no values to export")
+
+
+def _stand_in(module: Any) -> Module | None:
+    """Return the module that computes in place of `module`, if that is a wrapper."""
+    if "modules_to_save" in module._modules:  # PEFT trains a copy, and keeps the original beside it
+        trained = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
+        return trained[0] if trained and not module.disable_adapters else module.original_module
+    return module._modules.get("token_adapter") or wrapped_module(module)
+
+
+def _inside(holders: tuple[tuple[Module, str], ...], parent: Module, child: Module) -> tuple[tuple[Module, str], ...]:
+    step = next(name for name, each in parent.named_modules() if each is child)
+    return tuple((holder, f"{path}{step}.") for holder, path in (*holders, (parent, "")))
+
+
+def _walk(path: str, module: Module, holders: tuple[tuple[Module, str], ...]) -> Iterator[Source]:
+    adapters = []
+    while (inner := _stand_in(module)) is not None:
+        adapters += [module] * is_adapter(module)
+        module, holders = inner, _inside(holders, module, inner)
+    yield Source(path, module, tuple(adapters), holders)
+    for key, child in module._modules.items():
+        if child is not None:
+            below = tuple((holder, f"{above}{key}.") for holder, above in (*holders, (module, "")))
+            yield from _walk(f"{path}.{key}".lstrip("."), child, below)
+
+
+def find_sources(model: Module) -> dict[str, Source]:
+    """Return every module of `model` by its plain path, in the order of its `state_dict`."""
+    return {source.path: source for source in _walk("", model, ())}

@@ -1,0 +1,39 @@
+"""Choosing the amax from which a W4A4 export makes each layer's activation scale."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+import torch.distributed as dist
+
+from megafp4.hf.formats import INPUT_RANGE
+from megafp4.nn import LinearCore
+
+
+def input_amax(core: LinearCore, gathered: Mapping[str, float]) -> float:
+    """Return the amax for the layer of `core`. `gathered` has those of all ranks by name, where they were asked."""
+    spec, scale = core.recipe.input, core.input_scale
+    if spec is None:
+        raise ValueError(f"{core.name} has a recipe that leaves its input in high precision: pass activations=False")
+    if spec.tensor_scale == "none":
+        return INPUT_RANGE
+    if scale.frozen is not None:
+        if scale.largest is not None and scale.largest > 2 * scale.frozen:
+            warnings.warn("some frozen input scales clip what was recorded since: freeze them again", stacklevel=1)
+        return scale.frozen
+    if core.name in gathered:
+        return gathered[core.name]
+    if scale.largest is None:
+        raise ValueError(
+            f"{core.name} has no input amax to make an activation scale from. Call mf.calibrate(model, batches), or "
+            "train the converted model, or run some batches under `with mf.nn.record_input_amaxes(model):`; or pass "
+            "activations=False for W4A16"
+        )
+    if scale.is_of_one_rank and dist.is_initialized() and dist.get_world_size() > 1:
+        warnings.warn(
+            "the latest input amaxes come from this rank's inputs alone, and may be too small: "
+            "call mf.calibrate(model, batches, balance=False) on every rank first",
+            stacklevel=1,
+        )
+    return float(scale.largest)
