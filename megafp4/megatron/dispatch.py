@@ -26,7 +26,7 @@ class FourBitDispatcher(MoETokenDispatcher):
     """
 
     def __init__(self, replaced: MoETokenDispatcher, experts: GroupedExperts) -> None:
-        vars(self).update(vars(replaced))
+        self.__dict__.update(vars(replaced))
         self.replaced, self._experts = replaced, experts
 
     def dispatch_preprocess(self, tokens: torch.Tensor, routing_map: torch.Tensor, probs: torch.Tensor) -> Any:

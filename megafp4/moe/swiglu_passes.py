@@ -182,10 +182,9 @@ def _sent(
     """Return the rows that this rank's experts get of `tokens`. If the recipe allows it, they travel in 4 bits."""
     operand, exchange = QuantizedOperand((route.rows, tokens.shape[1]), groups), route.exchange
     if quantizer.travels:
-        target, first_token = (
-            Target(quantizer.specs.rowwise, key=quantizer.keys[0]),
-            exchange.first_token if exchange else 0,
-        )
+        assert quantizer.specs.rowwise is not None
+        target = Target(quantizer.specs.rowwise, key=quantizer.keys[0])
+        first_token = exchange.first_token if exchange else 0
         records = draft_records(quantizer.backend, tokens, target, draw, first_token)
         operand.producer = DraftedRows(*route.send(records), tokens.shape[1])
     # Statistics compare the 4 bits with the floats, and never change a result.

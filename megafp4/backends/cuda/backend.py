@@ -22,7 +22,7 @@ from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradie
 # Decoding needs to know only whether each row has a tensor scale of its own.
 _DECODED_SPECS = QuantSpec(), QuantSpec(tensor_scale="row")
 # The pairs of specs that csrc/cuda/encode_produced.cu has a kernel for.
-_FUSED_SPECS = {
+_FUSED_SPECS: dict[type, list[tuple[QuantSpec | None, ...]]] = {
     SwiGLU: [FAST_INPUT],
     SwiGLUGradient: [FAST_GRADIENT],
     DraftedRows: [(None, FAST_INPUT[1]), (None, FAST_GRADIENT[1])],

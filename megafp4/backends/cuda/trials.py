@@ -146,7 +146,7 @@ class Trials:
         """Return SwiGLU, its gradient and drafted rows as floats, and those rows in their row-wise layout."""
         producers = self._producers(torch.float32)
         return [
-            *map(self._backend.produce, producers),
+            *(self._backend.produce(producer) for producer in producers),
             *self._bytes(producers[2], [(self._groups(), (_SEARCH4, None))]),
         ]
 

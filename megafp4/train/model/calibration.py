@@ -22,7 +22,7 @@ def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) 
     The first rank holds the whole model in host memory, and writes the copy into `scratch`, which all ranks must see.
     """
     with contextlib.ExitStack() as stack, patient_group() as group:
-        folder = None
+        folder = ""
         if dist.get_rank() == 0:
             from megafp4.hf.plain import load_in_high_precision
 
