@@ -19,7 +19,8 @@ _KINDS = {
         "rope_parameters": _LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
     },
     **{kind: {} for kind in ("qwen2", "stablelm", "olmo", "olmo2", "phi", "gpt_neox", "exaone", "rwkv")},
-    "bamba": {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16},  # its config holds an infinity
+    # Its config holds an infinity.
+    "bamba": {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16, "attn_layer_indices": [1]},
     **{kind: {"head_dim": 16} for kind in ("qwen3", "gemma2")},
     **{kind: {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} for kind in ("phi3", "bitnet")},
     "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

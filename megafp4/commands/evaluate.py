@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from megafp4.commands import models
 from megafp4.commands.models import OpenModel, open_model
-from megafp4.hf.progress import progress
+from megafp4.progress import progress
 from megafp4.train.data.batch import Batch
 from megafp4.train.data.samples import sample_corpus, sample_run
 
@@ -51,8 +51,11 @@ def main(arguments: Sequence[str], program: str) -> int:
 
 def _read_sequences(options: argparse.Namespace, opened: OpenModel) -> Batch:
     if options.data:
-        config = opened.model.config
-        length = options.length or min(_DEFAULT_LENGTH, getattr(config, "max_position_embeddings", _DEFAULT_LENGTH))
+        config = opened.model.config.get_text_config()
+        longest = getattr(config, "max_position_embeddings", None) or math.inf
+        length = options.length or int(min(_DEFAULT_LENGTH, longest))
+        if length > longest:
+            raise ValueError(f"--length is {length}, and {options.model} has only {longest} positions")
         tokenizer = opened.tokenizer.name_or_path
         return sample_corpus(options.data, tokenizer, config.vocab_size, length, options.sequences, options.text_field)
     if opened.manifest is None:
@@ -63,16 +66,14 @@ def _read_sequences(options: argparse.Namespace, opened: OpenModel) -> Batch:
 @torch.no_grad()
 def measure(compared: list[Any], batch: Batch) -> tuple[list[float], float]:
     """Return the mean loss of each of one or two models on `batch`, and KL(the last ‖ the first), in nats a token."""
-    counted, device = batch.counted_labels(), compared[0].device
-    losses, divergence = [0.0] * len(compared), 0.0
-    sequences = list(zip(batch.for_transformers(), batch.tokens[:, 1:].to(device), counted.to(device), strict=True))
-    for inputs, labels, counts in progress(sequences, "evaluating"):
-        inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
-        predictions = [model(**inputs).logits[0, counts].float().log_softmax(-1) for model in compared]
+    device, losses, divergence = compared[0].device, [0.0] * len(compared), 0.0
+    for tokens, counted in progress(list(batch.documents()), "evaluating"):
+        inputs, labels, counts = tokens[None, :-1].to(device), tokens[1:].to(device), counted.to(device)
+        predictions = [model(inputs, use_cache=False).logits[0, counts].float().log_softmax(-1) for model in compared]
         if predictions[0].shape != predictions[-1].shape:
             raise ValueError("the two models have different values of vocab_size")
         for index, prediction in enumerate(predictions):
             losses[index] += F.nll_loss(prediction, labels[counts], reduction="sum").item()
         divergence += F.kl_div(predictions[0], predictions[-1], reduction="sum", log_target=True).item()
-    tokens = int(counted.sum())
-    return [loss / tokens for loss in losses], divergence / tokens
+    total = int(batch.counted_labels().sum())
+    return [loss / total for loss in losses], divergence / total

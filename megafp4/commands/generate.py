@@ -30,14 +30,15 @@ def main(arguments: Sequence[str], program: str) -> int:
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         else:
             inputs = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
-        sampling = {"temperature": options.temperature} if options.temperature else {}
+        # The likeliest token is the model's own, whatever penalty its generation config has.
+        choice = {"temperature": options.temperature} if options.temperature else {"repetition_penalty": 1.0}
         torch.manual_seed(options.seed)
         model.generate(
             **inputs.to(model.device),
             max_new_tokens=options.max_tokens,
-            do_sample=bool(sampling),
+            do_sample=bool(options.temperature),
             pad_token_id=tokenizer.eos_token_id,
             streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-            **sampling,
+            **choice,
         )
     return 0

@@ -16,6 +16,7 @@ from megafp4.conversion.fold_search import Trace, find_folds, trace_model
 from megafp4.conversion.folds import Fold
 from megafp4.conversion.moments import Moments, add_moments, measure_moments
 from megafp4.conversion.survey import Layer, find_layers
+from megafp4.conversion.wrappers import is_adapter
 
 NOT_REACHED = "no batch reached it"
 #: Takes this rank's object, and returns that of each rank.
@@ -72,9 +73,23 @@ class _Check:
         return self.failing(folds[:middle]) + self.failing(folds[middle:]) if middle else list(folds)
 
 
+def _has_untested_adapter(wrapper: Any) -> bool:
+    """Return whether `wrapper` holds an adapter that is not running, and that a fold does not scale with its layer."""
+    if wrapper is None or not is_adapter(wrapper):
+        return False
+    held = {name for part in wrapper.adapter_layer_names for name in getattr(wrapper, part)}
+    inactive = held - set([] if wrapper.disable_adapters else wrapper.active_adapters)
+    return any(name in getattr(wrapper, "lora_variant", [name]) for name in inactive)
+
+
 def _why_untestable(fold: Fold, layers: Sequence[Layer], trace: Trace, uses: Mapping[int, int]) -> str | None:
     if any(uses[id(part.tensor)] > 1 for part in (*fold.divided, *fold.multiplied)):
         return "one of the weights to change is tied to another layer's"
+    changed = [*fold.readers, *(layer for layer in layers if layer.name == fold.source)]
+    if any(".modules_to_save." in name for name in (f"{fold.source}.", *(layer.name for layer in changed))):
+        return "PEFT keeps another copy of a module to change, which the test does not run"
+    if any(_has_untested_adapter(layer.places[0].parent) for layer in changed):
+        return "a layer to change has an inactive adapter that is not plain LoRA"
     # A layer that did not run may read the norm on other inputs.
     block = fold.source.rpartition(".")[0]
     nearby = [layer for layer in layers if layer.name.startswith(f"{block}.".lstrip("."))]

@@ -19,7 +19,7 @@ def read_batches(batches: Iterable[Batch]) -> list[Batch]:
     """Return `batches` as a checked list, since calibration goes through them twice."""
     if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be a list or another iterable of batches, got {type(batches).__name__}")
-    found = list(batches)
+    found = [_with_tensors(batch) if isinstance(batch, Mapping) else batch for batch in batches]
     for index, batch in enumerate(found):
         if not isinstance(batch, torch.Tensor | Mapping):
             raise TypeError(
@@ -30,6 +30,14 @@ def read_batches(batches: Iterable[Batch]) -> list[Batch]:
             raise ValueError(f"batch {index} holds no tokens")
     # Token ids without a batch dimension are one sequence.
     return [batch[None] if _is_token_ids(batch, dims=1) else batch for batch in found]  # type: ignore[index]
+
+
+def _with_tensors(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return what a tokenizer gives for one text or several, with or without `return_tensors`, as 2-D tensors."""
+    if "input_ids" not in batch or _is_token_ids(batch["input_ids"], dims=2):
+        return batch
+    converted = {key: torch.as_tensor(value) if isinstance(value, list) else value for key, value in batch.items()}
+    return {key: value[None] if _is_token_ids(value, dims=1) else value for key, value in converted.items()}
 
 
 def _is_token_ids(value: object, dims: int) -> bool:
@@ -53,14 +61,15 @@ def short_sample(batches: list[Batch]) -> Batch:
     batch = max(batches, key=_size)
     if isinstance(batch, torch.Tensor):
         return batch[:1, :_SAMPLE_TOKENS] if _is_token_ids(batch, dims=2) else batch
-    if not all(_is_token_ids(value, dims=2) for value in batch.values()):
+    tensors = {key: value for key, value in batch.items() if not isinstance(value, bool | None)}
+    if not all(_is_token_ids(value, dims=2) for value in tensors.values()):
         return batch
-    if len({value.shape for value in batch.values()}) > 1:
+    if len({value.shape for value in tensors.values()}) > 1:
         return batch
     mask = batch.get("attention_mask", torch.ones(1, 1)).int()
     row = int(mask.sum(1).argmax())
     start = int(mask[row].argmax())  # after any padding on the left
-    return {key: value[row : row + 1, start : start + _SAMPLE_TOKENS] for key, value in batch.items()}
+    return {**batch, **{key: value[row : row + 1, start : start + _SAMPLE_TOKENS] for key, value in tensors.items()}}
 
 
 def run_batch(model: torch.nn.Module, batch: Batch) -> Any:

@@ -19,6 +19,7 @@ from megafp4.format.checks import check_type
 from megafp4.nn.calibration import record_input_amaxes
 from megafp4.nn.core import cores_in, drop_cached_weights
 from megafp4.parallel import Group, gather_objects
+from megafp4.progress import progress
 from megafp4.recipe import Recipe
 
 
@@ -89,7 +90,7 @@ def _balance(model: torch.nn.Module, layers: list[Layer], batches: list[Batch], 
 
 def _fix_input_scales(model: torch.nn.Module, batches: list[Batch], group: Group) -> dict[str, float]:
     with evaluating(model), record_input_amaxes(model, group) as amaxes:
-        for batch in batches:
+        for batch in progress(batches, "setting activation scales"):
             run_batch(model, batch)
     cores = [core for core in cores_in(model) if (spec := core.current_recipe().input) and spec.one_scale]
     for core in cores:

@@ -11,6 +11,7 @@ import torch
 
 from megafp4.conversion.batches import Batch, run_batch, tensors_in
 from megafp4.conversion.survey import Layer
+from megafp4.progress import progress
 
 
 class Moments(NamedTuple):
@@ -64,7 +65,7 @@ def measure_moments(model: torch.nn.Module, layers: Sequence[Layer], batches: Se
         for layer in layers:
             hook = functools.partial(record, layer)
             hooks.enter_context(layer.module.register_forward_pre_hook(hook, with_kwargs=True))
-        for batch in batches:
+        for batch in progress(batches, "measuring channels"):
             mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
             is_token = mask.flatten() != 0 if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
             run_batch(model, batch)

@@ -43,8 +43,10 @@ def export_calibrated(options: argparse.Namespace) -> str:
     """Export in high precision first, and then calibrate and quantize that model, which is held whole in memory."""
     from megafp4 import calibrate, convert, hf
     from megafp4.hf.plain import load_in_high_precision
+    from megafp4.hf.writer import check_unused
     from megafp4.train.data.samples import sample_corpus, sample_run
 
+    check_unused(options.directory.expanduser())
     path = find_checkpoint(options.source.expanduser())
     manifest = read_manifest(path)
     settings = ModelConfig(**manifest.settings["model"])
@@ -56,7 +58,12 @@ def export_calibrated(options: argparse.Namespace) -> str:
         changes = {"source": path, "directory": plain, "format": FLOAT_FORMAT}
         export_checkpoint(argparse.Namespace(**vars(options) | changes))
         if options.calibrate:
-            batch = sample_corpus(options.calibrate, str(plain), settings.vocab_size, length, count)
+            try:
+                batch = sample_corpus(
+                    options.calibrate, str(plain), settings.vocab_size, length, count, options.text_field
+                )
+            except ValueError as error:
+                raise ValueError(str(error).replace("--length", "the run's data.sequence_length")) from None
         else:
             batch = sample_run(manifest, count, held_out=False)
         model = convert(load_in_high_precision(plain), recipe)
@@ -64,6 +71,4 @@ def export_calibrated(options: argparse.Namespace) -> str:
         shard_bytes = int(options.shard_gb * 1e9)
         hf.export(model, options.directory, options.format, not options.weights_only, max_shard_bytes=shard_bytes)
     bits = f"{options.format}, {'W4A16' if options.weights_only else 'W4A4'}"
-    return (
-        f"calibrated on {batch.tokens[:, 1:].numel():,} tokens: {report}\nwrote {path} to {options.directory}: {bits}"
-    )
+    return f"calibrated on {batch.count_inputs():,} tokens: {report}\nwrote {path} to {options.directory}: {bits}"

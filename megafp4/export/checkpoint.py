@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megafp4.progress import progress
 from megafp4.recipe import Recipe, load_recipe, recipe_from_dict
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents
 from megafp4.train.checkpoint.keys import VOCABULARY_KEYS, as_stacked
@@ -37,16 +38,25 @@ def _tokenizer(name: str | None) -> Any:
     return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
 
 
-def _copy_generation_config(source: str, folder: Path) -> None:
-    """Copy the generation config of the model `source` into `folder`, if it has one.
+def _write_generation_config(tokenizer: Any, folder: Path) -> None:
+    """Write into `folder` the generation config beside `tokenizer`, if any, with every token that should stop a server.
 
-    It lists an instruction-tuned model's other stop tokens. Many tokenizers have none beside them.
+    An instruction-tuned model lists its stop tokens there. A base model's lacks the one that tuning has taught it.
     """
     from transformers import GenerationConfig
 
+    from megafp4.hf.tokenizer import end_of_turn_token
+
+    config = None
     with contextlib.suppress(OSError):
-        if source:
-            GenerationConfig.from_pretrained(source).to_json_file(folder / "generation_config.json")
+        config = GenerationConfig.from_pretrained(tokenizer.name_or_path) if tokenizer.name_or_path else None
+    listed = tokenizer.eos_token_id if config is None or config.eos_token_id is None else config.eos_token_id
+    stops = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if (end_of_turn := end_of_turn_token(tokenizer)) not in (None, *stops):
+        config = config or GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+        config.eos_token_id = [*stops, end_of_turn]
+    if config is not None:
+        config.to_json_file(folder / "generation_config.json")
 
 
 def forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
@@ -89,8 +99,6 @@ def _write_tensors(
     files: CheckpointFiles, writer: Any, model: ModelConfig, recipe: Recipe, amaxes: Mapping[str, float]
 ) -> None:
     """Give `writer` each of the model's tensors in `files`, layer by layer, with the spec that `recipe` has for it."""
-    from megafp4.hf.progress import progress
-
     stored = stored_tensors(files)
 
     def recipe_of(key: str, layer: int) -> Recipe:
@@ -141,6 +149,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
     recipe = Recipe() if format is None else forward_recipe(manifest, options.recipe)
     activations = not options.weights_only
     with new_folder(options.directory) as folder:
+        save_tokenizer(tokenizer, folder, model.vocab_size)
         check_contents(path, manifest)
         writer = Writer(folder, format, activations, int(options.shard_gb * 1e9))
         _write_tensors(CheckpointFiles(path), writer, model, recipe, manifest.input_amaxes)
@@ -150,8 +159,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
                 "pass --recipe qat to quantize the weights now, or --format float"
             )
         writer.ignored += ["lm_head"] * model.tie_embeddings
-        save_tokenizer(tokenizer, folder)
-        _copy_generation_config(tokenizer.name_or_path, folder)
+        _write_generation_config(tokenizer, folder)
         writer.finish(config | {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos")})
     bits = "high precision" if format is None else f"{format.name}, {'W4A4' if activations else 'W4A16'}"
     counts = f"{len(writer.quantized)} linears in NVFP4 and {len(writer.ignored)} in {manifest.dtype}"

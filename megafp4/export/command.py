@@ -1,6 +1,7 @@
 """Writes a trainer checkpoint of any layout as a Hugging Face model."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def parse_options(arguments: Sequence[str] | None, program: str = "python -m meg
         help="balance the channels and set the activation scales, on this corpus or else on the run's own",
     )
     parser.add_argument("--calibration-tokens", type=int, default=4096, help="default: 4096")
+    parser.add_argument("--text-field", default="text", help="as data.text_field, with --calibrate CORPUS")
     options = parser.parse_args(arguments)
     if not 0 < options.shard_gb < 1e6:
         parser.error("--shard-gb must be above 0")
@@ -45,6 +47,8 @@ def main(arguments: Sequence[str] | None = None, program: str = "python -m megaf
     try:
         print(export_checkpoint(options) if options.calibrate is None else export_calibrated(options))
     except (ValueError, OSError, ModuleNotFoundError) as error:
+        if os.environ.get("MEGAFP4_TRACEBACK"):
+            raise
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -103,11 +103,17 @@ class SeparateAdapter:
         self._config = copy.deepcopy(model.peft_config[self._name])
         self._tensors = {
             f"base_model.model.{source.path}.{side}.{key}": Source(source.key(side), matrix).read(key)
+            * (self._rescaling(source.adapters[0]) if side == "lora_B" else 1)
             for source in self._sources
             for side in ("lora_A", "lora_B")
             for matrix in [getattr(source.adapters[0], side)[self._name]]
             for key, _ in matrix.named_parameters()
         }
+
+    def _rescaling(self, adapter: Any) -> float:
+        """Return the factor by which `adapter` has been scaled since its config set its scale, as by `set_scale`."""
+        rank = adapter.r[self._name] ** (0.5 if self._config.use_rslora else 1)
+        return adapter.scaling[self._name] / (adapter.lora_alpha[self._name] / rank)
 
     def save(self, folder: Path, export: Path) -> None:
         """Write the adapter into `folder`, which is to become the export `export`."""
@@ -117,8 +123,12 @@ class SeparateAdapter:
         config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
         # Trained modules and biases are in the export itself, and so is any change that an initialization has made.
         config.modules_to_save, config.bias, config.init_lora_weights = None, "none", True
+        config.layer_replication = config.trainable_token_indices = None
+        config.ensure_weight_tying = False
+        if config.task_type != "CAUSAL_LM":  # the other tasks would look for their head among the adapter's tensors
+            config.task_type = None
         config.save_pretrained(folder / ADAPTER_FOLDER)
-        tensors = {name: tensor.detach().cpu().clone() for name, tensor in self._tensors.items()}
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self._tensors.items()}
         save_tensors(tensors, folder / ADAPTER_FOLDER / _WEIGHTS)
 
 

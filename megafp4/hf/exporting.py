@@ -25,6 +25,7 @@ from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
 from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Writer, check_unused, new_folder
 from megafp4.nn.calibration import gather_input_amaxes
 from megafp4.parallel import gather_objects
+from megafp4.progress import progress
 
 
 def export(
@@ -96,7 +97,7 @@ def export(
         def write() -> None:
             with new_folder(destination) as folder:
                 writer = Writer(folder, chosen, activations, max_shard_bytes)
-                for step in steps:
+                for step in progress(steps, "exporting"):
                     step(writer)
                 writer.ignored += sorted(set(_high_precision_layers(described, sources, names)) - set(writer.ignored))
                 _save_generation_config_and_tokenizer(base, tokenizer, folder)
@@ -162,4 +163,4 @@ def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Pa
     except ValueError as error:
         warnings.warn(f"the export has no tokenizer ({error}): pass tokenizer=", stacklevel=4)
     else:
-        save_tokenizer(tokenizer, folder)
+        save_tokenizer(tokenizer, folder, getattr(model.config.get_text_config(), "vocab_size", None))

@@ -17,6 +17,7 @@ def load_in_high_precision(source: str | os.PathLike[str], dtype: torch.dtype | 
     checkpoint = Checkpoint(source)
     if checkpoint.format is not None:
         raise ValueError(f"{source} is in NVFP4 already, and this needs the model in high precision")
+    checkpoint.verify()
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
     )

@@ -116,6 +116,12 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
             raise ValueError(f"{self.folder} has no tensor {name}")
         return self._files[name].read(name)
 
+    def verify(self) -> None:
+        """Raise a ValueError if a tensor does not match its checksum, for a caller that reads the files by itself."""
+        for name, file in self._files.items():
+            if file.checksum is not None:
+                file.read(name)
+
     def _multiplier(self, name: str) -> torch.Tensor:
         assert self._format is not None
         stored = self._read(name)

@@ -34,8 +34,14 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Save `tokenizer` into `folder`, in a form that servers built on transformers 4 can read too."""
+def save_tokenizer(tokenizer: Any, folder: Path, vocab_size: int | None = None) -> None:
+    """Save `tokenizer` into `folder`, in a form that servers built on transformers 4 can read too.
+
+    It is refused if its ordinary tokens or its end token lie beyond a model's `vocab_size`.
+    """
+    needed = max(tokenizer.vocab_size, (tokenizer.eos_token_id or 0) + 1)
+    if vocab_size is not None and needed > vocab_size:
+        raise ValueError(f"the tokenizer has {needed} tokens and the model only {vocab_size}: give the model's own")
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
@@ -44,6 +50,17 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def end_of_turn_token(tokenizer: Any) -> int | None:
+    """Return the special token with which the chat template ends an answer, or None if there is none."""
+    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+    try:
+        ending = tokenizer.apply_chat_template(messages, tokenize=False).rpartition("Answer")[2]
+    except Exception:  # there is no template, or it is a program that wants other messages
+        return None
+    tokens = tokenizer(ending, add_special_tokens=False).input_ids
+    return next((token for token in tokens if token in tokenizer.added_tokens_decoder), None)
 
 
 def byte_tokenizer() -> Any:

@@ -29,7 +29,7 @@ def test_it_prints_the_paths_and_their_checks(capsys):
     assert doctor.main(["--backend", "cuda_emulated:sm_120"]) == 0
     output = capsys.readouterr().out
     assert "grouped GEMM (our block-scaled FP4 mma.sync kernel)" in output
-    assert (output.count("passed"), output.count("FAILED")) == (12, 0)
+    assert (output.count("passed"), output.count("FAILED")) == (15, 0)
 
 
 @pytest.mark.emulator

@@ -137,6 +137,55 @@ def test_calibration_balances_an_adapter_with_its_layer():
     assert distance(logits(mf.unconvert(model)), expected) < 1e-5
 
 
+@pytest.mark.parametrize("other", ["the original norms", "an inactive DoRA"])
+def test_balancing_keeps_the_functions_that_are_not_running(other):
+    saved = {"modules_to_save": ["input_layernorm"]} if other == "the original norms" else {}
+    model = with_lora(tiny_model("llama"), **saved)
+    model.add_adapter("dora", peft.LoraConfig(target_modules=["up_proj"], use_dora=True, init_lora_weights=False))
+
+    def other_logits():
+        if saved:
+            with model.disable_adapter():
+                return logits(model)
+        model.set_adapter("dora")
+        found = logits(model)
+        model.set_adapter("default")
+        return found
+
+    expected = other_logits()
+    with pytest.warns(UserWarning, match="another copy" if saved else "inactive adapter"):
+        report = mf.balance(model.eval(), [{"input_ids": TOKENS[0].tolist()}])
+    assert report.balanced and distance(other_logits(), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True},
+        {"layer_replication": [(0, 1), (0, 2)]},
+        {"trainable_token_indices": [3, 5]},
+        {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+        {"task_type": "SEQ_CLS"},
+    ],
+    ids=lambda options: list(options)[-1],
+)
+def test_a_rescaled_adapter_with_other_options_loads_apart_and_trains_on(options, tmp_path):
+    base = tiny_model("llama", tie_word_embeddings="ensure_weight_tying" in options)
+    if "task_type" in options:
+        base = transformers.LlamaForSequenceClassification(base.config)
+        base.config.pad_token_id = 0
+    model = as_if_trained(mf.convert(with_lora(base, **options), W4A16))
+    for layer in (each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)):
+        layer.set_scale("default", 3)
+    loaded = mf.hf.load(export(model, tmp_path / "apart", activations=False, adapter="apart"))
+    assert distance(loaded(TOKENS, use_cache=False).logits, model(TOKENS, use_cache=False).logits) < 1e-4
+    loaded.set_adapter("default")
+    assert {name.split(".")[-3] for name, each in loaded.named_parameters() if each.requires_grad} == {
+        "lora_A",
+        "lora_B",
+    }
+
+
 @pytest.mark.parametrize("base", ["converted", "packed", "packed experts"])
 def test_an_adapter_kept_apart_computes_what_was_trained(base, tmp_path):
     if base == "converted":

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pkgutil
+from typing import Protocol
 
 import pytest
 from released.probes import RECIPES, flags, flatten, parameters, plain, stored
@@ -50,7 +51,9 @@ def test_every_public_name_takes_the_released_calls():
         except (ImportError, AttributeError):
             problems.append(f"{path} is gone")
             continue
-        if released is not None:
+        # A protocol without a constructor shows (*args, **kwargs) only until its first instance is made.
+        takes_nothing = isinstance(found, type) and Protocol in found.__mro__ and found.__init__ is object.__init__
+        if released is not None and not takes_nothing:
             problems += [f"{path}: {problem}" for problem in broken_calls(released, parameters(found))]
     assert problems == []
 

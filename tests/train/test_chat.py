@@ -56,6 +56,20 @@ def test_a_template_that_rewrites_earlier_answers_gives_each_answer_its_own_text
     ]
 
 
+def test_an_answer_of_weight_zero_is_only_context_and_a_record_can_set_its_template(tmp_path):
+    model = save_chat_model(tmp_path / "model", template="{{ opening }}" + TEMPLATE)
+    record = conversation("a", "bad", "c", "good") | {"chat_template_kwargs": {"opening": "hi"}}
+    record["messages"][1]["weight"] = 0
+    found = as_text(every_sequence(model, write_records(tmp_path / "chat.jsonl", [record])))
+    assert found == ["hi<user>a.<assistant>bad.<user>c.<assistant>GOOD!"]
+
+
+def test_transformers_gets_each_conversation_alone_and_no_padding(model, tmp_path):
+    batch = every_sequence(model, write_records(tmp_path / "chat.jsonl", [conversation("q", "a")] * 9))
+    expected = [[*b"<user>q", 255, *b"<assistant>a"]]
+    assert [each["input_ids"].tolist() for each in batch.for_transformers()] == [expected] * 9
+
+
 def test_text_in_a_blend_with_conversations_keeps_all_its_labels(model, tmp_path):
     chat = write_records(tmp_path / "chat.jsonl", [conversation("q", "a")] * 8)
     text = write_records(tmp_path / "text.jsonl", [{"text": "x" * 23}] * 9)

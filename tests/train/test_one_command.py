@@ -10,10 +10,14 @@ import transformers
 from chats import save_chat_model, sums, write_records
 from other_versions import python
 from ranks import run_ranks
+from tokenizers.processors import TemplateProcessing
 from trainers import read_rows, train_each
 
 import megafp4 as mf
 from megafp4.commands import main
+from megafp4.export import find_checkpoint
+from megafp4.train.checkpoint.manifest import read_manifest
+from megafp4.train.data.samples import sample_corpus, sample_run
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +83,7 @@ def test_export_calibrates_any_run_and_quantizes_the_layers_that_its_recipe_name
 
     output_of(capsys, "export", root / "qat", tmp_path / "plain")
     output = output_of(capsys, "export", root / "qat", tmp_path / "own", "--calibrate", "--calibration-tokens=320")
-    assert "calibrated on 320 tokens: 6 balanced, 0 left" in output
+    assert 200 < int(re.search(r"calibrated on (\d+) tokens: 6 balanced, 0 left", output)[1]) < 320
     assert quantized(tmp_path / "own") == quantized(tmp_path / "plain") != set()
 
     assert main(["export", str(root / "none"), str(tmp_path / "refused"), "--recipe=qat"]) == 1
@@ -91,12 +95,48 @@ def test_export_calibrates_any_run_and_quantizes_the_layers_that_its_recipe_name
     assert json.loads((tmp_path / "other/generation_config.json").read_text())["eos_token_id"] == 255
 
 
+def test_an_export_stops_at_the_end_of_a_turn_and_refuses_a_tokenizer_that_is_too_large(root, tmp_path, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(root / "model")
+    tokenizer.eos_token = "<0x01>"
+    tokenizer.save_pretrained(tmp_path / "base")
+    output_of(capsys, "export", root / "qat", tmp_path / "served", "--tokenizer", tmp_path / "base")
+    assert json.loads((tmp_path / "served/generation_config.json").read_text())["eos_token_id"] == [1, 255]
+
+    tokenizer.add_special_tokens({"eos_token": "<new>"})
+    tokenizer.save_pretrained(tmp_path / "large")
+    assert main(["export", str(root / "qat"), str(tmp_path / "refused"), f"--tokenizer={tmp_path / 'large'}"]) == 1
+    assert "has 257 tokens and the model only 256" in capsys.readouterr().err
+
+
+def test_eval_refuses_a_damaged_float_export_and_a_run_whose_data_has_changed(root, tmp_path, capsys):
+    output_of(capsys, "export", root / "none", tmp_path / "plain", "--format=float")
+    weights = tmp_path / "plain/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100] + bytes(100))
+    assert main(["generate", str(tmp_path / "plain"), "1"]) == 1
+    assert "is damaged: the checksum" in capsys.readouterr().err
+
+    manifest = read_manifest(find_checkpoint(root / "none"))
+    manifest.settings["data"]["path"] = str(write_records(tmp_path / "chat.jsonl", sums(200)[::-1]))
+    with pytest.raises(ValueError, match=r"data has changed.*--data"):
+        sample_run(manifest, 4, held_out=True)
+
+
+def test_sampled_text_starts_as_a_servers_prompt_does(root, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(root / "model", bos_token="<0x02>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<0x02> $A", special_tokens=[("<0x02>", 2)])
+    tokenizer.save_pretrained(tmp_path / "with_start")
+    (tmp_path / "text.txt").write_text("a" * 99)
+    for folder, first in ((tmp_path / "with_start", 2), (root / "model", ord("a"))):
+        assert sample_corpus(str(tmp_path / "text.txt"), str(folder), 256, 8, 3).tokens[:, 0].tolist() == [first] * 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("eval {root}/model", "is not a run, so it has no held-out text: name a corpus with --data"),
         ("eval {root}/model --data {root}/missing", "the corpus: .*missing does not exist"),
         ("eval {root}/model --data {root}/chat.jsonl --length 8", "and --length is 8"),
+        ("eval {root}/model --data {root}/chat.jsonl --length 9999999", "has only .* positions"),
         ("eval {root}/missing", "missing is not a folder"),
         ("generate {root} hello", "config.json"),
         ("export {root}/none {root}/out --calibrate", "pass --recipe qat"),

@@ -1,5 +1,7 @@
 """One batch of sequences, and which of its tokens the loss counts."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,12 +28,27 @@ class Batch(NamedTuple):
         # A document's first token could only be predicted from the document before.
         return (counted if self.positions is None else counted & (self.positions > 0))[:, 1:]
 
+    def documents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each stretch of tokens that attend to each other, [tokens], and which of its labels count.
+
+        One without a label to count is left out, as the padding between conversations is.
+        """
+        for row, (tokens, counted) in enumerate(zip(self.tokens, self.counted_labels(), strict=True)):
+            starts = [0] if self.positions is None else (self.positions[row] == 0).nonzero().flatten().tolist()
+            for start, stop in itertools.pairwise([*starts, len(tokens)]):
+                if counted[start : stop - 1].any():
+                    yield tokens[start:stop], counted[start : stop - 1]
+
     def for_transformers(self) -> list[dict[str, Any]]:
-        """Return a transformers model's keyword arguments for each sequence. It finds documents by their positions."""
-        inputs = [{"input_ids": tokens[None, :-1], "use_cache": False} for tokens in self.tokens]
-        if self.positions is None:
-            return inputs
-        return [each | {"position_ids": row[None, :-1]} for each, row in zip(inputs, self.positions, strict=True)]
+        """Return a transformers model's keyword arguments for each of `documents`.
+
+        Not for each sequence: positions alone keep documents apart only in models that are all attention.
+        """
+        return [{"input_ids": tokens[None, :-1], "use_cache": False} for tokens, _ in self.documents()]
+
+    def count_inputs(self) -> int:
+        """Return the number of tokens in `for_transformers`."""
+        return sum(len(counted) for _, counted in self.documents())
 
 
 def read_batch(data: Series, first: int, count: int, document_masks: bool) -> Batch:

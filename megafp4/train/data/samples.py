@@ -5,14 +5,19 @@ import re
 from megafp4.train.checkpoint.manifest import Manifest
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.batch import Batch, read_batch
-from megafp4.train.data.sequences import split_corpora, whole_corpus
+from megafp4.train.data.sequences import fingerprint, split_corpora, whole_corpus
 from megafp4.train.data.sources import open_tokens
 
 
 def sample_corpus(
     path: str, tokenizer: str, vocab_size: int, length: int, count: int, text_field: str = "text"
 ) -> Batch:
-    """Return up to `count` sequences of `length` tokens, from all over the corpus at `path`, and always the same."""
+    """Return up to `count` sequences of `length` tokens, from all over the corpus at `path`, and always the same.
+
+    A sequence of text starts with the tokenizer's start token, if that is what a server would give the model.
+    """
+    from megafp4.hf.tokenizer import load_tokenizer
+
     data = DataConfig(path, text_field, tokenizer, cache_dir=None, sequence_length=length, validation_share=0)
     try:
         sequences = whole_corpus(open_tokens(data, vocab_size), length, path)
@@ -21,11 +26,24 @@ def sample_corpus(
         raise ValueError(
             message.replace("data.sequence_length", "--length").replace("data.text_field", "--text-field")
         ) from None
-    return read_batch(sequences, 0, min(count, len(sequences)), document_masks=False)
+    batch, loaded = (
+        read_batch(sequences, 0, min(count, len(sequences)), document_masks=False),
+        load_tokenizer(tokenizer),
+    )
+    if batch.answers is None and loaded("a").input_ids[0] == loaded.bos_token_id:
+        batch.tokens[:, 0] = loaded.bos_token_id
+    return batch
 
 
 def sample_run(manifest: Manifest, count: int, held_out: bool) -> Batch:
     """Return up to `count` of the first training or held-out sequences of the run that wrote `manifest`."""
     data, vocab_size = DataConfig(**manifest.settings["data"]), manifest.settings["model"]["vocab_size"]
-    sequences = split_corpora(data, vocab_size, batch_size=1, seed=manifest.progress.seed)[held_out]
+    advice = f"name a corpus with {'--data' if held_out else '--calibrate'}"
+    try:
+        parts = split_corpora(data, vocab_size, batch_size=1, seed=manifest.progress.seed)
+    except ValueError as error:
+        raise ValueError(f"the run's {error}. Start from the folder that the run did, or {advice}") from None
+    if held_out and fingerprint(data, *parts) != manifest.progress.data_fingerprint:
+        raise ValueError(f"the run's data has changed, so its held-out part may have been trained on: {advice}")
+    sequences = parts[held_out]
     return read_batch(sequences, 0, min(count, len(sequences)), data.document_masks)

@@ -26,7 +26,7 @@ def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) 
         if dist.get_rank() == 0:
             from megafp4.hf.plain import load_in_high_precision
 
-            console.say_fact("calibrating", f"on {batch.tokens[:, 1:].numel():,} tokens")
+            console.say_fact("calibrating", f"on {batch.count_inputs():,} tokens")
             model = load_in_high_precision(source, dtype)
             console.say_fact("", str(mf.balance(model, batch.for_transformers(), alone=True)).partition("\n")[0])
             scratch.mkdir(parents=True, exist_ok=True)

@@ -77,18 +77,30 @@ def _examples(record: Any, tokenizer: Any) -> list[_Example]:
         raise ValueError(f"expected {_EXPECTED}")
 
     def render(turns: int, **options: bool) -> str:
+        options |= record.get("chat_template_kwargs") or {}
         return tokenizer.apply_chat_template(messages[:turns], tools=record.get("tools"), tokenize=False, **options)
 
     examples: list[_Example] = []
-    for turn in (turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"):
+    for turn in (turn for turn, message in enumerate(messages) if turn and _is_answer_to_learn(message)):
         prompt, answered = render(turn, add_generation_prompt=True), render(turn + 1)
         if not answered.startswith(prompt):
-            raise ValueError(f"the chat template writes message {turn + 1} otherwise than its own prompt begins it")
+            raise ValueError(
+                f"the chat template writes message {turn + 1} otherwise than its own prompt begins it, with "
+                f"{prompt[-40:]!r}: begin the answer so, give the record chat_template_kwargs, or edit the template"
+            )
         earlier = examples.pop().answers if examples and prompt.startswith(examples[-1].text) else []
         examples.append(_Example(answered, [*earlier, (len(prompt), len(answered))]))
     if not examples:
-        raise ValueError("no message with the role 'assistant' follows another, so there is no answer to learn")
+        raise ValueError(
+            "no message with the role 'assistant' and a weight above 0 follows another: there is nothing to learn"
+        )
     return examples
+
+
+def _is_answer_to_learn(message: dict[str, Any]) -> bool:
+    if (weight := message.get("weight")) not in (None, 0, 1):
+        raise ValueError(f"a message's 'weight' must be 1, or 0 for an answer not to learn, and is {weight!r}")
+    return message["role"] == "assistant" and weight != 0
 
 
 def _is_message(message: Any) -> bool:
