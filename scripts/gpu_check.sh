@@ -120,6 +120,7 @@ step benchmark 90 "$python" "$root/scripts/benchmarks/gpu.py" "${options[@]}"
 missing=()
 has_module megatron || missing+=(megatron-core)
 has_module hydra || missing+=(hydra-core)
+has_module xopen || missing+=(xopen)
 if ((${#missing[@]})); then
   note trainer "NOT RUN: it needs ${missing[*]}"
 else

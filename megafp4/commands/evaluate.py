@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from megafp4.commands import models
 from megafp4.commands.models import OpenModel, open_model
 from megafp4.progress import progress
+from megafp4.train.config.values import DATA_FORMATS
 from megafp4.train.data.batch import Batch
 from megafp4.train.data.samples import sample_corpus, sample_run
 
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str], program: str) -> int:
     parser.add_argument("--against", metavar="MODEL", help="also give the KL divergence from this model")
     parser.add_argument("--data", metavar="CORPUS", help="as data.path; a run's default is its held-out sequences")
     parser.add_argument("--text-field", default="text", help="as data.text_field, with --data")
+    parser.add_argument("--data-format", default="auto", choices=DATA_FORMATS, help="as data.format, with --data")
     parser.add_argument("--length", type=int, help=f"tokens a sequence, with --data; default: {_DEFAULT_LENGTH}")
     parser.add_argument("--sequences", type=int, default=32, help="at most this many; default: 32")
     parser.add_argument("--tokenizer", help="a Hugging Face name or folder, instead of the model's own")
@@ -57,7 +59,8 @@ def _read_sequences(options: argparse.Namespace, opened: OpenModel) -> Batch:
         if length > longest:
             raise ValueError(f"--length is {length}, and {options.model} has only {longest} positions")
         tokenizer = opened.tokenizer.name_or_path
-        return sample_corpus(options.data, tokenizer, config.vocab_size, length, options.sequences, options.text_field)
+        reading = options.text_field, options.data_format
+        return sample_corpus(options.data, tokenizer, config.vocab_size, length, options.sequences, *reading)
     if opened.manifest is None:
         raise ValueError(f"{options.model} is not a run, so it has no held-out text: name a corpus with --data")
     return sample_run(opened.manifest, options.sequences, held_out=True)

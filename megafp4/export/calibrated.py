@@ -59,9 +59,8 @@ def export_calibrated(options: argparse.Namespace) -> str:
         export_checkpoint(argparse.Namespace(**vars(options) | changes))
         if options.calibrate:
             try:
-                batch = sample_corpus(
-                    options.calibrate, str(plain), settings.vocab_size, length, count, options.text_field
-                )
+                reading = options.text_field, options.data_format
+                batch = sample_corpus(options.calibrate, str(plain), settings.vocab_size, length, count, *reading)
             except ValueError as error:
                 raise ValueError(str(error).replace("--length", "the run's data.sequence_length")) from None
         else:

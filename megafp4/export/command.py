@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megafp4.export.calibrated import export_calibrated
 from megafp4.export.checkpoint import FLOAT_FORMAT, export_checkpoint
+from megafp4.train.config.values import DATA_FORMATS
 
 
 def parse_options(arguments: Sequence[str] | None, program: str = "python -m megafp4.export") -> argparse.Namespace:
@@ -32,6 +33,7 @@ def parse_options(arguments: Sequence[str] | None, program: str = "python -m meg
     )
     parser.add_argument("--calibration-tokens", type=int, default=4096, help="default: 4096")
     parser.add_argument("--text-field", default="text", help="as data.text_field, with --calibrate CORPUS")
+    parser.add_argument("--data-format", default="auto", choices=DATA_FORMATS, help="as data.format, likewise")
     options = parser.parse_args(arguments)
     if not 0 < options.shard_gb < 1e6:
         parser.error("--shard-gb must be above 0")

@@ -1,9 +1,11 @@
 """Conversations as training data, against transformers on one conversation at a time."""
 
+import pyarrow
 import pytest
 import torch
 import transformers
 from chats import TEMPLATE, conversation, save_chat_model, sums, write_records
+from pyarrow import parquet
 from ranks import run_ranks
 from trainers import make_trainer
 
@@ -62,6 +64,18 @@ def test_an_answer_of_weight_zero_is_only_context_and_a_record_can_set_its_templ
     record["messages"][1]["weight"] = 0
     found = as_text(every_sequence(model, write_records(tmp_path / "chat.jsonl", [record])))
     assert found == ["hi<user>a.<assistant>bad.<user>c.<assistant>GOOD!"]
+
+
+def test_parquet_gives_the_conversations_of_json_lines_without_its_nulls(tmp_path):
+    model = save_chat_model(
+        tmp_path / "model",
+        template=TEMPLATE.replace("<{{", "{{ 'name' in message }}<{{").replace("%}<assistant>", "%}False<assistant>"),
+    )
+    records = sums(5)
+    records[0]["messages"][0]["name"] = "someone"
+    parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "chat.parquet")
+    expected = as_text(every_sequence(model, write_records(tmp_path / "chat.jsonl", records)))
+    assert as_text(every_sequence(model, tmp_path / "chat.parquet")) == expected
 
 
 def test_transformers_gets_each_conversation_alone_and_no_padding(model, tmp_path):

@@ -86,9 +86,9 @@ def test_folder_is_read_in_order_of_name_without_hidden_files(tmp_path):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: not JSON"),
         ("a.jsonl", b'{"body": "a"}\n', "a.jsonl, line 1: .* 'text'"),
-        ("a.txt", b"caf\xe9 au lait", "a.txt, line 1, byte 3: not UTF-8"),
-        ("a.txt", b"a\n" * 50_000 + b"\xc3", "a.txt, line 50001, byte 100000: not UTF-8"),
-        ("a.jsonl", b"[" * 50_000, "a.jsonl, line 1: cannot be parsed"),
+        ("a.txt", b"caf\xe9 au lait", "a.txt, line 1: not UTF-8"),
+        ("a.txt", b"a\n" * 50_000 + b"\xc3", "a.txt, line 50001: not UTF-8"),
+        ("a.jsonl", b'{"a":' * 50_000, "a.jsonl, line 1: cannot be parsed"),
         ("a.jsonl", b'{"text": "\\ud800"}', "a.jsonl, line 1: .* surrogate"),
         ("a.txt", b"\na\0b\0", "a.txt, line 2: a NUL"),
         ("a.bin", b"a\0b\0", "a.bin has no a.idx"),
@@ -362,8 +362,8 @@ def test_damaged_cache_is_reported_and_rebuilt(corpus):
 
 
 def test_corpus_that_changes_meanwhile_is_not_cached(corpus, monkeypatch):
-    def read_then_change(path, field):
-        yield from documents.read_documents(path, field)
+    def read_then_change(path, config):
+        yield from documents.read_documents(path, config)
         path.write_text("")
 
     monkeypatch.setattr(cache, "read_documents", read_then_change)
@@ -457,7 +457,11 @@ def test_memory_does_not_grow_with_the_text(tmp_path, name, encoding, tokenizer,
     small, large = tmp_path / f"small_{name}", tmp_path / f"large_{name}"
     small.write_bytes(block * 2)
     large.write_bytes(block * repeats)
-    overrides = [f"data.cache_dir={tmp_path / 'cache'}", "model.vocab_size=512"]
+    overrides = [
+        f"data.cache_dir={tmp_path / 'cache'}",
+        "model.vocab_size=512",
+        *["data.format=text"] * ("txt" in name),
+    ]
     if tokenizer:
         overrides.append(f"data.tokenizer={save_tokenizer(tmp_path / 'tokenizer')}")
     (growth,) = run_ranks(1, memory_growth, small, large, *overrides)

@@ -107,6 +107,8 @@ class DataConfig:
     blend: Any = _added(None)  # noqa: RUF009 (`load_config` makes it [weight, path, weight, path, ...])
     validation_path: str | None = _added(None)
     document_masks: bool = _added(False)
+    format: str = _added("auto")
+    every_file: bool = _added(False)
 
     @property
     def corpora(self) -> dict[str | None, float]:
@@ -178,10 +180,11 @@ class CheckpointConfig:
 
 @dataclass
 class RunConfig:
-    """The `run` settings: the run's folder, and the steps between progress lines."""
+    """The `run` settings: the run's folder, the steps between progress lines, and the steps to profile."""
 
     dir: str | None
     print_every: int
+    profile_steps: Any = _added(None)  # noqa: RUF009
 
 
 @dataclass
@@ -191,6 +194,7 @@ class WandbConfig:
     mode: str
     project: str
     entity: str | None
+    statistics: str = _added("dashboard")
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.config.schema import Config, OptimizerConfig, added_settings
 
+DATA_FORMATS = ("auto", "text", "json", "csv", "tsv", "parquet", "arrow")
 PATH_KEYS = (
     *("data.path", "data.validation_path", "data.tokenizer", "data.cache_dir"),
     *("stats.config", "run.dir", "train.from_pretrained"),
@@ -55,6 +56,13 @@ _VALUE_RULES = [
         "optimizer.schedule",
     ),
     _ValueRule("above 0 and at most 0.5", lambda value: 0 < value <= 0.5, "data.validation_share"),
+    _ValueRule(f"one of {', '.join(DATA_FORMATS)}", lambda value: value in DATA_FORMATS, "data.format"),
+    _ValueRule("dashboard or all", lambda value: value in ("dashboard", "all"), "wandb.statistics"),
+    _ValueRule(
+        "a list of steps, such as [10,11]",
+        lambda value: isinstance(value, list) and all(type(step) is int and step > 0 for step in value),
+        "run.profile_steps",
+    ),
     _ValueRule("softmax or sigmoid", lambda value: value in ("softmax", "sigmoid"), "model.router"),
     _ValueRule("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
     _ValueRule("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),

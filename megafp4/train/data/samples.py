@@ -1,16 +1,25 @@
 """A few sequences of a corpus or of a run's data, for evaluating or calibrating a model outside the trainer."""
 
 import re
+import sys
 
 from megafp4.train.checkpoint.manifest import Manifest
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.batch import Batch, read_batch
 from megafp4.train.data.sequences import fingerprint, split_corpora, whole_corpus
-from megafp4.train.data.sources import open_tokens
+from megafp4.train.data.sources import files_of, open_tokens
+
+# The readers' errors name the trainer's settings.
+_AS_FLAGS = {
+    "data.path": "the corpus",
+    "data.sequence_length": "--length",
+    "data.text_field": "--text-field",
+    "data.format=": "--data-format ",
+}
 
 
 def sample_corpus(
-    path: str, tokenizer: str, vocab_size: int, length: int, count: int, text_field: str = "text"
+    path: str, tokenizer: str, vocab_size: int, length: int, count: int, text_field: str = "text", format: str = "auto"
 ) -> Batch:
     """Return up to `count` sequences of `length` tokens, from all over the corpus at `path`, and always the same.
 
@@ -18,18 +27,15 @@ def sample_corpus(
     """
     from megafp4.hf.tokenizer import load_tokenizer
 
-    data = DataConfig(path, text_field, tokenizer, cache_dir=None, sequence_length=length, validation_share=0)
+    data = DataConfig(path, text_field, tokenizer, None, length, validation_share=0, format=format)
     try:
+        for line in files_of(data).describe_left_out():
+            print(f"left out: {line}", file=sys.stderr)
         sequences = whole_corpus(open_tokens(data, vocab_size), length, path)
     except ValueError as error:
-        message = re.sub(r"\bdata\.path\b", "the corpus", str(error))
-        raise ValueError(
-            message.replace("data.sequence_length", "--length").replace("data.text_field", "--text-field")
-        ) from None
-    batch, loaded = (
-        read_batch(sequences, 0, min(count, len(sequences)), document_masks=False),
-        load_tokenizer(tokenizer),
-    )
+        raise ValueError(re.sub(r"\bdata\.\w+=?", lambda key: _AS_FLAGS.get(key[0], key[0]), str(error))) from None
+    batch = read_batch(sequences, 0, min(count, len(sequences)), document_masks=False)
+    loaded = load_tokenizer(tokenizer)
     if batch.answers is None and loaded("a").input_ids[0] == loaded.bos_token_id:
         batch.tokens[:, 0] = loaded.bos_token_id
     return batch

@@ -15,6 +15,7 @@ from megafp4.train.data.blend import Series, blended
 from megafp4.train.data.conflicts import refuse_bytes_beside_other_tokens, refuse_shared_files
 from megafp4.train.data.permutation import permute
 from megafp4.train.data.sources import describe_source, files_of, open_on_all_ranks, patient_group
+from megafp4.train.data.tokens.files import Listing
 from megafp4.train.data.tokens.token_file import TokenFile
 
 
@@ -84,7 +85,7 @@ def split_corpora(data: DataConfig, vocab_size: int, batch_size: int, seed: int)
     if data.document_masks and not any(corpora[path].has_several_documents() for path in data.corpora):
         raise ValueError(
             f"data.document_masks: {describe_source(data)} is not divided into documents. "
-            "Give each its own file or JSON line, or its own entry in the .idx"
+            "Give each its own file or record, or its own entry in the .idx"
         )
     weights = list(data.corpora.values())
     training = blended([kept for kept, _ in parts], weights)
@@ -108,20 +109,28 @@ def fingerprint(config: DataConfig, training: Series, validation: Series) -> int
     return zlib.crc32(f"{training.fingerprint()} {validation.fingerprint()}".encode())
 
 
-def _open_corpora(data: DataConfig, vocab_size: int) -> dict[str | None, TokenFile]:
-    """Open the training corpora and the validation corpus, and return them by path."""
+def list_corpora(data: DataConfig) -> list[tuple[str, str | None, Listing]]:
+    """Return the setting, the path and the files of each training corpus, and of the validation corpus."""
     named = [("data.blend" if data.blend else "data.path", path) for path in data.corpora]
     if data.validation_path is not None:
         named.append(("data.validation_path", data.validation_path))
-    files = []
-    for setting, path in named if len(named) > 1 else ():
+    corpora = []
+    for setting, path in named:
         with _errors_naming(setting):
-            files += [(setting, file) for file in files_of(path)]
-    refuse_shared_files(files)  # before any tokenizing, which may take hours
+            corpora.append((setting, path, files_of(dataclasses.replace(data, path=path, blend=None))))
+    return corpora
 
+
+def _open_corpora(data: DataConfig, vocab_size: int) -> dict[str | None, TokenFile]:
+    """Open the training corpora and the validation corpus, and return them by path."""
+    named = list_corpora(data)
+    # Before any tokenizing, which may take hours.
+    refuse_shared_files(
+        (setting, file) for setting, _, listing in named for file in sorted({each.resolve() for each in listing.files})
+    )
     corpora = {}
     with patient_group() as group:
-        for setting, path in named:
+        for setting, path, _ in named:
             with _errors_naming(setting):
                 alone = dataclasses.replace(data, path=path, blend=None)
                 corpora[path] = open_on_all_ranks(alone, vocab_size, group)

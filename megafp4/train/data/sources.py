@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megafp4.parallel import Group
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.tokens.cache import cache_folder, cached_tokens
-from megafp4.train.data.tokens.files import list_files
+from megafp4.train.data.tokens.files import Listing, list_files
 from megafp4.train.data.tokens.hugging_face import HuggingFaceTokenizer
 from megafp4.train.data.tokens.indexed import find_pair, open_pair
 from megafp4.train.data.tokens.token_file import TokenFile
@@ -49,13 +49,13 @@ def is_pair(path: str | None) -> bool:
     return path is not None and find_pair(Path(path).expanduser()) is not None
 
 
-def files_of(path: str | None) -> list[Path]:
-    """Return the files that hold the tokens or the text of the corpus at `path`, with links followed, each once."""
+def files_of(config: DataConfig) -> Listing:
+    """Return the files that hold the tokens or the text of the corpus at `config.path`, and those left out."""
     try:
-        pair = None if path is None else find_pair(Path(path).expanduser())
-        return sorted({file.resolve() for file in (pair[:1] if pair else list_files(path))})
+        pair = None if config.path is None else find_pair(Path(config.path).expanduser())
+        return Listing([pair[0]], {}) if pair else list_files(config)
     except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
+        raise ValueError(f"{config.path} cannot be read: {error}") from None
 
 
 @contextlib.contextmanager
@@ -101,7 +101,7 @@ def open_tokens(config: DataConfig, vocab_size: int) -> TokenFile:
             _load_tokenizer(config.tokenizer, vocab_size)  # for its check of the size
             return open_pair(*pair, vocab_size)
         _refuse_cache_within_corpus(config)
-        files = list_files(config.path)
+        files = list_files(config).files
         return cached_tokens(files, _load_tokenizer(config.tokenizer, vocab_size), config, vocab_size)
     except OSError as error:
         raise ValueError(f"{describe_source(config)} cannot be read: {error}") from None

@@ -17,11 +17,13 @@ import numpy as np
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.tokens.boundaries import AfterEndToken
 from megafp4.train.data.tokens.chat import holds_conversations, pack_conversations
-from megafp4.train.data.tokens.documents import is_json_lines, read_documents
+from megafp4.train.data.tokens.copies import refuse_copies
+from megafp4.train.data.tokens.documents import read_documents
+from megafp4.train.data.tokens.formats import named_format
 from megafp4.train.data.tokens.token_file import FLAG_BITS, AtStartFlag, ChatFile, TokenFile
 from megafp4.train.data.tokens.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1  # raise it when the layout changes, or the tokens that some file gives
+FORMAT_VERSION = 2  # raise it when the layout changes, or the tokens that some file gives
 
 Tokens = Iterator[np.ndarray]
 
@@ -43,17 +45,24 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
     Args:
         files: The corpus's files, in order.
         tokenizer: Turns their documents into tokens.
-        config: The data settings, for the cache's folder and the text field of JSON Lines.
+        config: The data settings, for the cache's folder, the files' format and the text field of their records.
         vocab_size: The model's vocabulary size, which every id that is read must be below.
     """
-    if holds_conversations(files, config.text_field):
+    settings: list[Any] = [tokenizer.fingerprint, config.format, config.every_file]
+
+    def checked(tokens: Tokens) -> Tokens:
+        if not config.every_file:
+            refuse_copies(files, config)
+        yield from tokens
+
+    if holds_conversations(files, config):
         length, dtype = config.sequence_length, _dtype_for(tokenizer.vocab_size << FLAG_BITS)
-        packed = pack_conversations(files, tokenizer.for_chat(), length, tokenizer.end_token)
-        entry = _entry(cache_folder(config), files, [tokenizer.fingerprint, "conversations", length], dtype, packed)
+        packed = checked(pack_conversations(files, config, tokenizer.for_chat(), tokenizer.end_token))
+        entry = _entry(cache_folder(config), files, [*settings, "conversations", length], dtype, packed)
         return ChatFile(entry, dtype, _count(entry, dtype), vocab_size, AtStartFlag(), _HEADER.size)
     dtype = _dtype_for(tokenizer.vocab_size)
-    tokens = tokenizer.encode(document for file in files for document in read_documents(file, config.text_field))
-    entry = _entry(cache_folder(config), files, [tokenizer.fingerprint, config.text_field], dtype, tokens)
+    tokens = checked(tokenizer.encode(document for file in files for document in read_documents(file, config)))
+    entry = _entry(cache_folder(config), files, [*settings, config.text_field], dtype, tokens)
     return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, AfterEndToken(tokenizer.end_token), _HEADER.size)
 
 
@@ -83,7 +92,7 @@ def _key(files: list[Path], settings: list[Any]) -> str:
     for path in files:
         status = path.stat()
         # The change time catches a file replaced by one with the same size and date, as `cp -p` and tar can do.
-        identity = [str(path.resolve()), is_json_lines(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        identity = [str(path.resolve()), named_format(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         digest.update(json.dumps(identity).encode())
     return digest.hexdigest()[:32]
 

@@ -1,13 +1,14 @@
 """Turns conversations into packed sequences, through the tokenizer's chat template. Only answers are labels."""
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from megafp4.train.data.tokens.documents import is_json_lines, read_records
+from megafp4.train.config.schema import DataConfig
+from megafp4.train.data.tokens.formats import format_of
+from megafp4.train.data.tokens.records import read_records
 from megafp4.train.data.tokens.token_file import ANSWER, FLAG_BITS, START
 
 _OPEN_SEQUENCES = 64  # more would leave less padding, and mix conversations from further apart
@@ -19,18 +20,22 @@ class _Example(NamedTuple):
     answers: list[tuple[int, int]]  # where each starts and stops in `text`
 
 
-def holds_conversations(files: list[Path], text_field: str) -> bool:
-    """Return whether the first record of the corpus in `files` has `messages`, and no `text_field`."""
-    records = (record for file in itertools.takewhile(is_json_lines, files) for _, record in read_records(file))
-    first = next(records, None)
-    return isinstance(first, dict) and "messages" in first and text_field not in first
+def holds_conversations(files: list[Path], config: DataConfig) -> bool:
+    """Return whether the first record of the corpus in `files` has `messages`, and no `config.text_field`."""
+    for file in files:
+        if (format := format_of(file, config)) == "text":
+            return False
+        for _, first in read_records(file, format, config.text_field):
+            return isinstance(first, dict) and "messages" in first and config.text_field not in first
+    return False
 
 
-def pack_conversations(files: list[Path], tokenizer: Any, length: int, padding: int) -> Iterator[np.ndarray]:
-    """Yield the conversations in `files` as sequences of `length` flagged tokens, as `ChatFile` reads them.
+def pack_conversations(files: list[Path], config: DataConfig, tokenizer: Any, padding: int) -> Iterator[np.ndarray]:
+    """Yield the conversations in `files` as sequences of flagged tokens, as `ChatFile` reads them.
 
     A conversation stays whole within one sequence. `tokenizer` is a transformers one, and `padding` fills the gaps.
     """
+    length = config.sequence_length
     gap = np.full(length, padding << FLAG_BITS)
     gap[0] |= START
 
@@ -38,9 +43,9 @@ def pack_conversations(files: list[Path], tokenizer: Any, length: int, padding: 
         return np.concatenate([sequence, gap[: length - len(sequence)]])
 
     unfinished: list[np.ndarray] = []
-    for place, tokens in _conversations(files, tokenizer):
+    for place, tokens in _conversations(files, config, tokenizer):
         if len(tokens) > length:
-            longest = max(len(each) for _, each in _conversations(files, tokenizer))
+            longest = max(len(each) for _, each in _conversations(files, config, tokenizer))
             raise ValueError(
                 f"{place}: this conversation has {len(tokens)} tokens, and data.sequence_length is {length}. "
                 f"The longest has {longest}: raise the length, or leave the long ones out"
@@ -56,11 +61,11 @@ def pack_conversations(files: list[Path], tokenizer: Any, length: int, padding: 
     yield gap[:1]  # a sequence is read with one token more
 
 
-def _conversations(files: list[Path], tokenizer: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _conversations(files: list[Path], config: DataConfig, tokenizer: Any) -> Iterator[tuple[str, np.ndarray]]:
     for file in files:
-        if not is_json_lines(file):
-            raise ValueError(f"data.path holds conversations, and {file} is not JSON Lines: put text in data.blend")
-        for place, record in read_records(file):
+        if (format := format_of(file, config)) == "text":
+            raise ValueError(f"data.path holds conversations, and {file} is plain text: put text in data.blend")
+        for place, record in read_records(file, format, config.text_field):
             try:
                 yield from ((place, _flagged_tokens(each, tokenizer)) for each in _examples(record, tokenizer))
             except Exception as error:  # a template is a program, and can raise anything

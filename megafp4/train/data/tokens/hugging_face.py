@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megafp4.train.data.tokens.documents import MAX_DOCUMENT_CHARACTERS, Document
-from megafp4.train.data.tokens.text import CHUNK_SIZE
+from megafp4.train.data.tokens.documents import Document
+from megafp4.train.data.tokens.text import CHUNK_SIZE, MAX_DOCUMENT_CHARACTERS
 
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 1024

@@ -1,56 +1,75 @@
 """Streams a file's text, however it was saved."""
 
-import codecs
-import gzip
+import contextlib
 import io
-import zlib
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, cast
+
+from xopen import xopen
 
 CHUNK_SIZE = 1 << 16
+MAX_DOCUMENT_CHARACTERS = 1 << 26  # for what must be held whole, which a text file need not be
 
-_GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    b"": "utf-8",
-}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the range is what "surrogateescape" makes of a bad byte
+
+
+@contextlib.contextmanager
+def decompressed(path: Path) -> Iterator[Any]:
+    """Give the bytes of the file `path` as a buffered stream. A failure to read it becomes a `ValueError`."""
+    try:
+        # Through its descriptor, the file has no name, so its content tells the compression. Browsers unpack a
+        # download and leave it called .gz.
+        with (
+            path.open("rb") as named,
+            open(named.fileno(), "rb", closefd=False) as file,
+            io.BufferedReader(cast(io.RawIOBase, xopen(file, "rb", threads=0))) as stream,
+        ):
+            yield stream
+    except Exception as error:  # each decompressor has its own
+        raise ValueError(f"{path} cannot be read: {error}") from None
 
 
 def read_text(path: Path) -> Iterator[str]:
     """Yield the text of the file `path` in chunks, without compression or byte-order mark, and with LF newlines."""
-    chunks = _read_bytes(path)
-    raw = next(chunks, b"")
-    mark = next(mark for mark in _BYTE_ORDER_MARKS if raw.startswith(mark))
-    encoding = _BYTE_ORDER_MARKS[mark]
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    raw, end, line = raw.removeprefix(mark), len(raw), 1
-    while True:
-        following = next(chunks, b"")
-        try:
-            text = decoder.decode(raw, final=not following)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding).count("\n")
-            byte = end - len(error.object) + error.start
-            raise ValueError(f"{path}, line {line}, byte {byte}: not {encoding.upper()} text") from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise ValueError(f"{path}, line {line}: a NUL character; it is binary, or UTF-16 with no byte-order mark")
-        yield text
-        if not following:
-            return
-        raw, end, line = following, end + len(following), line + text.count("\n")
+    line = 1
+    for chunk in _decode(path):
+        if bad := _NOT_TEXT.search(chunk):
+            line += chunk.count("\n", 0, bad.start())
+            fault = "a NUL character, so it is binary" if bad[0] == "\0" else "not UTF-8 text"
+            raise ValueError(
+                f"{path}, line {line}: {fault}. Save text as UTF-8, and unpack any archive or compression "
+                "other than gzip, bzip2, xz and zstd"
+            )
+        yield chunk
+        line += chunk.count("\n")
 
 
-def _read_bytes(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            while chunk := stream.read(CHUNK_SIZE):
-                yield chunk
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
+def _decode(path: Path) -> Iterator[str]:
+    with decompressed(path) as stream:
+        encoding = json.detect_encoding(stream.peek(4))
+        # A name with a byte order is a guess from zeros, without a mark. Binary data would pass for that.
+        text = io.TextIOWrapper(stream, "utf-8" if encoding.endswith(("-le", "-be")) else encoding, "surrogateescape")
+        yield from iter(lambda: text.read(CHUNK_SIZE), "")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of `read_text(path)`, each with its newline."""
+    parts: list[str] = []
+    number, length = 1, 0
+    for chunk in read_text(path):
+        for part in io.StringIO(chunk):
+            parts.append(part)
+            length += len(part)
+            if length > MAX_DOCUMENT_CHARACTERS:
+                raise ValueError(
+                    f"{path}, line {number}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. "
+                    "Split the document, or save it as a text file, which has no limit"
+                )
+            if part.endswith("\n"):
+                yield "".join(parts)
+                parts, number, length = [], number + 1, 0
+    if parts:
+        yield "".join(parts)
