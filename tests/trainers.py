@@ -46,7 +46,14 @@ def read_rows(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def assert_same_run(folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss"), first_step=1):
+def without_timings(row):
+    varying = {"tokens_per_second", "step_seconds", "seconds_left", "tflops_per_rank", "mfu", "peak_memory_gib"}
+    return {key: value for key, value in row.items() if key not in varying}
+
+
+def assert_same_run(
+    folder, expected_folder, tolerance, keys=("loss", "grad_norm", "val_loss", "balancing_loss"), first_step=1
+):
     rows, expected_rows = read_rows(folder), read_rows(expected_folder)[first_step - 1 :]
     assert [row["step"] for row in rows] == list(range(first_step, 5))
     for row, expected in zip(rows, expected_rows, strict=True):

@@ -11,6 +11,7 @@ import megafp4
 # For each command, its module and what it does.
 _COMMANDS = {
     "train": ("megafp4.commands.train", "train or fine-tune a model"),
+    "plan": ("megafp4.commands.plan", "estimate a run's memory on each GPU, without one"),
     "eval": ("megafp4.commands.evaluate", "measure a model's perplexity, and its KL divergence from another"),
     "generate": ("megafp4.commands.generate", "have a model answer or continue a prompt"),
     "export": ("megafp4.export", "write a run as a Hugging Face folder that a server loads"),

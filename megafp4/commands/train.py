@@ -8,7 +8,10 @@ from megafp4.train import cli, launch
 
 def main(arguments: Sequence[str], program: str) -> int:
     """Train with the Hydra overrides in `arguments`, and return the exit status."""
-    overrides = cli.parse_overrides(arguments, program)
+    return cli.run_jobs(arguments, program, _run_one)
+
+
+def _run_one(overrides: list[str]) -> int:
     if "RANK" in os.environ or not launch.asks_for_layout(overrides):
-        return cli.main(overrides)
-    return launch.main(overrides)
+        return cli.train_as_one_rank(overrides)
+    return launch.launch(overrides)

@@ -59,7 +59,7 @@ def _with_either_norm_name(load: Callable[..., Any]) -> Callable[..., Any]:
         stored = serialization.load_tensors_metadata(checkpoint_dir) if norms else {}
         try:
             for entry, key in norms:
-                entry.key = _stored_name(key, stored)
+                entry.key = stored_name(key, stored)
             return load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
         finally:
             for entry, key in norms:
@@ -68,7 +68,7 @@ def _with_either_norm_name(load: Callable[..., Any]) -> Callable[..., Any]:
     return load_with_either_name
 
 
-def _stored_name(key: str, stored: Collection[str]) -> str:
+def stored_name(key: str, stored: Collection[str]) -> str:
     """Return the name that a checkpoint has for `key`, which may be a norm's weight or an optimizer's state for it."""
     candidates = (key.replace(f".{name}", f".{other}") for name, other in _OTHER_NAMES.items())
     return next((name for name in (key, *candidates) if name in stored), key)

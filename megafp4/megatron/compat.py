@@ -46,6 +46,14 @@ def import_deferred_modules() -> None:
             importlib.import_module(module)
 
 
+def forget_router_losses() -> None:
+    """Drop Megatron's global log of the routers' losses, which has the size of the first model that used it."""
+    if importlib.util.find_spec(module := "megatron.core.transformer.moe.moe_logging"):
+        importlib.import_module(module).destroy_moe_metrics_tracker()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
+
+
 def experts_for_spec(experts_class: type) -> Any:
     """Return `experts_class` in the form that this Megatron version expects of a provider's `grouped_mlp_modules`."""
     return functools.partial(experts_class) if _RELEASE >= (0, 17) else (experts_class, None)
@@ -120,6 +128,14 @@ class InProcessSaveStrategy(torch_strategy.TorchDistSaveShardedStrategy):
         by_key, _, _ = torch_strategy._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
         torch_checkpoint.save(
             torch_strategy.mcore_to_pyt_state_dict(by_key, False),
-            storage_writer=torch_checkpoint.FileSystemWriter(checkpoint_dir, sync_files=True),
-            planner=torch_strategy.MCoreSavePlanner(flatten_state_dict=False),
+            storage_writer=self.writer(checkpoint_dir),
+            planner=self.planner(),
         )
+
+    def planner(self) -> Any:
+        """Return the planner of PyTorch's distributed checkpoints, which lists what this rank writes."""
+        return torch_strategy.MCoreSavePlanner(flatten_state_dict=False)
+
+    def writer(self, folder: Path) -> Any:
+        """Return the writer of this rank's file in `folder`."""
+        return torch_checkpoint.FileSystemWriter(folder, sync_files=True)

@@ -82,34 +82,32 @@ class ExpertsLinear(RecipeLinear, torch.nn.Module):
         tp_rank, tp_size = self.groups.expt_tp.rank(), self.groups.expt_tp.size()
         dp_rank = self.groups.expt_dp.rank()
         expert_axis = len(layer_offsets)
-        num_experts = num_local_experts * self.groups.ep.size()
-        expert_offsets = [
-            (*layer_offsets, (expert_axis, self.plan.first_expert + expert, num_experts))
-            for expert in range(num_local_experts)
-        ]
+        ep_rank, ep_size = self.groups.ep.rank(), self.groups.ep.size()
 
         def split(key: str, stacked: torch.Tensor, replica_id: Any, flattened_range: Any) -> list[ShardedTensor]:
-            # Gate and up are sharded apart, so each is a shard of its own.
+            # Gate and up are sharded apart, so each is a shard of its own. It spans this rank's experts, since
+            # checking a checkpoint's shards takes time by the square of their number.
             return [
                 ShardedTensor.from_rank_offsets(
                     key,
                     piece,
-                    *offsets,
+                    *layer_offsets,
+                    (expert_axis, ep_rank, ep_size),
                     (expert_axis + 1 + self.sharded_axis, segment * tp_size + tp_rank, segments * tp_size),
                     replica_id=replica_id,
-                    prepend_axis_num=expert_axis + 1,
+                    prepend_axis_num=expert_axis,
                 )
-                for offsets, matrix in zip(expert_offsets, stacked.detach(), strict=True)
-                for segment, piece in enumerate(matrix.chunk(segments))
+                for segment, piece in enumerate(stacked.detach().chunk(segments, dim=1))
             ]
 
         def merge(pieces: list[torch.Tensor]) -> torch.Tensor:
-            return torch.cat(pieces).view(self.weight.shape)
+            return torch.cat(pieces, dim=1)
 
         weight = ShardedTensorFactory(f"{checkpoint_prefix}weight", self.weight, split, merge, (0, 0, dp_rank))
         entries: dict[str, Any] = {f"{prefix}weight": weight}
         # Stock experts look for one `_extra_state` object for each expert's linear.
-        for expert, offsets in enumerate(expert_offsets):
+        for expert in range(num_local_experts):
+            offsets = *layer_offsets, (expert_axis, self.plan.first_expert + expert, num_local_experts * ep_size)
             _, index, shape = zip(*offsets, strict=True)
             entries[f"{prefix}_extra_state{expert}"] = ShardedObject(
                 f"{checkpoint_prefix}_extra_state", None, shape, index, replica_id=(0, tp_rank, dp_rank)

@@ -4,18 +4,25 @@ import abc
 import contextlib
 import json
 import math
+import mmap
 import netrc
 import os
+import subprocess
+import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 from urllib.parse import urlparse
+
+from megafp4.stats.dashboard import dashboard_row
 
 _WANDB_CONNECT_SECONDS = 20
 _WANDB_CALL_SECONDS = 30
 _WANDB_UPLOAD_SECONDS = 600
+
+Rows = Iterable[Mapping[str, Any]]
 
 
 class Sink(abc.ABC):
@@ -51,31 +58,44 @@ class JsonLinesSink(Sink):
     def __init__(self, path: str | os.PathLike[str], keep_through_step: int | None = None) -> None:
         self.path = Path(path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.dropped_rows = False
-        if self.path.exists():
-            kept = self._bytes_to_keep(keep_through_step)
-            self.dropped_rows = kept < self.path.stat().st_size
-            os.truncate(self.path, kept)
-        self._file = self.path.open("a", encoding="utf-8")
+        self.path.touch()
+        self.dropped_rows = self._drop_rows_after(keep_through_step)
+        self._file: IO[bytes] = self.path.open("a+b")
 
-    def _bytes_to_keep(self, last_step: int | None) -> int:
-        size = 0
-        with self.path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                if not line.endswith(b"\n"):  # cut short by a kill
-                    break
+    def _drop_rows_after(self, step: int | None) -> bool:
+        kept, size = self._end_of_step(step), self.path.stat().st_size
+        if kept < size:
+            os.truncate(self.path, kept)
+        return kept < size
+
+    def _end_of_step(self, step: int | None) -> int:
+        """Return where the last whole row of `step` or before ends. It reads from the end, as the file may be huge."""
+        if not self.path.stat().st_size:
+            return 0
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1  # what follows was cut short by a kill
+            kept = end
+            while end and step is not None:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                line = content[start:end]
                 try:
-                    if last_step is not None and line.strip() and json.loads(line)["step"] > last_step:
+                    # A power cut can leave zeros in place of what was written last.
+                    if line.strip() and b"\0" not in line and json.loads(line)["step"] <= step:
                         break
                 except (ValueError, KeyError, TypeError):
+                    number = content[:end].count(b"\n")
                     raise ValueError(f"{self.path}, line {number}: not a JSON object with a step; remove it") from None
-                size += len(line)
-        return size
+                end, kept = start, start if line.strip() or not start else kept
+        return kept
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Yield the rows that the file holds so far."""
+    def rows(self, first_step: int = 0) -> Iterator[dict[str, Any]]:
+        """Yield the rows that the file holds so far, from `first_step` on."""
         with self.path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.strip())
+            file.seek(self._end_of_step(first_step - 1) if first_step else 0)
+            try:
+                yield from (json.loads(line) for line in file if line.strip() and b"\0" not in line)
+            except ValueError:
+                raise ValueError(f"{self.path}: the line before byte {file.tell()} is not JSON; remove it") from None
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Append `row` and flush it at once. JSON has no NaN or infinity, so those are written as null."""
@@ -83,7 +103,7 @@ class JsonLinesSink(Sink):
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
         }
         try:
-            self._file.write(json.dumps(finite) + "\n")
+            self._file.write(json.dumps(finite).encode() + b"\n")
             self._file.flush()
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
@@ -112,8 +132,10 @@ class WandbSink(Sink):
         name: The name that wandb shows for the run.
         run_id: The run's identifier. Passing the same one again continues the run.
         config: The settings to store with the run.
-        history: The earlier rows of a continued run. A killed job leaves wandb with too few steps or too many, so the
-            sink logs those rows that wandb lacks, and no step twice.
+        history: The earlier rows of a continued run, or a function that gives them from a step on. A killed job leaves
+            wandb with too few steps or too many, so the sink logs those rows that wandb lacks, and no step twice.
+        statistics: How wandb gets a row's `stats/` keys: "plain" as they are, "dashboard" as `dashboard_row` arranges
+            them, or "all" for both.
     """
 
     def __init__(
@@ -125,8 +147,13 @@ class WandbSink(Sink):
         name: str | None = None,
         run_id: str | None = None,
         config: Mapping[str, Any] | None = None,
-        history: Iterable[Mapping[str, Any]] | None = None,
+        history: Rows | Callable[[int], Rows] | None = None,
+        statistics: str = "plain",
     ) -> None:
+        if statistics not in ("plain", "dashboard", "all"):
+            raise ValueError(f"statistics must be plain, dashboard or all, not {statistics!r}")
+        self._statistics = statistics
+        self._first_new_step = 0
         self.mode = choose_wandb_mode(mode)
         self._run: Any = None
         options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
@@ -136,27 +163,9 @@ class WandbSink(Sink):
                     self._run = self._start(options)
             except Exception as error:
                 self._fall_back("offline" if self.mode == "online" else "disabled", error)
-        self._first_new_step = self._run.step if self._run is not None and self.mode == "online" else 0
         if history is not None and self._run is not None:
-            for row in history:
+            for row in history(self._first_new_step) if callable(history) else history:
                 self.write(row)
-            if self.mode == "offline":
-                self._set_aside_earlier_files()
-
-    def _set_aside_earlier_files(self) -> None:
-        """Rename this run's earlier offline folders, so that they are not synced beside the new one.
-
-        Offline, wandb cannot append, so the new folder holds the whole run.
-        """
-        if self._run is None:
-            return
-        current = Path(self._run.dir).parent
-        try:
-            for folder in current.parent.glob(f"offline-run-*-{self._run.id}"):
-                if folder != current:
-                    folder.rename(folder.with_name(f"superseded-{folder.name}"))
-        except OSError as error:
-            warnings.warn(f"wandb's earlier files could not be set aside: {error}", RuntimeWarning, stacklevel=3)
 
     def _start(self, options: dict[str, Any]) -> Any:
         if self.mode == "offline":
@@ -166,8 +175,13 @@ class WandbSink(Sink):
         Path(options["dir"]).mkdir(parents=True, exist_ok=True)
         settings = wandb.Settings(silent=True, console="off", init_timeout=_WANDB_CONNECT_SECONDS)
         if self.mode == "online":
-            return wandb.init(mode="online", resume="allow", reinit="create_new", settings=settings, **options)
-        return wandb.init(mode="offline", reinit="create_new", settings=settings, **options)
+            run = wandb.init(mode="online", resume="allow", reinit="create_new", settings=settings, **options)
+            self._first_new_step = run.step
+            return run
+        # Each job writes a file of its own. `wandb sync` appends one that resumes to those before it.
+        self._first_new_step = _first_step_not_on_disk(Path(options["dir"], "wandb"), options["id"])
+        resume: Any = "allow" if self._first_new_step else None
+        return wandb.init(mode="offline", resume=resume, reinit="create_new", settings=settings, **options)
 
     def _fall_back(self, mode: str, error: Exception) -> None:
         warnings.warn(without_wandb_key(f"wandb failed, and is now {mode}: {error}"), RuntimeWarning, stacklevel=3)
@@ -181,6 +195,8 @@ class WandbSink(Sink):
         try:
             with _deadline(_WANDB_CALL_SECONDS):
                 values = {key: value for key, value in row.items() if key != "step"}
+                if self._statistics != "plain":
+                    values = dashboard_row(values) | (values if self._statistics == "all" else {})
                 self._run.log(values, step=row["step"], commit=True)
         except Exception as error:
             self._fall_back("disabled", error)
@@ -198,6 +214,27 @@ class WandbSink(Sink):
 
     def __str__(self) -> str:
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
+
+
+def _first_step_not_on_disk(folder: Path, run_id: str | None) -> int:
+    """Return the step after the last that wandb's files in `folder` hold of the run `run_id`, or 0 if they hold none.
+
+    Files without a step are renamed, so that they are not synced beside the others.
+    """
+    earlier = [*folder.glob(f"offline-run-*-{run_id}"), *folder.glob(f"run-*-{run_id}")]
+    if not earlier:
+        return 0
+    command = [sys.executable, "-m", "wandb", "leet", "runs", "--limit=100000", str(folder)]
+    environment = os.environ | {"WANDB_DIR": str(folder.parent)}  # for its own log
+    listing = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=4 * _WANDB_CALL_SECONDS)
+    last_steps = {run["run_key"]: run["step"] for run in json.loads(listing.stdout)["runs"]}
+    steps = [-1]
+    for path in earlier:
+        if (step := last_steps.get(path.name)) is None:
+            path.rename(path.with_name(f"superseded-{path.name}"))
+        else:
+            steps.append(step)
+    return max(steps) + 1
 
 
 @contextlib.contextmanager

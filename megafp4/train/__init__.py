@@ -7,6 +7,7 @@ config/      the settings, and the layout of a run over its ranks
 model/       the model, its optimizer and pretrained weights
 data/        from a corpus's files to batches of tokens
 checkpoint/  saving and resuming
-runtime/     process groups, signals and non-finite steps
-logs/        the console, the run folder and statistics
+runtime/     process groups, waiting for other ranks, signals and non-finite steps
+logs/        the console, the run folder, speed and statistics
+plan/        a model's sizes, and the memory that a run will take
 """

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import dataclasses
 import gc
 import importlib
 import logging
@@ -12,45 +11,61 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Sequence
-
-from omegaconf import OmegaConf
+from collections.abc import Callable, Sequence
 
 from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
+from megafp4.train.config.command_line import add_arguments, jobs_of
 from megafp4.train.config.layout import plan_layout
-from megafp4.train.config.loading import load_config, load_config_and_notice
+from megafp4.train.config.loading import load_config_and_notice
 from megafp4.train.runtime.optional_packages import hide_unusable_apex, hide_unusable_transformer_engine
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 _PR_SET_PDEATHSIG = 1
 
 
-def parse_overrides(arguments: Sequence[str] | None, program: str) -> list[str]:
-    """Return the Hydra overrides among `arguments`, or among `sys.argv` if that is None.
+def parse_jobs(arguments: Sequence[str] | None, program: str) -> list[list[str]]:
+    """Return the Hydra overrides of each run that `arguments` ask for, or `sys.argv` if that is None.
 
-    With --help, print the usage of `program` and the settings that the overrides lead to, and exit.
+    With --help or --cfg, print the usage of `program` or the settings, and exit.
     """
     parser = argparse.ArgumentParser(prog=program, description="Train a model in NVFP4.", add_help=False)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; see docs/training.md")
-    parser.add_argument("-h", "--help", action="store_true", help="show this and every setting")
-    parsed = parser.parse_intermixed_args(arguments)
-    if parsed.help:
-        print(parser.format_help(), OmegaConf.to_yaml(dataclasses.asdict(load_config(parsed.overrides))), sep="\n")
-        parser.exit()
-    return parsed.overrides
+    add_arguments(parser)
+    return jobs_of(parser, parser.parse_intermixed_args(arguments))
+
+
+def run_jobs(arguments: Sequence[str] | None, program: str, run_one: Callable[[list[str]], int]) -> int:
+    """Call `run_one` with the overrides of each run of `parse_jobs`, until one fails or is stopped.
+
+    Returns:
+        The exit status: 0 if all finished, 128 plus the number of a signal that stopped one, and 1 after an error.
+    """
+    try:
+        jobs = parse_jobs(arguments, program)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        return _report(error, str(error))
+    try:
+        for number, overrides in enumerate(jobs, start=1):
+            if len(jobs) > 1 and os.environ.get("RANK", "0") == "0":
+                print(without_wandb_key(f"\nRun {number} of {len(jobs)}: {' '.join(overrides)}"), flush=True)
+            if status := run_one(overrides):
+                return status
+    except KeyboardInterrupt:  # outside of the steps, where there is nothing to save, or a second one
+        return 128 + signal.SIGINT
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Train as one rank, with the overrides in `arguments` or in `sys.argv`.
+    """Train as one rank, with the overrides in `arguments` or in `sys.argv`, and return the status of `run_jobs`."""
+    return run_jobs(arguments, "torchrun -m megafp4.train", train_as_one_rank)
 
-    Returns:
-        The exit status: 0 if the run finished, 143 if SIGTERM stopped it, and 1 after an error printed as one line.
-    """
+
+def train_as_one_rank(overrides: list[str]) -> int:
+    """Do this rank's part of the run that the Hydra `overrides` describe, and return its exit status."""
     _end_with_torchrun()
     try:
-        config, notice = load_config_and_notice(parse_overrides(arguments, "torchrun -m megafp4.train"))
+        config, notice = load_config_and_notice(overrides)
         recipe = recipe_from_dict(config.recipe)
         layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
         if os.environ.get("RANK", "0") == "0":
@@ -67,17 +82,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _import_quickly("megafp4.train.loop")
         from megafp4.train.loop import train
 
-        finished = train(config, recipe, layout)
+        stopped_by = train(config, recipe, layout)
     except (ValueError, FloatingPointError, OSError, ModuleNotFoundError, RuntimeError) as error:
-        message = _explain(error) if isinstance(error, RuntimeError) else str(error)
-        if message is None or os.environ.get("MEGAFP4_TRACEBACK"):
-            raise
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Usually every rank has the same error. torchrun ends this one once the first has reported it.
-            time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
-        print(without_wandb_key(f"error: {message}"), file=sys.stderr, flush=True)
-        return 1
-    return 0 if finished else 128 + signal.SIGTERM
+        return _report(error, _explain(error) if isinstance(error, RuntimeError) else str(error))
+    return 128 + stopped_by if stopped_by else 0
+
+
+def _report(error: Exception, message: str | None) -> int:
+    """Print `message` as one line and return the exit status. Without a message, raise `error`."""
+    if message is None or os.environ.get("MEGAFP4_TRACEBACK"):
+        raise error
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Usually every rank has the same error. torchrun ends this one once the first has reported it.
+        time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+    print(without_wandb_key(f"error: {message}"), file=sys.stderr, flush=True)
+    return 1
 
 
 def _import_quickly(module: str) -> None:

@@ -13,18 +13,22 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
-from megafp4.train.cli import parse_overrides
+from megafp4.train.cli import run_jobs
 from megafp4.train.config.layout import plan_layout, ranks_needed
-from megafp4.train.config.loading import load_config
+from megafp4.train.config.loading import CONFIG_DIR_KEY, CONFIG_NAME_KEY, load_config
 
-_LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp"}
+_THREADS_ASKED_FOR = os.environ.get("OMP_NUM_THREADS")  # read once, since each run of a sweep sets it
+_LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp", "preset"}
 
 
 def asks_for_layout(overrides: Sequence[str]) -> bool:
-    """Return whether the Hydra `overrides` set the size of a kind of parallelism."""
+    """Return whether the Hydra `overrides` set the size of a kind of parallelism, or choose a file that may."""
     # The first release took "parallel.cp=1" and kept its two ranks, which are part of a default run folder's name.
     settings = (override.lstrip("+") for override in overrides)
-    return any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings)
+    if any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings):
+        return True
+    keys = {override.partition("=")[0] for override in overrides}
+    return CONFIG_NAME_KEY in keys or (CONFIG_DIR_KEY in keys and ranks_needed(load_config(overrides)) > 1)
 
 
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
@@ -48,13 +52,18 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Start the ranks that the overrides in `arguments` or `sys.argv` need, and return the job's exit status."""
+    return run_jobs(arguments, "scripts/train.sh", launch)
+
+
+def launch(overrides: list[str]) -> int:
+    """Start the ranks of the one run that the Hydra `overrides` describe, and return its exit status."""
     try:
-        ranks, overrides = plan_launch(parse_overrides(arguments, "scripts/train.sh"), usable_gpus())
+        ranks, overrides = plan_launch(overrides, usable_gpus())
     except (ValueError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     # torchrun would give each rank one thread, however many cores there are.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    os.environ["OMP_NUM_THREADS"] = _THREADS_ASKED_FOR or str(max(1, torch.get_num_threads() // ranks))
     # A rank that fails says why. torchrun's account of ending the others would bury that.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     try:
@@ -65,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
             print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
-        return 128 + signal.SIGTERM if failure.exitcode == 128 + signal.SIGTERM else 1
+        return failure.exitcode if failure.exitcode - 128 in (signal.SIGTERM, signal.SIGINT) else 1
     except SignalException as error:
         return 128 + error.sigval
     return 0

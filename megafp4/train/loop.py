@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import signal
 import time
 from datetime import timedelta
 from typing import Any
@@ -28,10 +29,14 @@ from megafp4.train.config.loading import run_directory
 from megafp4.train.config.schema import Config
 from megafp4.train.data.batch import Batch, read_batch
 from megafp4.train.data.blend import Series
-from megafp4.train.data.sequences import fingerprint, load_sequences
+from megafp4.train.data.sequences import fingerprint, list_corpora, load_sequences
 from megafp4.train.data.sources import describe_source
 from megafp4.train.logs import console, run_folder
+from megafp4.train.logs.sinks import finish_logs, open_sinks
+from megafp4.train.logs.speed import Speedometer
 from megafp4.train.logs.statistics import build_collector, gradient_shards
+from megafp4.train.logs.traces import traced
+from megafp4.train.model.balancing_loss import BalancingLoss
 from megafp4.train.model.building import build_chunks, finish_gathering_weights, wrap_for_training
 from megafp4.train.model.calibration import balanced_copy
 from megafp4.train.model.megatron_config import describe_fusions, transformer_config
@@ -39,14 +44,15 @@ from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.model.router_bias import remember_biases
 from megafp4.train.model.teacher import Teacher
+from megafp4.train.runtime.chores import unhurried
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
-from megafp4.train.runtime.process_groups import barrier, choose_device, process_groups
+from megafp4.train.runtime.process_groups import choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
 from megafp4.train.step import run_batch
 
 
-def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
+def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | None:
     """Train to step `train.steps`, resuming from the run folder's newest checkpoint. Every rank must call it.
 
     Args:
@@ -55,7 +61,7 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
         layout: How the run is spread over the job's ranks.
 
     Returns:
-        True if the run reached its last step, and False if SIGTERM stopped it earlier.
+        The signal that stopped the run, or None if it reached its last step without one.
     """
     device = choose_device()
     folder = run_directory(config)
@@ -73,25 +79,26 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> bool:
             raise ValueError(f"the ranks have different recipes: name one with recipe=, or let every node see {folder}")
         # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
         is_first_rank, existed = dist.get_rank() == 0, folder.exists()
-        if is_first_rank and existed:
-            files.enter_context(run_folder.claim(folder, config))
-        barrier()
+        with unhurried():
+            lock = files.enter_context(run_folder.claim(folder, config)) if is_first_rank and existed else None
         trainer = Trainer(config, recipe, layout, device)
-        if is_first_rank and not existed:
-            files.enter_context(run_folder.claim(folder, config))
-        barrier()
+        with unhurried():
+            if is_first_rank and not existed:
+                lock = files.enter_context(run_folder.claim(folder, config))
         trainer.resume()
         if trainer.progress.step >= config.train.steps:
             if is_first_rank:
-                files.callback(run_folder.finish_logs, folder, config, trainer.progress.step)
+                files.callback(finish_logs, folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
             console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
-            return True
+            return None
 
         sinks: list[Sink] = []
-        if is_first_rank:
-            sinks = files.enter_context(run_folder.open_sinks(folder, config, trainer.progress.step))
-            console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
+        with unhurried():
+            if is_first_rank:
+                sinks = files.enter_context(open_sinks(folder, config, trainer.progress.step, lock))
+                run_folder.record_files(folder, trainer.corpora)
+                console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
         return trainer.run(sinks)
 
 
@@ -113,6 +120,8 @@ class Trainer:
         self.device = device
         self.folder = run_directory(config)
         self.checkpoints = self.folder / "checkpoints"
+        self.corpora = list_corpora(config.data)
+        console.say_files(self.corpora)
         self.training_data, self.validation_data = load_sequences(config)
         data_fingerprint = fingerprint(config.data, self.training_data, self.validation_data)
         self.progress = Progress(config.train.seed, data_fingerprint=data_fingerprint)
@@ -121,8 +130,9 @@ class Trainer:
         dtype = getattr(torch, dtype_name)
         train = config.train
         megatron_config = transformer_config(config.model, layout, device, dtype, train.recompute, train.fusions)
-        self.chunks = build_chunks(config, megatron_config)
-        if train.from_pretrained and not list_checkpoints(self.checkpoints):
+        self._must_resume = gather_objects(bool(list_checkpoints(self.checkpoints)))[0]
+        self.chunks = build_chunks(config, megatron_config, not (self._must_resume or train.from_pretrained))
+        if train.from_pretrained and not self._must_resume:
             self._start_from(train.from_pretrained, dtype)
         self.teacher = None
         if train.distillation:
@@ -136,6 +146,9 @@ class Trainer:
         self.scheduler = build_scheduler(config.optimizer, self.optimizer, config.train.steps)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
         self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
+        is_balanced = config.model.num_experts and config.model.load_balancing_weight
+        self.balancing = BalancingLoss(self.chunks, config.model) if is_balanced else None
+        self.speedometer = Speedometer(config, device)
         mf.manual_seed(config.train.seed)
 
         console.say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
@@ -159,7 +172,8 @@ class Trainer:
                 count = math.ceil(config.train.calibration_tokens / config.data.sequence_length)
                 batch = read_batch(self.training_data, 0, count, config.data.document_masks)
                 source = stack.enter_context(balanced_copy(source, batch, dtype, self.folder.parent))
-            load_pretrained(self.chunks, config.model, source)
+            with unhurried():
+                load_pretrained(self.chunks, config.model, source)
 
     @property
     def gpt(self) -> Any:
@@ -177,31 +191,34 @@ class Trainer:
                     "WARNING", "the data has changed: its order is new, and held-out text may have been trained on"
                 )
                 self.progress.data_fingerprint = data_fingerprint
+        elif self._must_resume:
+            raise ValueError(f"{self.checkpoints} was emptied as the run started: run the command again to start over")
         elif (self.folder / "metrics.jsonl").exists():
             console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
         if dist.get_rank() == 0:
             for change in run_folder.changed_settings(self.folder, self.config):
                 console.say_fact("changed", change)
 
-    def run(self, sinks: list[Sink]) -> bool:
+    def run(self, sinks: list[Sink]) -> signal.Signals | None:
         """Train the remaining steps, with their validation and checkpoints, and write each one's row to `sinks`.
 
         Returns:
-            True if the run reached its last step, and False if SIGTERM stopped it earlier.
+            The signal that stopped the run, or None if it reached its last step without one.
 
         Raises:
-            FloatingPointError: After `train.max_skipped_steps` non-finite steps in a row.
+            FloatingPointError: After `train.max_skipped_steps` non-finite steps in a row, or if no step was finite.
         """
-        with Termination(timedelta(seconds=self.config.parallel.timeout_seconds)) as termination:
+        with Termination() as termination:
             return self._run(sinks, termination)
 
-    def _run(self, sinks: list[Sink], termination: Termination) -> bool:
+    def _run(self, sinks: list[Sink], termination: Termination) -> signal.Signals | None:
         config = self.config
         first_step = self.progress.step + 1
         skipped_in_a_row, save_due, removal_due = 0, False, True
         initial = self.validate_at_start() if first_step == 1 else {}
         for step in range(first_step, config.train.steps + 1):
-            with self.collector:
+            is_profiled = step in (config.run.profile_steps or ())
+            with self.collector, traced(self.folder, step) if is_profiled else contextlib.nullcontext():
                 row = self.train_step(step) | (initial if step == 1 else {})
             if self.collector.due(step):
                 row |= self.collector.reduce(gradient_shard=self.gradient_shard)
@@ -210,34 +227,41 @@ class Trainer:
             if self.is_due(step, config.validation.every):
                 row["val_loss"] = self.validate(step)
 
-            # The row goes out before the checkpoint, so that a resumed run has a row for every step.
-            for sink in sinks:
-                sink.write(row)
-            if step == first_step or self.is_due(step, config.run.print_every) or row.keys() & {"val_loss", "skipped"}:
-                console.say_progress(row, config.train.steps)
-
             skipped_in_a_row = skipped_in_a_row + 1 if "skipped" in row else 0
-            if skipped_in_a_row == config.train.max_skipped_steps:
+            with unhurried():
+                # The row goes out before the checkpoint, so that a resumed run has a row for every step.
+                for sink in sinks:
+                    sink.write(row)
+                if (
+                    step == first_step
+                    or self.is_due(step, config.run.print_every)
+                    or row.keys() & {"val_loss", "skipped"}
+                ):
+                    console.say_progress(row, config.train.steps)
+                # Weights that give a non-finite loss must not push the good checkpoints out. So a save waits for a
+                # finite step, and removing the older ones waits until a step has tried the saved weights.
+                if removal_due and not skipped_in_a_row:
+                    remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
+                    removal_due = False
+
+            stopped_by = termination.requested()
+            ending = stopped_by or step == config.train.steps
+            if skipped_in_a_row == config.train.max_skipped_steps or (ending and not self.progress.updates):
                 raise FloatingPointError(self.describe_skips(skipped_in_a_row, row))
-            # Weights that give a non-finite loss must not push the good checkpoints out. So a save waits for a finite
-            # step, and removing the older ones waits until a step has tried the saved weights.
-            if removal_due and not skipped_in_a_row:
-                remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
-                removal_due = False
-            stopping, last = termination.requested(), step == config.train.steps
             save_due |= self.is_due(step, config.checkpoint.every)
-            if stopping or (save_due and (not skipped_in_a_row or last)):
+            if stopped_by or (save_due and (not skipped_in_a_row or ending)):
                 finish_gathering_weights(self.models)
                 saved = save_checkpoint(self.checkpoints, self.chunks, self.optimizer, self.progress, config)
                 save_due, removal_due = False, True
-            if skipped_in_a_row and (stopping or last):
+            if skipped_in_a_row and ending:
                 console.say_fact("WARNING", self.describe_skips(skipped_in_a_row, row))
-            if stopping and not last:
-                console.say(f"Stopped by SIGTERM. The same command resumes from {saved}")
-                return False
-        if not skipped_in_a_row:
-            remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
-        return True
+            if stopped_by and step < config.train.steps:
+                console.say(f"Stopped by {stopped_by.name}. The same command resumes from {saved}")
+                return stopped_by
+        with unhurried():
+            if not skipped_in_a_row:
+                remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
+        return None
 
     def describe_skips(self, count: int, row: dict[str, Any]) -> str:
         """Return the message for `count` skipped steps in a row, the last of which logged `row`."""
@@ -259,15 +283,15 @@ class Trainer:
     def train_step(self, step: int) -> dict[str, Any]:
         """Train on the next global batch as step number `step`, counted from 1, and return its row of metrics.
 
-        The row has `step`, `loss`, `lr`, `grad_norm` and `tokens_per_second`. If the loss or the gradient is not
-        finite, the weights stay as they were and the row also has `skipped`.
+        docs/training.md lists the row's keys. If the loss or the gradient is not finite, the weights stay as they were
+        and the row also has `skipped`.
         """
         config = self.config
         started = time.perf_counter()
         batch, size = self.read_batch(self.training_data, self.progress.sequences), config.train.global_batch_size
         self.optimizer.zero_grad()
         restore_biases = remember_biases(self.chunks)
-        loss = run_batch(self.models, batch, self.layout, step, backward=True, teacher=self.teacher)
+        loss = run_batch(self.models, batch, self.layout, step, True, self.teacher, self.balancing)
         lr = set_learning_rate(self.scheduler, step)
         grad_norm, updated = update_weights(self.optimizer, config.optimizer, loss)
         if not updated:
@@ -276,8 +300,10 @@ class Trainer:
         self.progress = dataclasses.replace(
             before, step=step, sequences=before.sequences + size, updates=before.updates + updated
         )
-        speed = size * config.data.sequence_length / (time.perf_counter() - started)
-        row = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_second": speed}
+        row: dict[str, Any] = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+        row |= {"balancing_loss": self.balancing.value} if self.balancing else {}
+        row["tokens_seen"] = self.progress.sequences * config.data.sequence_length
+        row |= self.speedometer.figures(step, time.perf_counter() - started)
         return row if updated else row | {"skipped": True}
 
     def validate(self, step: int) -> float:

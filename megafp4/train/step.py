@@ -15,6 +15,7 @@ from megafp4.megatron.context_parallel import own_places
 from megafp4.stats import Collector
 from megafp4.train.config.layout import Layout
 from megafp4.train.data.batch import Batch
+from megafp4.train.model.balancing_loss import BalancingLoss
 from megafp4.train.model.teacher import Teacher
 
 
@@ -37,7 +38,13 @@ class Microbatch(NamedTuple):
 
 
 def run_batch(
-    models: list[Any], batch: Batch, layout: Layout, step: int, backward: bool, teacher: Teacher | None = None
+    models: list[Any],
+    batch: Batch,
+    layout: Layout,
+    step: int,
+    backward: bool,
+    teacher: Teacher | None = None,
+    balancing: BalancingLoss | None = None,
 ) -> float:
     """Run one global batch through the model, and return its mean loss on every rank.
 
@@ -48,6 +55,7 @@ def run_batch(
         step: The step's number, which chooses the rounding noise.
         backward: Whether to also replace the contents of the model's gradient buffers with this batch's gradient.
         teacher: The model to distil from, or None for the labels' cross-entropy alone.
+        balancing: What watches the routers, if its `value` is to be set for this batch.
     """
     device = next(models[0].parameters()).device
     microbatches = own_microbatches(batch, layout, device)
@@ -67,14 +75,21 @@ def run_batch(
 
     for model in models if backward else []:
         model.zero_grad_buffer()
+    if balancing:
+        balancing.terms.clear()
     losses = _run_schedule(models, microbatches, forward, layout, backward)
 
     # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
     if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
-        total += torch.stack(losses).double().sum()
-    dist.all_reduce(total)
-    return total.item() / (layout.microbatches * layout.dp)
+        totals[0] += torch.stack(losses).double().sum()
+    if balancing and balancing.terms:
+        totals[1] += torch.stack(balancing.terms).double().sum()
+    dist.all_reduce(totals)
+    loss, balancing_loss = (total / (layout.microbatches * layout.dp) for total in totals.tolist())
+    if balancing:
+        balancing.value = balancing_loss
+    return loss
 
 
 def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: Layout) -> list[torch.Tensor]:

@@ -57,7 +57,14 @@ def by_checkpoint_place(model, select=lambda parameter: parameter):
     entries = {name: entry for name, entry in model.sharded_state_dict().items() if isinstance(entry, kinds)}
     entries = {name: dataclasses.replace(entry, data=select(entry.data)) for name, entry in entries.items()}
     apply_factories(entries)
-    return {(shard.key, tuple(map(int, shard.global_offset))): shard.data for shard in nested_values(entries)}
+    found = {}
+    for shard in nested_values(entries):
+        offset = tuple(map(int, shard.global_offset))
+        if shard.data.dim() < 3:
+            found[shard.key, offset] = shard.data
+        for expert, matrix in enumerate(shard.data, start=offset[-3]) if shard.data.dim() == 3 else ():
+            found[shard.key, (*offset[:-3], expert, *offset[-2:])] = matrix
+    return found
 
 
 def loss_and_gradients(model):

@@ -73,6 +73,9 @@ class _Cuda(ModuleType):
     def get_device_name(self, device: object = None) -> str:
         return "simulated GPU"
 
+    def max_memory_allocated(self, device: object = None) -> int:
+        return 0
+
     def get_arch_list(self) -> list[str]:
         return [f"sm_{self._sm}"]
 

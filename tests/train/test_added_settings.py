@@ -5,6 +5,7 @@ import json
 import zlib
 
 import pytest
+import yaml
 from released.probes import FIXTURES, stored
 
 from megafp4.paths import config_dir
@@ -24,7 +25,7 @@ def test_the_config_files_give_each_added_setting_its_default():
 
 
 def test_a_file_that_lacks_a_setting_takes_an_override_of_it():
-    assert "router_scale" not in (config_dir() / "model/tiny_moe.yaml").read_text()
+    assert "router_scale" not in yaml.safe_load((config_dir() / "model/tiny_moe.yaml").read_text())
     plain, same, other = (
         load_config(["recipe=none", *each]) for each in ([], ["model.router_scale=1"], ["model.router_scale=2"])
     )

@@ -2,34 +2,16 @@
 
 import json
 import signal
-import struct
 import subprocess
 import time
 
 import pytest
 import yaml
 from commands import LAUNCHER, ONE_RANK, SMALL, run, succeed
-from trainers import read_rows
-from wandb.proto.wandb_internal_pb2 import Record
+from trainers import read_rows, without_timings
+from wandb_files import read_wandb_history
 
 pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
-
-
-def read_wandb_history(path):
-    """The rows in a .wandb file: a LevelDB log of protobuf records, in blocks of 32 KiB after a 7-byte header."""
-    data, position, payload, rows = path.read_bytes(), 7, b"", []
-    while position + 7 <= len(data):
-        if 0 < (left_in_block := -position % 32768) < 7:
-            position += left_in_block
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        payload += data[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):  # a whole record, or the last piece of one
-            if items := Record.FromString(payload).history.item:
-                rows.append({item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items})
-            payload = b""
-    return rows
 
 
 def test_default_launch_learns_and_logs_statistics_to_offline_wandb(tmp_path):
@@ -47,10 +29,13 @@ def test_default_launch_learns_and_logs_statistics_to_offline_wandb(tmp_path):
     assert [row["step"] for row in rows if key in row] == [10, 20]
     assert 0 < rows[9][key] < 100
 
-    (wandb_file,) = folder.glob("wandb/offline-run-*/*.wandb")
-    for logged, row in zip(read_wandb_history(wandb_file), rows, strict=True):
+    for logged, row in zip(read_wandb_history(folder), rows, strict=True):
         assert logged["_step"] == row.pop("step")
-        assert {key: value for key, value in logged.items() if not key.startswith("_")} == row
+        assert logged.items() >= {name: value for name, value in row.items() if "/" not in name}.items()
+    assert logged["underflows%/gradient/decoder.layers.1.mlp.experts.linear_fc2"] == row[key] and key not in logged
+    assert logged["0_summary/worst_gradient_underflows%"] >= row[key]
+    for expected in ("balancing 1.", "5.1k tokens", "s/step", "TFLOP/s", "GiB  0:00:00 left"):
+        assert expected in output
 
 
 def kill_when(command, moment_has_come):
@@ -86,11 +71,10 @@ def test_a_killed_run_resumes_with_the_same_losses(tmp_path, moments):
 
     expected_rows = read_rows(straight)
     for row, expected in zip(read_rows(killed), expected_rows, strict=True):
-        assert row | {"tokens_per_second": 0} == expected | {"tokens_per_second": 0}
+        assert without_timings(row) == without_timings(expected)
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step_00000020", "step_00000024"]
     assert len({path.name for path in killed.glob("wandb/*offline-run-*/*.wandb")}) == 1
-    (wandb_file,) = killed.glob("wandb/offline-run-*/*.wandb")
-    logged = [(row["_step"], row["loss"]) for row in read_wandb_history(wandb_file)]
+    logged = [(row["_step"], row["loss"]) for row in read_wandb_history(killed)]
     assert logged == [(row["step"], row["loss"]) for row in expected_rows]
 
 
@@ -104,10 +88,10 @@ def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
     next(tmp_path.glob("wandb/offline-run-*/*.wandb")).write_bytes(b"")
     assert "has reached step 2" in succeed(*command)
     assert read_rows(tmp_path) == rows
-    (wandb_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert [row["_step"] for row in read_wandb_history(wandb_file)] == [1, 2]
+    assert [row["_step"] for row in read_wandb_history(tmp_path)] == [1, 2]
     succeed(*command, "train.steps=3")
     assert read_rows(tmp_path)[:-1] == rows
+    assert [row["_step"] for row in read_wandb_history(tmp_path)] == [1, 2, 3]
 
 
 @pytest.mark.slow

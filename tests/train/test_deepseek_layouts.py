@@ -12,6 +12,7 @@ from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows,
 from megafp4.train.checkpoint.files import CheckpointFiles
 from megafp4.train.config import load_config
 from megafp4.train.logs import run_folder
+from megafp4.train.logs.sinks import open_sinks
 from megafp4.train.step import Batch, own_microbatches, run_batch
 
 CP, VIRTUAL = "parallel.cp=2", "parallel.pp=2 parallel.virtual_stages=2"
@@ -53,7 +54,7 @@ def test_a_resumed_run_may_stop_balancing_its_experts(base, one_rank, tmp_path):
     """DeepSeek-V3 froze its routers' biases for the last tokens."""
     frozen = f"{base} model.router_bias_rate=0 model.load_balancing_weight=0"
     branch_at_step_2(one_rank, tmp_path)
-    with run_folder.open_sinks(tmp_path, load_config([*base.split(), "wandb.mode=disabled"]), resumed_step=2):
+    with open_sinks(tmp_path, load_config([*base.split(), "wandb.mode=disabled"]), resumed_step=2):
         pass
     with run_folder.claim(tmp_path, load_config(frozen.split())):
         run_ranks(1, train_each, [(tmp_path, frozen)])

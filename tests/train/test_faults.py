@@ -176,18 +176,18 @@ def check_planted_code(folder):
     run(trainer)
     (path,) = list_checkpoints(folder / "checkpoints")
     path.rename(folder / "sound")
-    for plant in (
-        lambda: (path / ".metadata").write_bytes(pickle.dumps(trap)),
-        lambda: torch.save({"args": trap}, path / "common.pt"),
-        lambda: plant_in_an_item(path, trap, "_extra_state"),
-        lambda: plant_in_an_item(path, trap, "final_layernorm.weight"),
+    for is_read, plant in (
+        (True, lambda: (path / ".metadata").write_bytes(pickle.dumps(trap))),
+        (False, lambda: torch.save({"args": trap}, path / "common.pt")),
+        (False, lambda: plant_in_an_item(path, trap, "_extra_state")),
+        (True, lambda: plant_in_an_item(path, trap, "final_layernorm.weight")),
     ):
         shutil.copytree(folder / "sound", path, dirs_exist_ok=True)
         plant()
         manifest = read_manifest(path)
         manifest.files = {name: size_and_checksum(path / name) for name in manifest.files}
         manifest.write(path)
-        with pytest.raises(ValueError, match="more than plain data"):
+        with pytest.raises(ValueError, match="more than plain data") if is_read else contextlib.nullcontext():
             trainer.resume()
         export([str(path), str(folder / "export")])
         shutil.rmtree(folder / "export", ignore_errors=True)
@@ -225,16 +225,25 @@ def count_rows(folder):
 ENDLESS = [*SMALL, "train.steps=100000", "checkpoint.every=0", "validation.every=0", "wandb.mode=disabled"]
 
 
-@pytest.mark.parametrize("target", ["the launcher", pytest.param("one rank", marks=pytest.mark.slow)])
-def test_sigterm_saves_and_exits(tmp_path, target):
-    folder = tmp_path / "run"
-    with running([*LAUNCHER, *ENDLESS], folder) as job:
-        (job if target == "the launcher" else job.children()[-1]).terminate()
-        assert job.wait(120) == 128 + signal.SIGTERM
-    (checkpoint,) = list_checkpoints(folder / "checkpoints")
-    assert read_manifest(checkpoint).progress.step == read_rows(folder)[-1]["step"]
+@pytest.mark.parametrize(
+    ("target", "number"),
+    [
+        ("the launcher", signal.SIGINT),
+        pytest.param("the launcher", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("one rank", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("a lone rank that is saving", signal.SIGINT, marks=pytest.mark.slow),
+    ],
+)
+def test_sigterm_and_ctrl_c_save_and_exit(tmp_path, target, number):
+    folder, is_saving = tmp_path / "run", target.endswith("saving")
+    with running([*ONE_RANK, *ENDLESS, "checkpoint.every=1"] if is_saving else [*LAUNCHER, *ENDLESS], folder) as job:
+        while is_saving and not any(folder.glob("checkpoints/*.partial/*.distcp")):
+            time.sleep(0.001)
+        (job.children()[-1] if target == "one rank" else job).send_signal(number)
+        assert job.wait(120) == 128 + number
+    assert read_manifest(list_checkpoints(folder / "checkpoints")[-1]).progress.step == read_rows(folder)[-1]["step"]
     output = folder.with_suffix(".log").read_text()
-    assert "Stopped by SIGTERM" in output and "Traceback" not in output
+    assert f"Stopped by {number.name}" in output and "Traceback" not in output
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 from commands import ONE_RANK, succeed
+from trainers import without_timings
 
 from megafp4.paths import config_dir
 
@@ -47,7 +48,7 @@ def simulate(*arguments, ranks=1, status=0):
 
 
 def read_rows(folder):
-    return [json.loads(line) | {"tokens_per_second": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [without_timings(json.loads(line)) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 class Job(NamedTuple):

@@ -15,6 +15,7 @@ from megafp4.train.checkpoint.manifest import Manifest, Progress
 from megafp4.train.config.loading import load_config, load_config_and_notice, run_directory
 from megafp4.train.launch import plan_launch
 from megafp4.train.logs import run_folder
+from megafp4.train.logs.sinks import open_sinks
 
 pytestmark = pytest.mark.usefixtures("cpu_without_wandb_login")
 
@@ -44,7 +45,7 @@ def begin(overrides):
     """Leaves the folder as a run does before its first checkpoint."""
     config = load(overrides)
     folder = run_directory(config)
-    with run_folder.claim(folder, config), run_folder.open_sinks(folder, config, resumed_step=0):
+    with run_folder.claim(folder, config), open_sinks(folder, config, resumed_step=0):
         return config
 
 
@@ -106,8 +107,7 @@ def test_without_config_yaml_the_newest_readable_checkpoint_tells():
     (checkpoint / "megafp4.json").write_text("{")
     assert load("run.dir=run").recipe["name"] == "none"
     Path("run/config.yaml").write_text("model: {")
-    with pytest.raises(ValueError, match=r"config\.yaml is damaged: remove it"):
-        load("run.dir=run")
+    assert load("run.dir=run").recipe == load("recipe=nvidia").recipe
     Path("run/config.yaml").unlink()
     assert load("run.dir=run").recipe == load("recipe=nvidia").recipe
 

@@ -148,7 +148,7 @@ def test_an_error_is_one_line(root, capsys, arguments, message):
     assert re.fullmatch(f"error: .*{message}.*", capsys.readouterr().err.strip().splitlines()[-1])
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "generate", "export", "report", "doctor"])
+@pytest.mark.parametrize("command", ["train", "plan", "eval", "generate", "export", "report", "doctor"])
 def test_each_command_is_listed_and_has_help(command, capsys):
     for arguments, expected in (([], f"\n  {command} "), ([command, "--help"], f"usage: megafp4 {command} ")):
         with pytest.raises(SystemExit, match="0"):

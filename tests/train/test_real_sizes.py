@@ -10,9 +10,11 @@ from ranks import run_ranks
 import megafp4 as mf
 from megafp4.megatron import apply_recipe
 from megafp4.train.config import load_config
-from megafp4.train.config.layout import plan_layout
+from megafp4.train.config.layout import plan_layout, ranks_needed
 from megafp4.train.model.building import build_gpt, transformer_config
 from megafp4.train.model.hugging_face import hf_config
+from megafp4.train.plan.memory import estimate
+from megafp4.train.plan.sizes import count_parameters
 from megafp4.train.runtime.process_groups import start_model_parallel
 
 
@@ -52,18 +54,11 @@ def test_deepseek_v3_has_the_parameters_of_transformers_own():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "overrides"),
-    [
-        (8, "model=dense_8b parallel.tp=2"),
-        (32, "model=moe_30b_a3b parallel.tp=2 parallel.ep=8 parallel.expert_tp=1"),
-        (
-            1024,
-            "model=deepseek_v3 parallel.tp=2 parallel.pp=16 parallel.last_stage_layers=1 parallel.ep=64 "
-            "parallel.expert_tp=1",
-        ),
-    ],
+    ("name", "ranks", "parameters"),
+    [("dense_8b", 8, 8_030_261_248), ("moe_30b_a3b", 32, 30_532_122_624), ("deepseek_v3", 1024, 671_026_404_352)],
 )
-def test_the_documented_layouts_fit(ranks, overrides):
-    batch = "data.sequence_length=4096 train.global_batch_size=256 train.micro_batch_size=1 optimizer.distributed=true"
-    layout = plan_layout(load_config(f"{overrides} {batch}".split()), ranks, nvfp4=True)
-    assert layout.dp * layout.microbatches == 256
+def test_each_preset_fits_80_gb_with_room_to_spare(name, ranks, parameters):
+    config = load_config([f"preset={name}"])
+    assert (count_parameters(config.model), ranks_needed(config)) == (parameters, ranks)
+    stages = estimate(config, mf.load_recipe("fast"), plan_layout(config, ranks, nvfp4=True))
+    assert 30e9 < max(sum(stage.memory) for stage in stages) < 65e9

@@ -6,6 +6,7 @@ from megafp4.train.config import load_config, run_directory
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.launch import plan_launch
 from megafp4.train.logs import run_folder
+from megafp4.train.logs.sinks import open_sinks
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_default_folder_ignores_the_backend():
 
 def test_folder_in_use_or_of_another_model_is_refused_and_unharmed(tmp_path):
     config = load_config(["wandb.mode=disabled"])
-    with run_folder.claim(tmp_path, config), run_folder.open_sinks(tmp_path, config, resumed_step=0) as sinks:
+    with run_folder.claim(tmp_path, config), open_sinks(tmp_path, config, resumed_step=0) as sinks:
         sinks[0].write({"step": 1, "loss": 2.0})
         with pytest.raises(ValueError, match="in use by another job"), run_folder.claim(tmp_path, config):
             pass
@@ -166,7 +167,7 @@ def test_the_wandb_key_reaches_no_message_and_no_saved_config(tmp_path, monkeypa
     with pytest.raises(ValueError, match="cannot read the override") as caught:
         load_config([f"WANDB_API_KEY {key}"])
     config = load_config(["wandb.mode=disabled", "wandb.entity=${oc.env:WANDB_API_KEY}"])
-    with run_folder.open_sinks(tmp_path, config, resumed_step=0):
+    with open_sinks(tmp_path, config, resumed_step=0):
         assert key not in str(caught.value) + (tmp_path / "config.yaml").read_text()
 
 
@@ -178,6 +179,6 @@ def test_what_a_folder_holds_is_not_overwritten(tmp_path):
         pass
     (tmp_path / "config.yaml").unlink()
     for step in (1, 0):
-        with run_folder.open_sinks(tmp_path, config, resumed_step=step):
+        with open_sinks(tmp_path, config, resumed_step=step):
             assert (tmp_path / "metrics.jsonl").read_text() == rows * step
     assert (tmp_path / "metrics.1.jsonl").read_text() == rows

@@ -3,6 +3,8 @@
 import math
 
 import pytest
+from large_run import wide_row
+from wandb_files import read_wandb_history
 
 from megafp4.stats.sinks import JsonLinesSink, WandbSink, choose_wandb_mode, has_wandb_login
 
@@ -54,3 +56,46 @@ def test_a_failure_in_wandb_warns_and_is_not_raised(tmp_path):
 def test_no_value_of_wandb_mode_stops_a_run(monkeypatch, wish, mode):
     monkeypatch.setenv("WANDB_MODE", wish)
     assert choose_wandb_mode("auto") == mode
+
+
+def test_json_lines_are_read_from_their_end_and_zeros_left_by_a_power_cut_are_dropped(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('not read\n{"step": 7}\n{"step": 8}\n\0\0\0p": 9}\n\0\0')
+    with JsonLinesSink(path, keep_through_step=9) as sink:
+        assert list(sink.rows(8)) == [{"step": 8}] and sink.dropped_rows
+    assert path.read_text().endswith("8}\n")
+
+
+def test_an_offline_run_goes_on_in_a_second_file_with_each_step_once(tmp_path):
+    asked = []
+
+    def history(first_step):
+        asked.append(first_step)
+        return ({"step": step, "loss": step} for step in range(first_step, 5))
+
+    with WandbSink(tmp_path, mode="offline", run_id="same") as sink:
+        for step in (1, 2):
+            sink.write({"step": step, "loss": step})
+    with WandbSink(tmp_path, mode="offline", run_id="same", history=history) as sink:
+        for step in (2, 5):
+            sink.write({"step": step, "loss": step})
+    assert asked == [3] and [row["loss"] for row in read_wandb_history(tmp_path)] == [1, 2, 3, 4, 5]
+
+
+def test_the_dashboard_of_the_30b_model_is_short_and_starts_with_the_worst(tmp_path):
+    row = wide_row(step=10)
+    assert sum(key.startswith("stats/") for key in row) == 28_020
+    layer = "decoder.layers.3.mlp.experts.linear_fc1"
+    row |= {f"stats/{layer}/weight/snr_db": -5.0, f"stats/{layer}/gradient/mse": 7.0, f"stats/{layer}/weight/mse": None}
+    row |= {f"stats/{layer}/expert{expert}/tokens": 100.0 * (expert < 32) for expert in range(128)}
+    for kind in ("dashboard", "all"):
+        with WandbSink(tmp_path / kind, mode="offline", statistics=kind) as sink:
+            sink.write(row)
+    (logged,), (everything,) = read_wandb_history(tmp_path / "dashboard"), read_wandb_history(tmp_path / "all")
+    assert len(logged) < 4000 and everything.keys() >= logged.keys() | row.keys() - {"step"}
+    assert min(key for key in logged if "/" in key).startswith("0_summary/")
+    worst = [logged[f"0_summary/{name}"] for name in ("worst_weight_snr_db", "worst_gradient_mse", "expert_imbalance")]
+    assert worst == [-5, 7, 4] and math.isnan(logged["0_summary/worst_weight_mse"])
+    assert logged[f"snr_db/weight/{layer}"] == -5
+    counts = logged[f"experts_tokens/{layer}.values"]
+    assert (counts[0], counts[-1], sum(counts)) == (96, 32, 128)

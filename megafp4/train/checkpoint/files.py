@@ -1,20 +1,23 @@
-"""A checkpoint's files without Megatron: checking them, and reading one matrix at a time.
+"""A checkpoint's files without Megatron: checking them, and reading any part of a tensor.
 
-The format holds pickles, which Megatron and PyTorch load without restriction. So each is first read here by an
+The format holds pickles, which Megatron and PyTorch load without restriction. So they are read here, by an
 unpickler that knows only plain data.
 """
 
+import collections
 import io
-import json
+import itertools
 import pickle
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import metadata as torch_metadata
 
+from megafp4.boxes import overlap
 from megafp4.train.checkpoint.keys import stacked_dimensions
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest
 
@@ -88,56 +91,50 @@ class CheckpointFiles:
             for key, entry in self._index.state_dict_metadata.items()
             if isinstance(entry, torch_metadata.TensorStorageMetadata)
         }
-        self._chunks: dict[tuple[str, tuple[int, ...]], list[Any]] = {}
-        for key, shape in self.shapes.items():
-            leading = stacked_dimensions(key, len(shape))
-            for chunk in self._index.state_dict_metadata[key].chunks:
-                self._chunks.setdefault((key, tuple(chunk.offsets[:leading])), []).append(chunk)
+        self._extents: dict[str, np.ndarray] = {}
+        # A chunk may hold many experts, and an export alternates between their two linears.
+        self._recent_reads: collections.deque[dict[Any, torch.Tensor]] = collections.deque(maxlen=2)
 
     def _refusal(self, name: str, error: object) -> ValueError:
         return ValueError(f"{self.folder / name} holds more than plain data, and is not loaded: {error}")
 
-    def _load(self, name: str, content: bytes) -> Any:
-        try:
-            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise self._refusal(name, "loading it would run code") from None
-
-    def _load_item(self, place: Any) -> Any:
+    def _load_chunk(self, place: Any) -> torch.Tensor:
         if getattr(place, "transform_descriptors", None):
             raise self._refusal(place.relative_path, "it asks for a transform")
         with (self.folder / place.relative_path).open("rb") as file:
             file.seek(place.offset)
-            return self._load(place.relative_path, file.read(place.length))
-
-    def check_pickles(self, rank: int = 0, ranks: int = 1) -> None:
-        """Raise `ValueError` if loading the checkpoint's objects would run code.
-
-        Each of `ranks` processes passes its own `rank`, and checks its share. PyTorch restricts the tensors' pickles by
-        itself.
-        """
-        backends = json.loads((self.folder / "metadata.json").read_bytes())
-        if (backends.get("sharded_backend"), backends.get("common_backend", "torch")) != ("torch_dist", "torch"):
-            raise self._refusal("metadata.json", "it names another loader")
-        if (common := self.folder / "common.pt").exists():
-            self._load(common.name, common.read_bytes())
-        objects = [place for item, place in self._index.storage_data.items() if item.fqn not in self.shapes]
-        for place in objects[rank::ranks]:
-            self._load_item(place)
+            try:
+                return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                raise self._refusal(place.relative_path, "loading it would run code") from None
 
     def indices(self, key: str) -> list[tuple[int, ...]]:
         """Return the places in the stack under `key`, such as each (layer, expert); or () if it is no stack."""
-        return sorted(index for stacked, index in self._chunks if stacked == key)
+        shape = self.shapes[key]
+        return list(itertools.product(*map(range, shape[: stacked_dimensions(key, len(shape))])))
 
     def read(self, key: str, index: Sequence[int]) -> torch.Tensor:
         """Return the whole tensor at `index` in the stack under `key`, joined from the shards of any layout.
 
         `index` is one of `indices(key)`, and the result's shape is `shapes[key][len(index):]`.
         """
-        entry, skipped = self._index.state_dict_metadata[key], len(index)
-        whole = torch.empty(entry.size[skipped:], dtype=entry.properties.dtype)
-        for chunk in self._chunks[key, tuple(index)]:
-            part = self._load_item(self._index.storage_data[torch_metadata.MetadataIndex(key, chunk.offsets)])
-            extents = zip(chunk.offsets[skipped:], chunk.sizes[skipped:], strict=True)
-            whole[tuple(slice(start, start + size) for start, size in extents)] = part.view(chunk.sizes[skipped:])
+        entry = self._index.state_dict_metadata[key]
+        whole = torch.empty(entry.size[len(index) :], dtype=entry.properties.dtype)
+        self.read_into(whole[(None,) * len(index)], key, (*index, *[0] * whole.dim()))
         return whole
+
+    def read_into(self, target: torch.Tensor, key: str, corner: Sequence[int]) -> None:
+        """Fill `target` with the part of the tensor under `key` that starts at `corner`; past its end, with zeros."""
+        chunks = self._index.state_dict_metadata[key].chunks
+        if key not in self._extents:
+            self._extents[key] = np.array([(chunk.offsets, chunk.sizes) for chunk in chunks]).transpose(1, 0, 2)
+        starts, sizes = self._extents[key]
+        meets = ((starts < np.add(corner, target.shape)) & (starts + sizes > corner)).all(axis=1)
+        known, loaded = collections.ChainMap(*self._recent_reads), {}
+        target.zero_()
+        for chunk in (chunks[number] for number in np.flatnonzero(meets)):
+            item = torch_metadata.MetadataIndex(key, chunk.offsets)
+            loaded[item] = known[item] if item in known else self._load_chunk(self._index.storage_data[item])
+            if common := overlap(corner, target.shape, chunk.offsets, chunk.sizes):
+                target[common[0]].copy_(loaded[item].view(chunk.sizes)[common[1]])
+        self._recent_reads.append(loaded)

@@ -1,81 +1,54 @@
-"""Adam's state in a checkpoint: whole tensors in the shapes of the model's parameters, under Megatron's key names.
+"""Adam's state in a checkpoint: tensors in the shapes of the model's parameters, under Megatron's key names.
 
 Megatron's own forms differ between its plain and distributed optimizers, and the distributed one cannot resume with
-PyTorch's Adam. This form is the same for both, for every Adam and in every layout.
+PyTorch's Adam. This form is the same for both, for every Adam and in every layout. Each rank writes and reads only the
+elements that it updates.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 
+from megafp4.boxes import overlap
 from megafp4.megatron.compat import OptimizerShare, optimizer_shares
+from megafp4.train.checkpoint.files import CheckpointFiles
+from megafp4.train.checkpoint.pieces import Piece, as_boxes, corner_of, read_piece, shards_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MAIN_COPY = "fp32_param"
 
 
-class _StateTensor(NamedTuple):
-    """One of the optimizer's tensors for one parameter."""
+def pieces_to_save(optimizer: Any, model_state: dict[str, Any]) -> list[Piece]:
+    """Return the parts of the state of Megatron's `optimizer` that this rank writes. They are views, not copies.
 
-    key: str  # among the optimizer's checkpoint entries
-    kind: str  # one of _MOMENTS, or _MAIN_COPY
-    parameter_entry: Any  # in the model's sharded state dict
-    share: OptimizerShare
-
-    def checkpoint_entry(self, values: torch.Tensor) -> Any:
-        """Return an entry that holds `values`, which have the parameter's shape, and is sharded like it."""
-        return make_sharded_optimizer_tensor(self.parameter_entry, values, f"optimizer.state.{self.kind}")
-
-
-def state_to_save(optimizer: Any, model_state: dict[str, Any]) -> dict[str, Any]:
-    """Return this rank's checkpoint entries for the state of Megatron's `optimizer`. Every rank must call it.
-
-    `model_state` is the model's sharded state dict. Each entry is sharded as its parameter is there.
+    `model_state` is the model's sharded state dict, which tells where each parameter lies in the checkpoint.
     """
-    entries = {}
-    for tensor in _walk(optimizer, model_state):
-        share, kind = tensor.share, tensor.kind
-        whole = _own_values(share, kind) if share.group is None else _gather(share, kind)
-        if whole is not None:
-            entries[tensor.key] = tensor.checkpoint_entry(whole)
-    return entries
-
-
-def state_to_load(optimizer: Any, model_state: dict[str, Any]) -> dict[str, Any]:
-    """Return empty float32 entries in host memory, for a checkpoint to fill with the state of `optimizer`.
-
-    `model_state` is the model's sharded state dict. Each entry has the shape of its parameter on this rank.
-    """
-    return {
-        tensor.key: tensor.checkpoint_entry(torch.empty(tensor.share.parameter.shape, dtype=torch.float32))
-        for tensor in _walk(optimizer, model_state)
-        if tensor.share.main is not None
-    }
+    pieces: list[Piece] = []
+    for share, shard in _own_shards(optimizer, model_state):
+        # The last number of a replica is its data-parallel rank. Under the distributed optimizer those hold no copies.
+        if is_main_replica(shard.replica_id if share.group is None else shard.replica_id[:-1]):
+            pieces += _pieces(share, shard)
+    return pieces
 
 
 @torch.no_grad()
-def restore_state(optimizer: Any, model_state: dict[str, Any], loaded: dict[str, torch.Tensor], updates: int) -> None:
-    """Copy this rank's share of a loaded state into the optimizer.
+def load_state(optimizer: Any, model_state: dict[str, Any], files: CheckpointFiles, updates: int) -> None:
+    """Read this rank's share of the state of Megatron's `optimizer` from a checkpoint of any layout.
 
     Args:
         optimizer: Megatron's optimizer.
         model_state: The model's sharded state dict.
-        loaded: The entries of `state_to_load`, filled from a checkpoint. They are removed as they are used.
+        files: The checkpoint.
         updates: Adam's count of its steps.
     """
-    for tensor in _walk(optimizer, model_state):
-        share, kind = tensor.share, tensor.kind
-        if share.main is None:
-            continue
-        values = loaded.pop(tensor.key).flatten()[share.elements].view_as(share.main)
-        if kind == _MAIN_COPY:
-            share.main.copy_(values)
-        else:
-            share.adam.state[share.main][kind] = values.to(share.main.device, copy=True)
+    for share in optimizer_shares(optimizer):
+        if share.main is not None:
+            share.adam.state[share.main] = {kind: torch.zeros_like(share.main) for kind in _MOMENTS}
+    for share, shard in _own_shards(optimizer, model_state):
+        for piece in _pieces(share, shard):
+            read_piece(files, piece, shard)
     for part in optimizer.chained_optimizers:
         adam = part.optimizer
         # PyTorch's Adam counts steps for each parameter, and the fused ones for each group.
@@ -87,29 +60,32 @@ def restore_state(optimizer: Any, model_state: dict[str, Any], loaded: dict[str,
                 group["step"] = updates
 
 
-def _walk(optimizer: Any, model_state: dict[str, Any]) -> Iterator[_StateTensor]:
-    """Yield each state tensor of each parameter, in an order that data-parallel ranks agree on."""
-    named = {
-        id(entry.data): (name, entry)
-        for name, entry in model_state.items()
+def _own_shards(optimizer: Any, model_state: dict[str, Any]) -> Iterator[tuple[OptimizerShare, ShardedTensor]]:
+    """Yield each parameter that this rank updates a share of, with each of its shards: gate and up are two."""
+    entries = {
+        id(entry.data): entry
+        for entry in model_state.values()
         if isinstance(entry, ShardedTensor | ShardedTensorFactory)
     }
     for share in optimizer_shares(optimizer):
-        name, entry = named[id(share.parameter)]
-        for kind in _MOMENTS if share.parameter.dtype == torch.float32 else (*_MOMENTS, _MAIN_COPY):
-            yield _StateTensor(f"{kind}.{name}", kind, entry, share)
+        if share.main is not None:
+            yield from ((share, shard) for shard in shards_of(entries[id(share.parameter)]))
 
 
-def _own_values(share: OptimizerShare, kind: str) -> torch.Tensor:
-    assert share.main is not None
-    return share.main.detach() if kind == _MAIN_COPY else share.adam.state[share.main][kind]
-
-
-def _gather(share: OptimizerShare, kind: str) -> torch.Tensor | None:
-    """Return the whole state tensor on the group's first rank, which writes it, and None on the others."""
-    whole = torch.zeros_like(share.parameter, dtype=torch.float32)
-    if share.main is not None:
-        whole.view(-1)[share.elements] = _own_values(share, kind)
-    # Summed as integers, so that every bit survives.
-    dist.reduce(whole.view(torch.int32), group=share.group, group_dst=0)
-    return whole.cpu() if share.group.rank() == 0 else None
+def _pieces(share: OptimizerShare, shard: ShardedTensor) -> Iterator[Piece]:
+    """Yield views of those elements of each state tensor of `share` that lie within `shard` of its parameter."""
+    parameter, main = share.parameter, share.main
+    assert main is not None
+    state = {kind: share.adam.state[main][kind] for kind in _MOMENTS}
+    if parameter.dtype != torch.float32:
+        state[_MAIN_COPY] = main
+    shard_corner = corner_of(shard.data.storage_offset() - parameter.storage_offset(), parameter.shape)
+    stacked = shard.prepend_axis_num
+    for kind, tensor in state.items():
+        for box_corner, box in as_boxes(tensor.detach().view(-1), share.elements.start or 0, parameter.shape):
+            if common := overlap(box_corner, box.shape, shard_corner, shard.data.shape):
+                in_box, in_shard = common
+                starts = [0] * stacked + [extent.start for extent in in_shard]
+                corner = tuple(int(offset) + start for offset, start in zip(shard.global_offset, starts, strict=True))
+                key = f"optimizer.state.{kind}.{shard.key}"
+                yield Piece(key, tuple(shard.global_shape), corner, box[in_box][(None,) * stacked])

@@ -1,7 +1,6 @@
 """Megatron distributed checkpoints. One appears under its final name only when it is whole."""
 
 import dataclasses
-import pickle
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,17 +10,17 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from torch.distributed.checkpoint import CheckpointException
 
-from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
 from megafp4.parallel import gather_objects
 from megafp4.paths import sync
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
-from megafp4.train.checkpoint.optimizer_state import restore_state, state_to_load, state_to_save
+from megafp4.train.checkpoint.optimizer_state import load_state, pieces_to_save
+from megafp4.train.checkpoint.pieces import Piece, SaveWithPieces, read_piece, shards_of
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config
 from megafp4.train.data.sources import tokenizer_name
 from megafp4.train.logs import console
-from megafp4.train.runtime.process_groups import barrier
+from megafp4.train.runtime.chores import unhurried
 
 _PARTIAL = ".partial"
 _SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
@@ -40,15 +39,18 @@ def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Prog
     final = directory / f"step_{progress.step:08d}"
     partial, is_first_rank = final.with_suffix(_PARTIAL), dist.get_rank() == 0
     try:
-        if is_first_rank:
-            for abandoned in directory.glob(f"step_*{_PARTIAL}"):
-                shutil.rmtree(abandoned)
-            partial.mkdir(parents=True)
-        barrier()
+        with unhurried():
+            if is_first_rank:
+                for abandoned in directory.glob(f"step_*{_PARTIAL}"):
+                    _remove(abandoned)
+                partial.mkdir(parents=True)
         _write(partial, chunks, optimizer, progress, config)
-        if is_first_rank:
-            partial.rename(final)
-            sync(directory)
+        with unhurried():
+            if is_first_rank:
+                for path in (*partial.iterdir(), partial):
+                    sync(path)
+                partial.rename(final)
+                sync(directory)
     except (OSError, RuntimeError, CheckpointException) as error:
         if (cause := _disk_error(error)) is None:
             raise
@@ -57,7 +59,6 @@ def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Prog
         earlier = list_checkpoints(directory)
         advice = f"the same command resumes from {earlier[-1].name}" if earlier else "there is no earlier checkpoint"
         raise OSError(f"cannot save step {progress.step} in {directory}: {cause}; {advice}") from None
-    barrier()
     return final
 
 
@@ -65,25 +66,33 @@ def remove_old_checkpoints(directory: Path, keep: int) -> None:
     """Remove all but the `keep` newest checkpoints in `directory`. It does nothing on ranks other than 0."""
     for old in list_checkpoints(directory)[:-keep] if dist.get_rank() == 0 else []:
         # Renamed first, so that a kill in mid-removal leaves nothing that looks whole.
-        shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
+        _remove(old.rename(old.with_suffix(_PARTIAL)))
+
+
+def _remove(checkpoint: Path) -> None:
+    # What a link leads to may be another run's.
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+    else:
+        shutil.rmtree(checkpoint)
 
 
 def _write(folder: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> None:
     model = _model_state(chunks)
-    state = {"model": model, "optimizer": state_to_save(optimizer, model)}
-    dist_checkpointing.save(state, str(folder), sharded_strategy=InProcessSaveStrategy())
-    # Each rank reads back its own file, which is still in its node's cache.
-    own = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
-    if dist.get_rank() == 0:
-        own += [path for path in folder.iterdir() if path.suffix != ".distcp"]
-    by_rank = gather_objects({path.name: size_and_checksum(path) for path in own})
+    strategy = SaveWithPieces(pieces_to_save(optimizer, model))
+    dist_checkpointing.save({"model": model}, str(folder), sharded_strategy=strategy)
+    with unhurried():
+        # Each rank reads back its own file, which is still in its node's cache.
+        own = list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
+        if dist.get_rank() == 0:
+            own += [path for path in folder.iterdir() if path.suffix != ".distcp"]
+        summaries = {path.name: size_and_checksum(path) for path in own}
+    by_rank = gather_objects(summaries)
     amaxes = gather_input_amaxes(chunks)
     if dist.get_rank() == 0:
         settings = {key: value for key, value in dataclasses.asdict(config).items() if key in _SAVED_SETTINGS}
         files = {name: summary for files in by_rank for name, summary in files.items()}
         Manifest(progress, _dtype_name(chunks), settings, tokenizer_name(config.data), amaxes, files).write(folder)
-        for path in (*folder.iterdir(), folder):
-            sync(path)
 
 
 def _disk_error(error: BaseException | None) -> str | None:
@@ -128,7 +137,8 @@ def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
     """Call `check(path, rank, ranks)` on each rank for its share of the files, and raise on all what any found."""
     found = None
     try:
-        check(path, dist.get_rank(), dist.get_world_size())
+        with unhurried():
+            check(path, dist.get_rank(), dist.get_world_size())
     except (ValueError, OSError) as error:
         found = error
     for error_of_rank in filter(None, gather_objects(found)):
@@ -154,21 +164,17 @@ def load_checkpoint(path: Path, chunks: Any, optimizer: Any, config: Config) -> 
             f"{path} has seed {progress.seed}, which keys its data order and noise: "
             f"resume it with train.seed={progress.seed}, or choose another run.dir"
         )
-    _on_all_ranks(lambda path, *share: CheckpointFiles(path).check_pickles(*share), path)
     model = _model_state(chunks)
-    wanted = {"model": model, "optimizer": state_to_load(optimizer, model)}
-    # That check has the first data-parallel rank read every tensor. Here a rank reads those it holds a share of.
-    try:
-        state = dist_checkpointing.load(wanted, str(path), validate_access_integrity=False)
-    except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        if isinstance(cause, pickle.UnpicklingError):
-            raise ValueError(f"{path} holds more than plain data, and is not loaded") from None
-        raise ValueError(f"{path} cannot be loaded: {cause}") from None
-    for number, chunk in enumerate(chunks):
-        own = {name: value for name, value in state["model"].items() if name.startswith(f"{number}.")}
-        chunk.load_state_dict({name.partition(".")[2]: value for name, value in own.items()})
-    restore_state(optimizer, _model_state(chunks), state["optimizer"], progress.updates)
+
+    def read_own_share(path: Path, *_: int) -> None:
+        files = CheckpointFiles(path)
+        for shard in (shard for entry in model.values() for shard in shards_of(entry)):
+            values = shard.data.detach()[(None,) * shard.prepend_axis_num]
+            read_piece(files, Piece(shard.key, shard.global_shape, shard.global_offset, values), shard)
+        load_state(optimizer, model, files, progress.updates)
+
+    # Megatron's own reader would unpickle without limits, and time out on a rank with a slow disk.
+    _on_all_ranks(read_own_share, path)
     restore_input_amaxes(chunks, manifest.input_amaxes)
     return progress
 

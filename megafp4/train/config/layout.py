@@ -8,6 +8,7 @@ from megafp4.train.config.model_checks import check_model
 from megafp4.train.config.schema import Config, ModelConfig, ParallelConfig
 
 BLOCK_SIZE = 16
+_VOCABULARY_ALIGNMENT = 8  # a GPU multiplies faster where a shard has a multiple of this many rows
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ def ranks_needed(config: Config) -> int:
     if parallel.dp is not None:
         return parallel.tp * parallel.cp * parallel.pp * parallel.dp
     return math.lcm(parallel.tp * parallel.cp, (parallel.expert_tp or parallel.tp) * parallel.ep) * parallel.pp
+
+
+def padded_size(vocab_size: int, tp: int) -> int:
+    """Return the number of rows that the embedding and the output layer have over all `tp` ranks."""
+    return vocab_size if vocab_size % tp == 0 else vocab_size + -vocab_size % (_VOCABULARY_ALIGNMENT * tp)
 
 
 def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:

@@ -24,6 +24,9 @@ from megafp4.train.config.values import PATH_KEYS, check_values
 from megafp4.train.logs import run_folder
 from megafp4.train.model.hugging_face import model_settings
 
+#: The overrides of our own that stand for --config-name and --config-dir. Each has an absolute path as its value.
+CONFIG_NAME_KEY, CONFIG_DIR_KEY = "hydra.config_name", "hydra.config_dir"
+
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
     """Return the settings of configs/train.yaml with Hydra's `overrides`, such as "train.steps=10", applied.
@@ -36,20 +39,21 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
 
 def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None]:
     """Return what `load_config(overrides)` does, and a line for the user if the recipe came from the run folder."""
-    with _reading_configs():
+    with _reading_configs(overrides) as overrides:
         if any(re.match(r"[+~]*recipe(@|=(?!\s*\{)|$)", override) for override in overrides):
             return _checked(_compose(overrides), overrides), None
         edits = [override for override in overrides if re.match(r"[+~]*recipe[.=]", override)]
         others = [override for override in overrides if override not in edits]
         current = run_folder.default_recipe()
         # The recipe is part of a default folder's name, so the run may lie where an earlier default put it.
-        for default in [*(name for name in run_folder.RELEASED_DEFAULT_RECIPES if name != current), current]:
+        released = () if _value_of(CONFIG_NAME_KEY, overrides) else run_folder.RELEASED_DEFAULT_RECIPES
+        for default in [*(name for name in released if name != current), current]:
             composed = _compose(others if default == current else [f"recipe={default}", *others])
             config = _checked(_edit_recipe(composed, edits), others)
             folder = run_directory(config)
             if run_folder.holds_run(folder) and default in (current, run_folder.default_recipe_at_start(folder)):
                 # A config file of the user's can name a recipe too.
-                if _compose(others, return_hydra_config=True).hydra.runtime.choices.recipe != current:
+                if _compose(others, return_hydra_config=True).hydra.runtime.choices.get("recipe") != current:
                     continue
                 composed.recipe = run_folder.stored_recipe(folder) or composed.recipe
                 config = _checked(_edit_recipe(composed, edits), others)
@@ -61,16 +65,23 @@ def load_config_and_notice(overrides: Sequence[str]) -> tuple[Config, str | None
 
 
 def _compose(overrides: Sequence[str], return_hydra_config: bool = False) -> DictConfig:
-    overrides = [_quote_path(override) for override in overrides]
+    name = Path(_value_of(CONFIG_NAME_KEY, overrides) or "train").stem
+    overrides = [
+        _quote_path(override) for override in overrides if not override.startswith((CONFIG_NAME_KEY, CONFIG_DIR_KEY))
+    ]
     # Hydra asks for a + before a key that a config file leaves out, as older files do with these.
     added = added_settings()
     overrides = [f"++{override}" if override.partition("=")[0] in added else override for override in overrides]
     if any(override.startswith("recipe.") for override in overrides):
         # Hydra asks for a + before a key that the recipe's file leaves out, though a recipe has that key by default.
-        unedited = compose("train", [override for override in overrides if not re.match(r"[+~]*recipe\.", override)])
+        unedited = compose(name, [override for override in overrides if not re.match(r"[+~]*recipe\.", override)])
         omitted = omitted_keys(unedited.get("recipe"))
         overrides = [f"++{override}" if override.partition("=")[0] in omitted else override for override in overrides]
-    return compose("train", overrides, return_hydra_config=return_hydra_config)
+    return compose(name, overrides, return_hydra_config=return_hydra_config)
+
+
+def _value_of(key: str, overrides: Sequence[str]) -> str | None:
+    return next((each.partition("=")[2] for each in overrides if each.startswith(f"{key}=")), None)
 
 
 def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
@@ -89,10 +100,21 @@ def _edit_recipe(composed: DictConfig, edits: Sequence[str]) -> DictConfig:
 
 
 @contextlib.contextmanager
-def _reading_configs() -> Iterator[None]:
+def _reading_configs(overrides: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Start Hydra on the folder of the primary config file, and give `overrides` with any search path that it needs."""
     try:
-        with configs_with_complete_recipes() as folder, initialize_config_dir(str(folder), version_base="1.3"):
-            yield
+        with configs_with_complete_recipes() as folder:
+            others = list(filter(None, [_value_of(CONFIG_DIR_KEY, overrides)]))
+            if primary := _value_of(CONFIG_NAME_KEY, overrides):
+                if not Path(primary).is_file():
+                    raise ValueError(f"--config-name: there is no file {primary}")
+                # Hydra looks for a primary config only in its main folder, so ours goes on the search path.
+                folder, others = Path(primary).parent, [*others, str(folder)]
+            if others:
+                search_path = json.dumps([f"file://{each}" for each in others], ensure_ascii=False)
+                overrides = [f"hydra.searchpath={search_path}", *overrides]
+            with initialize_config_dir(str(folder), version_base="1.3"):
+                yield overrides
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(without_wandb_key(_summarize(error))) from None
     except yaml.YAMLError as error:
@@ -141,6 +163,9 @@ def run_directory(config: Config) -> Path:
     # A run that moves to other kernels, as a failed self-check advises, is still the same run.
     del settings["train"]["backend"]
     settings["train"].pop("fusions", None)
+    # Nor does another way of watching it make a new run.
+    settings["run"].pop("profile_steps", None)
+    settings["wandb"].pop("statistics", None)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{config.model.name}-{config.recipe['name']}-{digest[:8]}"
 
@@ -159,6 +184,8 @@ def _summarize(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         return f"there is no config {error.missing_cfg_file}; choose from {', '.join(error.options)}"
     first_line = str(error).splitlines()[0]
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", first_line):
+        return f"{ambiguous[1]} has several values: add --multirun to run each, or write a list as [a,b]"
     if unknown := re.match(r"Could not override '(.+?)'", first_line):
         return f"unknown setting {unknown[1]}; --help lists them all"
     if key := getattr(error, "full_key", None):

@@ -2,17 +2,19 @@
 
 import itertools
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.config.layout import Layout
+from megafp4.train.data.tokens.files import Listing
 
 
 def say(line: str) -> None:
     """Print `line` on rank 0, with any wandb API key in it hidden."""
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         print(without_wandb_key(line), flush=True)
 
 
@@ -47,15 +49,32 @@ def say_precisions(in_nvfp4: Mapping[str, bool]) -> None:
 
 def say_progress(row: Mapping[str, Any], steps: int) -> None:
     """Print the progress line for one step's `row` of metrics, in a run of `steps` steps."""
+    balancing = f"  balancing {row['balancing_loss']:.3f}" if "balancing_loss" in row else ""
+    mfu = f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
     line = (
-        f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}  lr {row['lr']:.2e}  "
-        f"grad norm {row['grad_norm']:.2f}  {row['tokens_per_second']:,.0f} tokens/s"
+        f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}{balancing}  lr {row['lr']:.2e}  "
+        f"grad norm {row['grad_norm']:.2f}  {_short(row['tokens_seen'])} tokens  {row['step_seconds']:.2f} s/step  "
+        f"{row['tokens_per_second']:,.0f} tokens/s  {row['tflops_per_rank']:.3g} TFLOP/s{mfu}  "
+        f"{row['peak_memory_gib']:.1f} GiB  {timedelta(seconds=round(row['seconds_left']))} left"
     )
     if "val_loss" in row:
         line += f"  validation loss {row['val_loss']:.4f}"
     if row.get("skipped"):
         line += f"  skipped: not finite, first in {row['first_non_finite']}"
     say(line)
+
+
+def say_files(corpora: list[tuple[str, str | None, Listing]]) -> None:
+    """Print the files that each corpus of `list_corpora` uses, and those that it leaves out."""
+    for _, path, listing in corpora:
+        say_fact("files", f"{path}: " * (len(corpora) > 1) + listing.describe_files())
+        for line in listing.describe_left_out():
+            say_fact("left out", line)
+
+
+def _short(count: int) -> str:
+    thousands = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**thousands:.1f}{' kMBT'[thousands]}" if thousands else str(count)
 
 
 def _fold_layers(names: list[str]) -> list[str]:

@@ -1,13 +1,9 @@
-"""A run's folder: who may use it, and what is written there besides checkpoints. Rank 0 alone writes."""
+"""A run's folder: who may use it, and the settings that it records. Rank 0 alone writes."""
 
 import contextlib
 import dataclasses
-import fcntl
-import itertools
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,61 +12,62 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megafp4.paths import config_dir
-from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink, without_wandb_key
+from megafp4.nested import flatten
+from megafp4.paths import config_dir, sync
+from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings
+from megafp4.train.data.tokens.files import Listing
+from megafp4.train.logs import console
+from megafp4.train.logs.lock import FolderLock
 
-_LOGS_CLOSED = ".logs_closed"
 _DEFAULT_RECIPE = ".default_recipe"
 # Every recipe that a release has had as its default, oldest first. Folders without the file above are of the first.
 RELEASED_DEFAULT_RECIPES = ("search",)
 
 
 @contextlib.contextmanager
-def claim(folder: Path, config: Config) -> Iterator[None]:
+def claim(folder: Path, config: Config) -> Iterator[FolderLock]:
     """Create and lock `folder` for the run of `config`, for the length of a `with` block.
 
     A folder that is in use, or holds another model's run, raises `ValueError` and is left as it is.
     """
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
-    except OSError as error:
-        raise ValueError(f"run.dir: cannot write to {folder} ({error.strerror})") from None
-    with lock:
-        try:
-            # The system drops this lock with the process, so a killed job leaves none behind.
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"{folder} is in use by another job: stop that one, or choose another run.dir") from None
+    with contextlib.closing(FolderLock(folder)) as lock:
         for change in changed_settings(folder, config):
             if change.startswith("model.") and not change.startswith(BALANCING_SETTINGS):
                 raise ValueError(f"{folder} holds a run of another model ({change}): choose another run.dir")
-        yield
+        yield lock
 
 
 def changed_settings(folder: Path, config: Config) -> list[str]:
     """Return a line for each setting in `config` that differs from what `folder` was last run with."""
-    before, now = _flatten(_stored_settings(folder)), _flatten(dataclasses.asdict(config))
+    before, now = flatten(_stored_settings(folder)), flatten(dataclasses.asdict(config))
     before = added_settings() | before if before else {}
     return [f"{key} was {before[key]}, now {now[key]}" for key in now if key in before and before[key] != now[key]]
 
 
 def _stored_settings(folder: Path) -> dict[str, Any]:
+    """Return what config.yaml holds, or nothing if it is missing, or if it is the trainer's and is damaged."""
     path = folder / "config.yaml"
     if not os.path.exists(path):
         return {}
     try:
-        settings: Any = OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
-        reason = " ".join(str(error).split())
-        raise ValueError(f"{path} is damaged: remove it, and the run will write it again ({reason})") from None
+        text = path.read_text(encoding="utf-8", errors="replace").strip("\0")  # as a power cut can leave
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror or error})") from None
-    if not {"model.name", "train.steps"} <= _flatten(settings).keys():
+    is_ours = not text.strip() or any(os.path.exists(folder / name) for name in (_DEFAULT_RECIPE, "wandb_run_id"))
+    try:
+        settings: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        if is_ours:
+            return {}
+        reason = " ".join(str(error).split())
+        raise ValueError(f"{path} is damaged: remove it, and the run will write it again ({reason})") from None
+    if {"model.name", "train.steps"} <= flatten(settings).keys():
+        return settings
+    if not is_ours:
         raise ValueError(f"{path} is not the trainer's, and would be overwritten: choose another run.dir")
-    return settings
+    return {}
 
 
 def holds_run(folder: Path) -> bool:
@@ -105,69 +102,35 @@ def default_recipe_at_start(folder: Path) -> str:
     It tells a run that took the default from one that asked for the same recipe by name.
     """
     try:
-        return (folder / _DEFAULT_RECIPE).read_text(errors="replace").strip()
+        return (folder / _DEFAULT_RECIPE).read_text(errors="replace").strip("\0 \n") or default_recipe()
     except OSError:
         return RELEASED_DEFAULT_RECIPES[0]
 
 
-@contextlib.contextmanager
-def open_sinks(folder: Path, config: Config, resumed_step: int) -> Iterator[list[Sink]]:
-    """Record the run's settings, and keep its logs open for the length of a `with` block.
-
-    Args:
-        folder: The run's folder, which this job has claimed.
-        config: The settings to record in config.yaml.
-        resumed_step: The step of the checkpoint that the run continues from, or 0. Later rows are dropped.
-
-    Yields:
-        The sinks that take each step's row: metrics.jsonl and wandb.
-    """
-    settings = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config))))
-    steering = ("recipe.", "optimizer.", "train.distillation", "data.", *BALANCING_SETTINGS)
-    diverges = any(change.startswith(steering) for change in changed_settings(folder, config))
-    (folder / _LOGS_CLOSED).unlink(missing_ok=True)
+def record_settings(folder: Path, config: Config) -> dict[str, Any]:
+    """Write `config` into the config.yaml of the claimed `folder`, without any wandb key, and return it as a dict."""
+    settings, path = json.loads(without_wandb_key(json.dumps(dataclasses.asdict(config)))), folder / "config.yaml"
     if not holds_run(folder):
-        _write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
-    _write_atomically(folder / "config.yaml", OmegaConf.to_yaml(settings))
-    run_id_path = folder / "wandb_run_id"
-    if resumed_step == 0 and (folder / "metrics.jsonl").exists():
-        unused = (path for n in itertools.count(1) if not (path := folder / f"metrics.{n}.jsonl").exists())
-        shutil.copyfile(folder / "metrics.jsonl", next(unused))
-    with JsonLinesSink(folder / "metrics.jsonl", keep_through_step=resumed_step) as json_lines:
-        # wandb cannot take back the dropped steps, and with other settings they will not come out the same.
-        if not run_id_path.exists() or (diverges and json_lines.dropped_rows):
-            _write_atomically(run_id_path, uuid.uuid4().hex[:12])
-        with WandbSink(
-            folder,
-            mode=config.wandb.mode,
-            project=config.wandb.project,
-            entity=config.wandb.entity,
-            name=folder.resolve().name,
-            run_id=run_id_path.read_text().strip(),
-            config=settings,
-            history=json_lines.rows(),
-        ) as wandb:
-            yield [json_lines, wandb]
-    (folder / _LOGS_CLOSED).touch()
+        write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
+    if path.exists() and not _stored_settings(folder):
+        console.say_fact("WARNING", f"{path} was damaged, and is kept as {path.replace(f'{path}.damaged').name}")
+    write_atomically(path, OmegaConf.to_yaml(settings))
+    return settings
 
 
-def finish_logs(folder: Path, config: Config, last_step: int) -> None:
-    """Send wandb the rows of the finished run in `folder`, if its job was killed before it closed its logs.
-
-    `config` is the run's settings, and `last_step` the step of its last checkpoint.
-    """
-    if not (folder / _LOGS_CLOSED).exists():
-        with open_sinks(folder, config, last_step):
-            pass
-
-
-def _flatten(value: Any, key: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {key.removeprefix("."): value}
-    return {path: leaf for name, child in value.items() for path, leaf in _flatten(child, f"{key}.{name}").items()}
+def record_files(folder: Path, corpora: list[tuple[str, str | None, Listing]]) -> None:
+    """Write data_files.tsv into `folder`: a line for each file of `list_corpora`, whether used or left out."""
+    lines = [
+        f"{setting}\t{path}\t{'used' if reason is None else f'left out: {reason}'}\n"
+        for setting, _, listing in corpora
+        for path, reason in (dict.fromkeys(listing.files) | listing.left_out).items()
+    ]
+    (folder / "data_files.tsv").write_text("".join(lines), encoding="utf-8", errors="surrogateescape")
 
 
-def _write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
+    """Replace the file `path` with `text`, so that even a power cut leaves the old file or the new one."""
     partial = path.with_name(f"{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
+    sync(partial)
     partial.replace(path)

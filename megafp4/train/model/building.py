@@ -10,11 +10,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megafp4.megatron import gpt_block_spec, initialize_weights
+from megafp4.train.config.layout import padded_size
 from megafp4.train.config.schema import Config
 from megafp4.train.model.down_projections import share_weight_scales, wait_for_both_weights
 from megafp4.train.model.megatron_config import transformer_config
 from megafp4.train.model.router_bias import routers_kept_in_float32
-from megafp4.train.model.vocabulary import hide_padding, padded_size
+from megafp4.train.model.vocabulary import hide_padding
 
 __all__ = ["build_chunks", "build_gpt", "finish_gathering_weights", "transformer_config", "wrap_for_training"]
 
@@ -22,15 +23,19 @@ __all__ = ["build_chunks", "build_gpt", "finish_gathering_weights", "transformer
 _LATENT_NORM_EPS = 1e-6
 
 
-def build_chunks(config: Config, megatron_config: TransformerConfig) -> torch.nn.ModuleList:
+def build_chunks(config: Config, megatron_config: TransformerConfig, draw_weights: bool = True) -> torch.nn.ModuleList:
     """Return the `build_gpt` of each of this rank's virtual pipeline stages. Without those, there is one chunk."""
     count = megatron_config.virtual_pipeline_model_parallel_size
     stages = range(count) if count else [None]
-    return torch.nn.ModuleList(build_gpt(config, megatron_config, vp_stage=stage) for stage in stages)
+    return torch.nn.ModuleList(build_gpt(config, megatron_config, None, stage, draw_weights) for stage in stages)
 
 
 def build_gpt(
-    config: Config, megatron_config: TransformerConfig, spec: Any = None, vp_stage: int | None = None
+    config: Config,
+    megatron_config: TransformerConfig,
+    spec: Any = None,
+    vp_stage: int | None = None,
+    draw_weights: bool = True,
 ) -> GPTModel:
     """Return one chunk of the GPT model, with initial weights that are the same in every layout.
 
@@ -39,6 +44,7 @@ def build_gpt(
         megatron_config: The result of `transformer_config`.
         spec: A Megatron layer spec to build from, in place of megafp4's layers.
         vp_stage: Which of this rank's virtual pipeline stages to build, if it has several.
+        draw_weights: False leaves the matrices unset, for a checkpoint or a pretrained model to fill.
     """
     model = config.model
     gpt = GPTModel(
@@ -55,7 +61,8 @@ def build_gpt(
         share_embeddings_and_output_weights=model.tie_embeddings,
         vp_stage=vp_stage,
     )
-    initialize_weights(gpt, config.train.seed)
+    if draw_weights:
+        initialize_weights(gpt, config.train.seed)
     hide_padding(gpt, model.vocab_size)
     share_weight_scales(gpt)
     for name, module in gpt.named_modules():

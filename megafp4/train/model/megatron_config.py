@@ -52,6 +52,8 @@ def transformer_config(
         hidden_dropout=0.0,
         attention_dropout=0.0,
         init_method_std=model.init_std,
+        # `perform_initialization=False` would also leave the embedding unmarked as sharded, and so out of the norm.
+        **dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), _leave_unset),
         use_cpu_initialization=device.type == "cpu",
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -63,6 +65,11 @@ def transformer_config(
         **_recompute_settings(recompute, model),
         **(_fusion_settings(dtype) if fusions and device.type == "cuda" else {}),
     )
+
+
+def _leave_unset(weight: torch.Tensor) -> torch.Tensor:
+    """Stand in for Megatron's own drawing of a weight, which `initialize_weights` or a checkpoint would overwrite."""
+    return weight
 
 
 def describe_fusions(config: TransformerConfig) -> str:

@@ -12,6 +12,7 @@ from megafp4.recipe import Recipe
 from megafp4.train.config.schema import Config
 from megafp4.train.model.building import build_chunks, in_precision
 from megafp4.train.model.pretrained import load_pretrained
+from megafp4.train.runtime.chores import unhurried
 
 
 class Teacher:
@@ -26,8 +27,9 @@ class Teacher:
 
     def __init__(self, config: Config, megatron_config: TransformerConfig, device: torch.device) -> None:
         assert config.train.from_pretrained is not None
-        chunks: Any = build_chunks(config, megatron_config)
-        load_pretrained(chunks, config.model, config.train.from_pretrained)
+        chunks: Any = build_chunks(config, megatron_config, draw_weights=False)
+        with unhurried():
+            load_pretrained(chunks, config.model, config.train.from_pretrained)
         apply_recipe(chunks, Recipe())
         self.models = [in_precision(chunk) for chunk in chunks.to(device).requires_grad_(False).eval()]
         self.share = config.train.distillation

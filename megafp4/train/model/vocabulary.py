@@ -5,18 +5,11 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
-_ALIGNMENT = 8  # a GPU multiplies faster where a shard has a multiple of this many rows
-
-
-def padded_size(vocab_size: int, tp: int) -> int:
-    """Return the number of rows that the embedding and the output layer have over all `tp` ranks."""
-    return vocab_size if vocab_size % tp == 0 else vocab_size + -vocab_size % (_ALIGNMENT * tp)
-
 
 def hide_padding(gpt: Any, vocab_size: int) -> None:
     """Zero the rows of `gpt`'s weights that lie past `vocab_size`, and give their tokens no probability.
 
-    They then get no gradient and stay zero, which is what Megatron fills in when it loads a less padded checkpoint.
+    They then get no gradient and stay zero, which is also what a less padded checkpoint gives them.
     """
     shard = gpt.vocab_size // parallel_state.get_tensor_model_parallel_world_size()
     real_rows = max(0, vocab_size - shard * parallel_state.get_tensor_model_parallel_rank())

@@ -1,6 +1,7 @@
 """Joins the job's process groups: NCCL on GPUs, and gloo on the CPU."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -10,8 +11,11 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megafp4.gpus import usable_gpus
-from megafp4.megatron import run_megatron_on_cpu
+from megafp4.megatron import compat, run_megatron_on_cpu
 from megafp4.train.config.layout import Layout
+from megafp4.train.runtime.chores import connect_hosts
+
+_runs_of_this_process = itertools.count()
 
 
 def choose_device() -> torch.device:
@@ -53,6 +57,8 @@ def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeou
         expert_tensor_parallel_size=layout.expert_tp,
         distributed_timeout_minutes=timeout / timedelta(minutes=1),
     )
+    connect_hosts(timeout)
+    compat.forget_router_losses()
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
@@ -66,7 +72,11 @@ def process_groups(layout: Layout, device: torch.device, seed: int, timeout: tim
     # No `device_id`: with one, NCCL connects every group as it is made, which is slow and can hang.
     backend = "nccl" if device.type == "cuda" else "gloo"
     if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
+        # The runs of a sweep meet in one store, where each must not find the addresses of the one before.
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+        attempt = f"megafp4/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs_of_this_process)}"
+        store = dist.PrefixStore(attempt, store)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
     else:  # started without torchrun
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     start_model_parallel(layout, device, seed, timeout)

@@ -1,43 +1,37 @@
-"""Lets a job that is told to end finish its step and save."""
+"""Lets a job that is told to end, by a scheduler or by Ctrl-C, finish its step and save."""
 
 import signal
 import threading
-from datetime import timedelta
+import time
 from typing import Any, Self
 
-import torch
-import torch.distributed as dist
+from megafp4.train.runtime.chores import largest_on_any_rank
 
 
 class Termination:
-    """A context in which SIGTERM only sets a flag, so that the run can stop between steps.
+    """A context in which SIGTERM and SIGINT only set a flag, so that the run can stop between steps."""
 
-    Every rank must enter it. `timeout` is how long `requested` may wait for the other ranks.
-    """
-
-    def __init__(self, timeout: timedelta) -> None:
-        self._timeout = timeout
-        self._group: dist.ProcessGroup | None = None
-        self._signalled = False
-        self._previous_handler: Any = None
+    def __init__(self) -> None:
+        self._received, self._received_at = 0, 0.0
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        # The flag travels between the hosts. Through NCCL, reading it would wait for the step's last kernel.
-        if dist.get_backend() != "gloo":
-            self._group = dist.new_group(backend="gloo", timeout=self._timeout)
         if threading.current_thread() is threading.main_thread():
-            self._previous_handler = signal.signal(signal.SIGTERM, self._on_signal)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._previous_handler is not None:
-            signal.signal(signal.SIGTERM, self._previous_handler)
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
 
-    def _on_signal(self, *_: object) -> None:
-        self._signalled = True
+    def _on_signal(self, number: int, _frame: object) -> None:
+        # A launcher may pass one Ctrl-C on twice. A later one is from a person who will not wait.
+        if number == self._received == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt
+        self._received, self._received_at = number, time.monotonic()
 
-    def requested(self) -> bool:
-        """Return whether any rank has had the signal. Every rank must call it, so that all stop at the same step."""
-        flag = torch.tensor(int(self._signalled), device="cpu")
-        dist.all_reduce(flag, group=self._group)
-        return bool(flag)
+    def requested(self) -> signal.Signals | None:
+        """Return the signal that any rank has had, if any. Every rank must call it, so that all stop at one step."""
+        number = largest_on_any_rank(self._received)
+        return signal.Signals(number) if number else None

@@ -1,0 +1,84 @@
+"""Print a run's parameters, and estimate each rank's memory and what NVFP4 saves of it. It needs no GPU."""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Sequence
+
+from megafp4.recipe import Recipe, recipe_from_dict
+from megafp4.train.config.command_line import add_arguments, jobs_of
+from megafp4.train.config.layout import plan_layout, ranks_needed
+from megafp4.train.config.loading import load_config
+from megafp4.train.config.schema import Config
+from megafp4.train.logs import console
+from megafp4.train.plan.memory import Memory, Rank, estimate
+from megafp4.train.plan.sizes import count_parameters, flops_per_token
+
+
+def main(arguments: Sequence[str], program: str) -> int:
+    """Print the plan of each run that `arguments` describe, and return the exit status."""
+    parser = argparse.ArgumentParser(prog=program, description=__doc__, add_help=False)
+    parser.add_argument("--gpus", type=int, help="in the whole job; default: the fewest that hold the layout")
+    parser.add_argument("--memory", type=float, default=80, metavar="GB", help="of one GPU; default: 80")
+    parser.add_argument("--cpu", action="store_true", help="plan for as many ranks on CPUs")
+    add_arguments(parser)
+    options = parser.parse_intermixed_args(arguments)
+    if options.gpus is not None and options.gpus < 1:
+        parser.error("--gpus must be 1 or more")
+    status = 0
+    for overrides in jobs_of(parser, options):
+        config = load_config(overrides)
+        try:
+            _print_plan(config, options.gpus or ranks_needed(config), options.memory * 1e9, not options.cpu)
+        except ValueError as error:  # the other layouts of a sweep may still divide
+            print(f"error: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+def _print_plan(config: Config, world_size: int, available: float, on_gpu: bool) -> None:
+    model, train, recipe = config.model, config.train, recipe_from_dict(config.recipe)
+    layout = plan_layout(config, world_size, recipe.enabled)
+    ranks, plain = (estimate(config, each, layout, on_gpu) for each in (recipe, Recipe()))
+    peak, plain_peak = (max(sum(rank.memory) for rank in each) for each in (ranks, plain))
+    unit, divisor = ("GB", 1e9) if peak >= 1e9 else ("MB", 1e6)
+
+    def size(count: float) -> str:
+        return f"{count / divisor:,.1f} {unit}"
+
+    active = f", of which a token uses {count_parameters(model, active=True):,}" * bool(model.num_experts)
+    console.say_fact("model", f"{model.name}: {count_parameters(model):,} parameters{active}")
+    dtype = train.dtype or ("bfloat16" if on_gpu else "float32")
+    console.say_fact("recipe", f"{recipe.name}, {dtype}, recompute: {train.recompute}")
+    console.say_fact("GPUs" if on_gpu else "CPU ranks", world_size)
+    console.say_layout(layout)
+    tokens = train.global_batch_size * config.data.sequence_length
+    work = tokens * flops_per_token(model, config.data.sequence_length)
+    console.say_fact("a step", f"{tokens:,} tokens, {work:.2e} FLOP; {train.steps * tokens:,} tokens in all")
+
+    print(f"\nEach rank's tensors at their peak, estimated, in {unit}:")
+    print(_table(ranks, divisor))
+    fullest = max(range(layout.pp), key=lambda stage: sum(ranks[stage].memory))
+    ours, theirs = ranks[fullest].memory, plain[fullest].memory
+    if recipe.enabled:
+        console.say_fact(
+            "NVFP4",
+            f"saves {size(theirs.activations - ours.activations)} of activations, and adds "
+            f"{size(ours.quantized_weights)} of quantized weights. With recipe=none the peak is {size(plain_peak)}",
+        )
+    verdict = f"leaves {size(available - peak)}" if peak <= available else "DOES NOT FIT in"
+    left_out = "CUDA, NCCL and the allocator's gaps" if on_gpu else "Python and PyTorch"
+    ending = f"of {available / 1e9:g} GB, for {left_out}" if peak <= available else f"{available / 1e9:g} GB"
+    console.say_fact("peak", f"{size(peak)}, which {verdict} {ending}\n")
+
+
+def _table(ranks: list[Rank], divisor: float) -> str:
+    """Return a row for each pipeline stage, or for several in a row that hold the same."""
+    rows = [["stage", "layers", "parameters", *(kind.replace("_", " ") for kind in Memory._fields), "total"]]
+    for _, alike in itertools.groupby(enumerate(ranks), lambda stage: (stage[1].parameters, stage[1].memory)):
+        (first, rank), *others = alike
+        stages = f"{first}-{others[-1][0]}" if others else str(first)
+        sizes = (f"{each / divisor:,.1f}" for each in (*rank.memory, sum(rank.memory)))
+        rows.append([stages, str(len(rank.layers)), f"{rank.parameters:,}", *sizes])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "".join("  ".join(map(str.rjust, row, widths)) + "\n" for row in rows)

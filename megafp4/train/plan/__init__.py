@@ -1,0 +1,1 @@
+"""What a run will take, by arithmetic alone: its parameters, its work and each rank's memory."""

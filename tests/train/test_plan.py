@@ -1,0 +1,81 @@
+"""`megafp4 plan`, against the tensors that a run really holds."""
+
+import re
+import weakref
+
+import pytest
+import torch
+from ranks import run_ranks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from trainers import make_trainer
+
+from megafp4.commands import main
+from megafp4.recipe import recipe_from_dict
+from megafp4.train.plan.memory import estimate
+
+COMMON = "data.sequence_length=128 train.global_batch_size=4 stats.every=0"
+WIDE = "model.hidden_size=256 model.vocab_size=2048"
+QUICK = ["model=tiny_moe parallel.tp=2", "model=tiny_dense parallel.pp=2 train.micro_batch_size=1"]
+SLOW = [
+    "model=tiny_moe recipe=none",
+    f"model=tiny_moe {WIDE} model.num_experts=16 parallel.ep=2 optimizer.distributed=true train.dtype=bfloat16",
+    "model=tiny_moe train.recompute=selective train.global_batch_size=16",
+    "model=tiny_dense recipe=nvidia train.recompute=full train.global_batch_size=16",
+    f"model=tiny_dense {WIDE} model.tie_embeddings=true recipe=qat train.dtype=bfloat16 parallel.tp=2",
+    "model=tiny_dense model.vocab_size=16384 train.global_batch_size=8",
+    "model=tiny_deepseek parallel.cp=2 train.global_batch_size=8",
+    "model=tiny_deepseek model.num_layers=4 parallel.pp=2 parallel.virtual_stages=2 train.micro_batch_size=1",
+]
+
+
+class PeakOfTensors(TorchDispatchMode):
+    """PyTorch's profiler would miss what gloo's threads free."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        new = {each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)}
+        if large := [storage for storage in new if storage not in self.alive and storage.nbytes() > 4096]:
+            self.alive.update(large)
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
+        return result
+
+
+def measure(folder, overrides):
+    """This rank's parameters and peak bytes over its first two steps, and the plan's."""
+    with PeakOfTensors() as tensors:
+        trainer = make_trainer(folder, f"{COMMON} {overrides}")
+        for step in (1, 2):
+            trainer.train_step(step)
+    stages = estimate(trainer.config, recipe_from_dict(trainer.config.recipe), trainer.layout, on_gpu=False)
+    planned = stages[torch.distributed.get_rank() * len(stages) // 2]
+    return sum(weight.numel() for weight in trainer.chunks.parameters()), tensors.peak, planned
+
+
+def measure_each(folder, cases):
+    return [measure(folder, overrides) for overrides in cases]
+
+
+@pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids=["quick", "more"])
+def test_the_estimate_is_within_15_percent_of_the_measured_peak(tmp_path, cases):
+    ratios = []
+    for results in run_ranks(2, measure_each, tmp_path, cases):
+        for overrides, (parameters, peak, planned) in zip(cases, results, strict=True):
+            ratios.append(sum(planned.memory) / peak)
+            print(f"{ratios[-1]:.3f} of {peak / 1e6:.1f} MB: {overrides}")
+            assert planned.parameters == parameters, overrides
+    assert ratios == pytest.approx([1] * len(ratios), abs=0.15)
+
+
+def test_the_command_prints_each_kind_and_whether_it_fits(capsys):
+    assert main(["plan", "preset=dense_8b", "-m", "parallel.dp=4,1"]) == 0
+    _, fitting, too_large = capsys.readouterr().out.split("model ")
+    assert "8,030,261,248 parameters" in fitting and "which leaves" in fitting and "DOES NOT FIT" in too_large
+    # Half of the model on each rank, at 2, 4 and 12 bytes a parameter. Four ranks share the last.
+    assert re.search(r"0 +32 +4,015,263,744 +8.0 +16.1 +12.0 ", fitting) and re.search(r"saves \d.\d GB", fitting)
+    assert main(["plan", "--gpus=3", "parallel.tp=2"]) == 1
+    assert "needs a multiple of 2 ranks" in capsys.readouterr().err
