@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 LEVELS = 64
+_LEAST_DECIBELS = 6
 NOT_LOGGED, NOT_FINITE = LEVELS, LEVELS + 1
 _SEQUENTIAL = ((255, 247, 200), (250, 190, 90), (225, 95, 50), (150, 30, 60), (50, 10, 50))
 _DIVERGING = ((30, 80, 160), (130, 175, 215), (247, 245, 238), (235, 145, 110), (165, 20, 40))
@@ -37,7 +38,8 @@ class Scale:
     def covering(cls, grids: Iterable[np.ndarray], reverse: bool = False) -> Scale:
         """Return a scale that spans the finite values of all `grids`, and is logarithmic if they are spread widely.
 
-        With `reverse`, the scale is linear and the lowest value is the darkest.
+        With `reverse`, the scale is linear and the lowest value is the darkest, as for decibels. A scale spans at least
+        6 dB or a factor of 2, so that values which hardly differ have much the same colour.
         """
         values = np.concatenate([grid[np.isfinite(grid)] for grid in grids])
         if not len(values):
@@ -45,7 +47,9 @@ class Scale:
         low, high, positive = float(values.min()), float(values.max()), values[values > 0]
         logarithmic = not reverse and low >= 0 and high > 0 and high > 100 * float(np.quantile(positive, 0.1))
         low = float(positive.min()) if logarithmic else low
-        return cls(high, low) if reverse else cls(low, high, logarithmic)
+        if reverse:
+            return cls(high, min(low, high - _LEAST_DECIBELS))
+        return cls(low, max(high, 2 * low), logarithmic)
 
     def levels(self, values: np.ndarray) -> np.ndarray:
         """Return the palette index of each of `values`, as uint8 of the same shape. NaN gets `NOT_LOGGED`."""

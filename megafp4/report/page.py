@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from megafp4.report import sections
+from megafp4.report import comparison, sections
 from megafp4.report.runs import Run
 
 # The policy makes the browser refuse scripts and the network, whatever the page holds.
@@ -24,6 +24,8 @@ p, i { color: #59616c; margin: 4px 0 12px }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: 5px 14px 5px 0; border-bottom: 1px solid #e3e6ea }
 .runs td:not(:first-child, :last-child) { white-space: nowrap }
+.runs th, .runs td:first-child { white-space: nowrap }
+.settings { table-layout: fixed }
 .worst { table-layout: fixed; font-size: 11px; margin-bottom: 12px }
 .worst th:first-child { width: 145px }
 .worst div div { display: flex }
@@ -52,7 +54,7 @@ text { font-size: 11px; fill: #424a54 }
 
 
 def render(runs: Sequence[Run]) -> str:
-    """Build the report: loss curves, quantization statistics by layer and step, expert load and the worst layers.
+    """Build the report: the runs' settings and curves, statistics by layer and step, expert load and worst layers.
 
     Args:
         runs: One or more runs from `read_runs`. The losses of the others are compared with those of the first.
@@ -62,5 +64,8 @@ def render(runs: Sequence[Run]) -> str:
     """
     if not runs:
         raise ValueError("runs must hold at least one run")
-    order = (sections.overview, sections.losses, sections.layers_by_step, sections.expert_load, sections.worst_layers)
+    order = (
+        *(comparison.overview, comparison.differing_settings),
+        *(sections.losses, sections.training, sections.layers_by_step, sections.expert_load, sections.worst_layers),
+    )
     return _HEAD + "\n".join(part for section in order for part in section(runs)) + "\n</body>\n</html>\n"

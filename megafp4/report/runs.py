@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
+from megafp4.nested import flatten
 from megafp4.report.statistics import Accumulator, Statistics
 
 # Larger values would overflow when summed, and mean the same as infinity.
 _LARGEST = 1e100
+_LOSSES = {"loss", "val_loss"}
+#: What is drawn beside the losses, by its key in a row.
+CURVE_TITLES = {
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens a second",
+    "balancing_loss": "Balancing loss",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class Run:
         val_loss: The validation loss, in the same form.
         statistics: The quantization statistics and the experts' load.
         cut_short: Whether the file's last line was incomplete, and so left out.
+        curves: The values by step of each of `CURVE_TITLES`.
+        settings: The values in the run's config.yaml as text, by keys such as "train.steps". Empty without that file.
     """
 
     name: str
@@ -34,13 +47,16 @@ class Run:
     val_loss: dict[int, float]
     statistics: Statistics
     cut_short: bool
+    curves: dict[str, dict[int, float]] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 def _numbers(row: dict[str, Any], keys: list[str]) -> np.ndarray:
-    for key in keys:
-        if not (row[key] is None or type(row[key]) is float):
-            raise ValueError(f"{key} must be a number or null, got {row[key]!r:.40}")
-    values = np.array([row[key] for key in keys], dtype=np.float64)
+    logged = list(map(row.get, keys))
+    if not set(map(type, logged)) <= {float, type(None)}:
+        key = next(key for key in keys if not isinstance(row[key], float | None))
+        raise ValueError(f"{key} must be a number or null, got {row[key]!r:.40}")
+    values = np.array(logged, dtype=np.float64)
     return np.where(np.abs(values) < _LARGEST, values, np.nan)
 
 
@@ -61,7 +77,7 @@ def _metrics_file(folder: Path) -> Path:
 
 
 def _read(path: Path, name: str) -> Run:
-    curves: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
+    curves: dict[str, dict[int, float]] = {key: {} for key in (*_LOSSES, *CURVE_TITLES)}
     accumulator, cut_short = Accumulator(), False
     decoder = json.JSONDecoder(parse_int=float)
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
@@ -71,7 +87,10 @@ def _read(path: Path, name: str) -> Run:
             try:
                 row = decoder.decode(line)
                 step = _step(row)
-                present = [key for key in curves if key in row]
+                # A loop of the user's own may have something else than a number under one of the newer names.
+                present = [
+                    key for key in curves if isinstance(row.get(key, ""), float | None) or key in _LOSSES & row.keys()
+                ]
                 for key, value in zip(present, _numbers(row, present).tolist(), strict=True):
                     curves[key][step] = value
                 if "initial_val_loss" in row:
@@ -86,8 +105,17 @@ def _read(path: Path, name: str) -> Run:
                 break
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: {error}") from None
-    loss, val_loss = (dict(sorted(curve.items())) for curve in curves.values())
-    return Run(name, loss, val_loss, accumulator.finish(), cut_short)
+    curves = {key: dict(sorted(curve.items())) for key, curve in curves.items()}
+    loss, val_loss = curves.pop("loss"), curves.pop("val_loss")
+    return Run(name, loss, val_loss, accumulator.finish(), cut_short, curves, _settings(path.with_name("config.yaml")))
+
+
+def _settings(path: Path) -> dict[str, str]:
+    # The metrics are worth showing without it.
+    with contextlib.suppress(OSError, yaml.YAMLError):
+        if isinstance(settings := yaml.safe_load(path.read_bytes()), dict):
+            return {key: "null" if value is None else str(value) for key, value in flatten(settings).items()}
+    return {}
 
 
 def read_runs(folders: Sequence[str | Path]) -> list[Run]:

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from megafp4.report.colours import Scale
-from megafp4.report.curves import Curve, chart, swatch
+from megafp4.report.comparison import label
+from megafp4.report.curves import Curve, chart
 from megafp4.report.heat_maps import Panel, heat_maps
 from megafp4.report.markup import Markup, number, table, tag
-from megafp4.report.runs import Run
-from megafp4.report.statistics import TENSORS, Key, Statistics, layer_order
+from megafp4.report.runs import CURVE_TITLES, Run
+from megafp4.report.statistics import TENSORS, Statistics, layer_order
+from megafp4.stats.keys import Key
 
 _MEANINGS = {
     "snr_db": "signal-to-noise ratio in dB; lower is worse",
@@ -32,31 +34,6 @@ _WORST = 3
 
 def _in_order(statistics: set[str]) -> list[str]:
     return [name for name in _MEANINGS if name in statistics] + sorted(statistics - set(_MEANINGS))
-
-
-def _label(position: int, run: Run) -> tuple[str, str]:
-    return swatch(position), run.name
-
-
-def _last(curve: dict[int, float], count: int = 1) -> str:
-    values = list(curve.values())[-count:]
-    finite = [value for value in values if math.isfinite(value)]
-    return f"{sum(finite) / len(finite):.4f}" if finite else "not finite" if values else "none"
-
-
-def overview(runs: Sequence[Run]) -> list[Markup]:
-    """Return the table of `runs`, with each one's last step, its final losses and notes on anything amiss."""
-    rows = []
-    for position, run in enumerate(runs):
-        bad = [step for step, loss in run.loss.items() if math.isnan(loss)]
-        notes = [f"losses that are not finite: {len(bad):,}, the first at step {bad[0]:,}"] if bad else []
-        notes += ["the last line is cut short, and left out"] * run.cut_short
-        notes += ["no statistics"] * (not run.statistics.index)
-        step = f"{max(run.loss):,}" if run.loss else "none"
-        rows.append(
-            (tag("span", *_label(position, run)), step, _last(run.loss, 10), _last(run.val_loss), "; ".join(notes))
-        )
-    return [table(("Run", "Last step", "Loss, mean of the last 10", "Last validation loss", "Notes"), rows, "runs")]
 
 
 def losses(runs: Sequence[Run]) -> list[Markup]:
@@ -78,6 +55,16 @@ def losses(runs: Sequence[Run]) -> list[Markup]:
             gaps.append(chart(f"{title} minus that of {runs[0].name}", differences, gap=True))
     note = "A long run is drawn as a mean within a band of its extremes. × marks a loss that was not finite."
     return [tag("h2", "Loss"), tag("p", note), tag("div", *charts, *gaps, class_="charts")]
+
+
+def training(runs: Sequence[Run]) -> list[Markup]:
+    """Return the charts of the gradient norm, the learning rate, the speed and the balancing loss, where logged."""
+    charts = [
+        chart(title, [Curve(position, run.name, run.curves.get(key, {})) for position, run in enumerate(runs)])
+        for key, title in CURVE_TITLES.items()
+        if any(run.curves.get(key) for run in runs)
+    ]
+    return [tag("h2", "Training"), tag("div", *charts, class_="charts")] if charts else []
 
 
 def _worst_cell(statistic: str, entries: list[tuple[Key, float]]) -> Markup:
@@ -118,7 +105,7 @@ def worst_layers(runs: Sequence[Run]) -> list[Markup]:
         for position, run in enumerate(runs):
             if worst := _worst_table(run.statistics, experts=kind == "experts"):
                 opened = {} if parts else {"open": ""}
-                parts.append(tag("details", tag("summary", *_label(position, run), f": {kind}"), worst, **opened))
+                parts.append(tag("details", tag("summary", *label(position, run), f": {kind}"), worst, **opened))
     note = f"The worst {_WORST} by each statistic, averaged over the last fifth of the steps that logged it."
     return [tag("h2", "Worst layers"), tag("p", note), *parts] if parts else []
 
@@ -161,7 +148,7 @@ def layers_by_step(runs: Sequence[Run]) -> list[Markup]:
                 for tensor, grid in grids.items()
             ]
             if panels:
-                figures.append(heat_maps(_label(position, run), layers, panels))
+                figures.append(heat_maps(label(position, run), layers, panels))
         summary = tag("summary", tag("b", name), f": {_MEANINGS[name]}" if name in _MEANINGS else "")
         parts.append(tag("details", summary, *figures, **({} if parts else {"open": ""})))
     note = "The runs share each colour scale. Grey was not logged, and cyan not finite. Point at a row for its range."
@@ -183,17 +170,27 @@ def _expert_panels(statistics: Statistics) -> tuple[list[str], list[Panel]]:
         rows = [[statistics.index.get(Key(layer, expert, None, name), -1) for expert in experts] for layer in layers]
         return np.array(rows, dtype=int)
 
+    def late(rows: np.ndarray) -> np.ndarray:
+        return np.where(rows >= 0, statistics.late[rows], np.nan)
+
+    # Linears side by side that have the same tokens belong to the same experts, and share a row.
+    tokens, alike = rows_of("tokens"), defaultdict(list)
+    for row, layer in enumerate(layers):
+        alike[layer.rpartition(".")[0] or layer, late(tokens[row]).tobytes()].append(row)
+    names = [parent if len(linears) > 1 else layers[linears[0]] for (parent, _), linears in alike.items()]
+
     panels = []
-    if ((rows := rows_of("tokens")) >= 0).any():
-        load = _relative(np.where(rows >= 0, statistics.late[rows], np.nan))
+    if ((rows := tokens[[linears[0] for linears in alike.values()]]) >= 0).any():
         busiest = np.fmax.reduce(_relative(np.where(rows[..., None] >= 0, statistics.means[rows], np.nan)), axis=1)
-        panels.append(Panel("tokens ÷ even share", load, Scale(0, 2, diverging=True), "expert", experts))
+        panels.append(
+            Panel("tokens ÷ even share", _relative(late(rows)), Scale(0, 2, diverging=True), "expert", experts)
+        )
         scale = Scale.covering([busiest, np.array([1.0, 2.0])])
         panels.append(Panel("busiest expert ÷ even share", busiest, scale, "step", statistics.steps))
     if ((rows := rows_of(_ZERO_GRADIENTS)) >= 0).any():
-        zeros = np.where(rows >= 0, statistics.late[rows], np.nan)
+        zeros = np.array([np.fmax.reduce(late(rows[linears])) for linears in alike.values()])
         panels.append(Panel(_ZERO_GRADIENTS, zeros, Scale(0.1, 100, logarithmic=True), "expert", experts))
-    return layers, panels
+    return names, panels
 
 
 def expert_load(runs: Sequence[Run]) -> list[Markup]:
@@ -202,6 +199,7 @@ def expert_load(runs: Sequence[Run]) -> list[Markup]:
     for position, run in enumerate(runs):
         layers, panels = _expert_panels(run.statistics)
         if panels:
-            figures.append(heat_maps(_label(position, run), layers, panels))
+            figures.append(heat_maps(label(position, run), layers, panels))
     note = "The maps by expert average the last fifth of the logged steps. Dark blue is an idle expert."
+    note += " Zero gradients are those of the expert's linear that has more."
     return [tag("h2", "Expert load"), tag("p", note), *figures] if figures else []

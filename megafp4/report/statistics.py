@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
+
+from megafp4.stats.keys import Key, parse_key
 
 TENSORS = ("activation", "weight", "gradient")
 MAX_COLUMNS = 96
 LATE_SHARE = 0.2
-_KEY = re.compile(rf"stats/(.*?)(?:/expert(\d{{1,6}}))?(?:/({'|'.join(TENSORS)}))?/([^/]+)", re.DOTALL)
-
-
-class Key(NamedTuple):
-    """The parts of a logged name, which has the form `stats/<layer>[/expert<i>][/<tensor>]/<statistic>`."""
-
-    layer: str
-    expert: int | None
-    tensor: str | None
-    statistic: str
 
 
 @dataclass(frozen=True)
@@ -74,11 +65,15 @@ class Accumulator:
         self._positions: dict[str, int] = {}
         self._columns: list[_Column] = []
         self._rows_a_column = 1
+        self._last_names: list[str] = []
+        self._last_positions = np.empty(0, dtype=int)
 
     def add(self, step: int, names: list[str], values: np.ndarray) -> None:
         """Add the `values`, [len(names)], that `step` logged under the keys `names`."""
-        where = np.array([self._positions.setdefault(name, len(self._positions)) for name in names])
-        finite = np.isfinite(values)
+        if names != self._last_names:
+            self._last_names = names
+            self._last_positions = np.array([self._positions.setdefault(name, len(self._positions)) for name in names])
+        where, finite = self._last_positions, np.isfinite(values)
         column, columns = _Column(step, 1, np.zeros((3, len(self._positions)))), self._columns
         column.sums[:, where] = np.where(finite, values, 0), finite, ~finite
         if columns and columns[-1].rows < self._rows_a_column:
@@ -99,11 +94,7 @@ class Accumulator:
         from_the_end = logged[:, ::-1].cumsum(1)[:, ::-1]
         is_late = logged & (from_the_end <= np.ceil(LATE_SHARE * logged.sum(1, keepdims=True)))
         late = sums.sum(2, where=is_late)
-        index = {}
-        for name, position in self._positions.items():
-            if match := _KEY.fullmatch(name):
-                layer, expert, tensor, statistic = match.groups()
-                index[Key(layer, None if expert is None else int(expert), tensor, statistic)] = position
+        index = {key: position for name, position in self._positions.items() if (key := parse_key(name))}
         steps = [column.last for column in self._columns]
         return Statistics(index, steps, means=_mean(sums), not_finite=other_count > 0, late=_mean(late))
 

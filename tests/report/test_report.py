@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import math
 import random
@@ -18,7 +19,8 @@ from megafp4.moe import MoELayer
 from megafp4.report import read_runs, render
 from megafp4.report.__main__ import main
 from megafp4.report.colours import LEVELS, NOT_FINITE, NOT_LOGGED
-from megafp4.report.statistics import MAX_COLUMNS, Key, layer_order
+from megafp4.report.statistics import MAX_COLUMNS, layer_order
+from megafp4.stats.keys import Key
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 DARKEST = LEVELS - 1
@@ -129,6 +131,37 @@ def test_expert_load(tmp_path):
         "zero_weight_gradients%": [[[DARKEST, 0, 0]]],
     }
     assert "clipped% 9 moe, expert 1" in text(page) and "100 moe, expert 0" in text(page)
+
+
+def test_the_two_linears_of_the_same_experts_share_a_row(tmp_path):
+    row = {"step": 1}
+    for layer, linear, expert in itertools.product((0, 1), (1, 2), (0, 1)):
+        name = f"stats/layers.{layer}.experts.fc{linear}/expert{expert}"
+        row |= {
+            f"{name}/tokens": 10 * (expert != layer),
+            f"{name}/zero_weight_gradients%": 100 * (linear == 2) * expert,
+        }
+    page = body(write(tmp_path / "run", [row]))
+    assert maps(page)["tokens ÷ even share"] == [[[0, DARKEST], [DARKEST, 0]]]
+    assert maps(page)["zero_weight_gradients%"] == [[[0, DARKEST]] * 2] and "layers.1.experts" in page.itertext()
+
+
+def test_colours_do_not_magnify_a_small_spread(tmp_path):
+    rows = [{"step": s, "stats/a/weight/snr_db": 20 + 0.2 * s, "stats/a/gradient/mse": 1 + 0.02 * s} for s in (0, 1)]
+    assert maps(body(write(tmp_path / "run", rows))) == {"weight": [[[2, 0]]], "gradient": [[[0, 1]]]}
+
+
+def test_runs_are_compared_by_their_gap_their_settings_and_their_other_curves(tmp_path):
+    def run(name, steps, loss, settings):
+        other = {"grad_norm": 1, "lr": 0.1, "tokens_per_second": 500}
+        folder = write(tmp_path / name, [{"step": s, "loss": 1, "val_loss": loss / s} | other for s in steps])
+        (folder / "config.yaml").write_text(f"{{run: {{dir: {name}}}, model: {{name: same}}, train: {settings}}}")
+        return folder
+
+    page = body(run("a", (1, 2, 3), 2, "{seed: 0}"), run("b", (1, 2), 2.1, "{seed: 1, added_since: 5}"))
+    assert "+5.00% in validation, at step 2 500" in text(page.find(".//table[@class='runs']"))
+    assert text(page.find(".//table[@class='settings']")).split() == ["a", "b", "train.seed", "0", "1"]
+    assert {"Gradient norm", "Learning rate", "Tokens a second"} < {each.text for each in page.iter("figcaption")}
 
 
 def test_it_understands_every_key_that_the_collector_writes(tmp_path):
