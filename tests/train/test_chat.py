@@ -98,6 +98,7 @@ def test_text_in_a_blend_with_conversations_keeps_all_its_labels(model, tmp_path
         (conversation("q"), "line 2: no message with the role 'assistant'"),
         ({"messages": [{"from": "human", "value": "q"}]}, "line 2: expected a list in 'messages'"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "line 2: expected a list in 'messages'"),
+        ({"messages": [{"role": role, "content": "a"} for role in ("user", "Assistant")]}, "and is 'Assistant'"),
         ({"text": "plain"}, "line 2: expected a list in 'messages'"),
     ],
 )

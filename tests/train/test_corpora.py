@@ -80,6 +80,7 @@ FILES = {
     "array.jsonl": json.dumps(RECORDS).encode("utf-16"),
     "array": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
     "c.csv": table(),
+    "spaces.csv": table().replace(b"id,text", b"id, text ") + b"  \n",
     "c.CSV.gz": gzip.compress(table()),
     "semicolons.csv": table(";", "utf-8-sig") + b";\r\n",
     "c.tsv": table("\t", "utf-16"),

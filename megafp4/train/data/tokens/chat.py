@@ -105,6 +105,8 @@ def _examples(record: Any, tokenizer: Any) -> list[_Example]:
 def _is_answer_to_learn(message: dict[str, Any]) -> bool:
     if (weight := message.get("weight")) not in (None, 0, 1):
         raise ValueError(f"a message's 'weight' must be 1, or 0 for an answer not to learn, and is {weight!r}")
+    if message["role"] != "assistant" and message["role"].strip(" .").lower() in ("assistant", "gpt", "model"):
+        raise ValueError(f"an answer's role must be 'assistant' for it to be learned, and is {message['role']!r}")
     return message["role"] == "assistant" and weight != 0
 
 

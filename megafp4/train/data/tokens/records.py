@@ -60,7 +60,7 @@ def _read_table(path: Path, text_field: str, is_quoted: bool) -> Records:
     if not (first := next(lines, "")):
         return
     delimiters = "\t" * (".tsv" in uncompressed_name(path)) + DELIMITERS if is_quoted else "\t"
-    fitting = (each for each in delimiters if text_field in next(csv.reader([first], delimiter=each)))
+    fitting = (each for each in delimiters if text_field in _names(next(csv.reader([first], delimiter=each))))
     if (delimiter := next(fitting, None)) is None:
         raise ValueError(
             f"{path}, line 1: no column {text_field!r} in {first.strip()!r:.200}. "
@@ -70,8 +70,8 @@ def _read_table(path: Path, text_field: str, is_quoted: bool) -> Records:
     quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, quoting=quoting, strict=True)
     try:
-        header = next(rows)
-        for row in filter(any, rows):
+        header = _names(next(rows))
+        for row in (row for row in rows if "".join(row).strip()):
             place = f"{path}, line {rows.line_num}"
             if any(row[len(header) :]) or len(row) < len(header):
                 raise ValueError(
@@ -80,10 +80,14 @@ def _read_table(path: Path, text_field: str, is_quoted: bool) -> Records:
                 )
             if advice and _spans_whole_rows(row):
                 raise ValueError(f"{place}: a quoted text runs over what look like whole rows{advice}")
-            if row != header:  # files joined with `cat` repeat it
+            if _names(row) != header:  # files joined with `cat` repeat it
                 yield place, dict(zip(header, row, strict=False))
     except csv.Error as error:
         raise ValueError(f"{path}, line {rows.line_num}: not CSV ({error}){advice}") from None
+
+
+def _names(header: list[str]) -> list[str]:
+    return [name.strip() for name in header]
 
 
 def _spans_whole_rows(row: list[str]) -> bool:
