@@ -42,7 +42,8 @@ def test_ranks_load_the_expected_version():
 def run_tests_under(version, *tests):
     env = environment_with_megatron(version) | {"MEGAFP4_EXPECTED_MEGATRON": version}
     tests = (f"{__file__}::test_ranks_load_the_expected_version", *tests)
-    assert "skipped" not in python("-m", "pytest", "-q", "--tb=short", "--show-capture=no", *tests, env=env)
+    output = python("-m", "pytest", "-q", "--tb=short", "--show-capture=no", *tests, env=env)
+    assert "skipped" not in output.splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -83,6 +84,7 @@ def test_megatron_lms_own_loop_trains_in_nvfp4_and_resumes_with_the_same_noise(t
     whole = losses("nvfp4")
     assert list(whole) == list(range(1, 21)) and whole[20] < 0.75 * whole[1]
     (tmp_path / "nvfp4/latest_checkpointed_iteration.txt").write_text("10")
+    (tmp_path / "nvfp4/latest_train_state.pt").unlink()  # it would name the last iteration
     assert losses("nvfp4") == {step: whole[step] for step in range(11, 21)}
     unquantized = losses("none", "--recipe=none")
     assert unquantized[1] != whole[1] and whole == pytest.approx(unquantized, rel=0.05)
