@@ -7,8 +7,6 @@ import math
 import mmap
 import netrc
 import os
-import subprocess
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +15,7 @@ from typing import IO, Any, Self
 from urllib.parse import urlparse
 
 from megafp4.stats.dashboard import dashboard_row
+from megafp4.stats.wandb_files import first_step_not_on_disk
 
 _WANDB_CONNECT_SECONDS = 20
 _WANDB_CALL_SECONDS = 30
@@ -179,7 +178,7 @@ class WandbSink(Sink):
             self._first_new_step = run.step
             return run
         # Each job writes a file of its own. `wandb sync` appends one that resumes to those before it.
-        self._first_new_step = _first_step_not_on_disk(Path(options["dir"], "wandb"), options["id"])
+        self._first_new_step = first_step_not_on_disk(Path(options["dir"], "wandb"), options["id"])
         resume: Any = "allow" if self._first_new_step else None
         return wandb.init(mode="offline", resume=resume, reinit="create_new", settings=settings, **options)
 
@@ -214,27 +213,6 @@ class WandbSink(Sink):
 
     def __str__(self) -> str:
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
-
-
-def _first_step_not_on_disk(folder: Path, run_id: str | None) -> int:
-    """Return the step after the last that wandb's files in `folder` hold of the run `run_id`, or 0 if they hold none.
-
-    Files without a step are renamed, so that they are not synced beside the others.
-    """
-    earlier = [*folder.glob(f"offline-run-*-{run_id}"), *folder.glob(f"run-*-{run_id}")]
-    if not earlier:
-        return 0
-    command = [sys.executable, "-m", "wandb", "leet", "runs", "--limit=100000", str(folder)]
-    environment = os.environ | {"WANDB_DIR": str(folder.parent)}  # for its own log
-    listing = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=4 * _WANDB_CALL_SECONDS)
-    last_steps = {run["run_key"]: run["step"] for run in json.loads(listing.stdout)["runs"]}
-    steps = [-1]
-    for path in earlier:
-        if (step := last_steps.get(path.name)) is None:
-            path.rename(path.with_name(f"superseded-{path.name}"))
-        else:
-            steps.append(step)
-    return max(steps) + 1
 
 
 @contextlib.contextmanager

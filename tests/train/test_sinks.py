@@ -1,6 +1,8 @@
 """The sinks by themselves. test_command.py reads a real wandb run back."""
 
 import math
+import os
+import time
 
 import pytest
 from large_run import wide_row
@@ -76,9 +78,15 @@ def test_an_offline_run_goes_on_in_a_second_file_with_each_step_once(tmp_path):
     with WandbSink(tmp_path, mode="offline", run_id="same") as sink:
         for step in (1, 2):
             sink.write({"step": step, "loss": step})
+        sink.write({"step": 3, "loss": 3, "long": "x" * 100_000})
+    # As a kill leaves it: at the end of a block, within the row of step 3, and after the summary of that step.
+    (first,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    os.truncate(first, 5 * 32768)
+    time.sleep(1)  # the folders are named by the second
     with WandbSink(tmp_path, mode="offline", run_id="same", history=history) as sink:
         for step in (2, 5):
             sink.write({"step": step, "loss": step})
+    assert first.stat().st_size < 5 * 32768
     assert asked == [3] and [row["loss"] for row in read_wandb_history(tmp_path)] == [1, 2, 3, 4, 5]
 
 
