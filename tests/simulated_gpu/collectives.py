@@ -75,9 +75,14 @@ def _batch_isend_irecv(operations: list[dist.P2POp]) -> Any:
     return _real.batch_isend_irecv(operations)
 
 
+def _p2p_operation(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> dist.P2POp:
+    """PyTorch takes only its own `isend` and `irecv`, and not our wrappers."""
+    return _real.P2POp(getattr(_real, operation.__name__), *args, **kwargs)
+
+
 def install() -> None:
     dist.init_process_group, dist.new_group, dist.get_backend = _init_process_group, _new_group, _get_backend
-    dist.barrier, dist.batch_isend_irecv = _barrier, _batch_isend_irecv
+    dist.barrier, dist.batch_isend_irecv, dist.P2POp = _barrier, _batch_isend_irecv, _p2p_operation
     for name in _COLLECTIVES:
         if hasattr(dist, name):
             setattr(dist, name, _on_gloo(getattr(dist, name)))
