@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from operator import methodcaller
 from typing import Any
@@ -126,6 +127,12 @@ class Packer:
         group, amax = self._fused.get(source.path, [source]), self._input_amaxes.get(source.key("weight"))
         if self._keeps_its_bytes(group):
             return methodcaller("add_packed", layer, source.module.weight, amax)
+        if isinstance(source.module, PackedLinear) and source.path not in self._apart and unmerged_adapters(source):
+            warnings.warn(
+                "merging an adapter into 4-bit weights rounds most of it away: pass adapter='apart', "
+                "or merge it into the original model",
+                stacklevel=1,
+            )
         weight, largest = self._read(source, "weight"), None
         if spec is not None and len(group) > 1:
             weights = (weight if each is source else self._read(each, "weight") for each in group)

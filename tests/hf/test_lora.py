@@ -186,6 +186,11 @@ def test_a_rescaled_adapter_with_other_options_loads_apart_and_trains_on(options
     }
 
 
+def test_merging_into_packed_weights_gives_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="rounds most of it away"):
+        export(as_if_trained(with_lora(packed(tmp_path / "base"))), tmp_path / "merged")
+
+
 @pytest.mark.parametrize("base", ["converted", "packed", "packed experts"])
 def test_an_adapter_kept_apart_computes_what_was_trained(base, tmp_path):
     if base == "converted":
