@@ -44,7 +44,8 @@ def _mend_and_find_last_step(path: Path) -> int | None:
 
 def _whole_records(descriptor: int) -> list[list[tuple[int, int]]]:
     """Return the start and the length of each fragment of each record that was written to its end."""
-    records, fragments = [], []
+    records: list[list[tuple[int, int]]] = []
+    fragments: list[tuple[int, int]] = []
     position, size = len(_HEADER), os.fstat(descriptor).st_size
     while True:
         if (left_in_block := -position % _BLOCK) < _FRAGMENT.size:
