@@ -28,7 +28,7 @@ def first_step_not_on_disk(folder: Path, run_id: str | None) -> int:
 
 
 def _mend_and_find_last_step(path: Path) -> int | None:
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     with path.open("r+b") as file:
         records = _whole_records(file.fileno()) if file.read(len(_HEADER)) == _HEADER else []
