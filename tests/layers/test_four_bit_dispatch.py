@@ -121,11 +121,13 @@ def test_a_switch_to_high_precision_sends_floats_from_that_step_on():
 
 
 def on_two_ranks():
+    torch.manual_seed(0)
     group, rank = dist.group.WORLD, dist.get_rank()
     layers = [
         MoELayer(256, 96, 8, 4, recipe=recipe, name="moe", ep_group=group, dtype=torch.bfloat16)
         for recipe in ("fast", "none")
     ]
+    layers[1].load_state_dict(layers[0].state_dict())  # the bytes depend on where the router sends the tokens
     x, dy = torch.randn(2, 64 + 7 * rank, 256, generator=torch.Generator().manual_seed(rank)).bfloat16()
     x.requires_grad_()
     sent = [sum(event.bytes for event in observe(lambda each=each: each(x)).collectives()) for each in layers]
