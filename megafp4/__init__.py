@@ -8,7 +8,7 @@ from megafp4.backends import use_backend
 from megafp4.clock import manual_seed, step
 from megafp4.conversion import balance, calibrate, conversion_report, convert, unconvert
 from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, QuantSpec
-from megafp4.nn import drop_cached_weights
+from megafp4.nn import drop_cached_weights, hold_weights
 from megafp4.ops import gemm, grouped_gemm, nvfp4_gemm, quantize, split_quantize
 from megafp4.recipe import Recipe, load_recipe
 from megafp4.stats import tensor_stats
@@ -28,6 +28,7 @@ __all__ = [
     "drop_cached_weights",
     "gemm",
     "grouped_gemm",
+    "hold_weights",
     "load_recipe",
     "manual_seed",
     "nn",

@@ -1,28 +1,22 @@
-"""Where training stands, which rounding noise each call of a layer gets, and which call a recompute repeats.
+"""Where training stands, and the numbers that key the rounding noise there.
 
-Under `mf.step`, noise follows from the position alone. Outside it, a layer counts its own passes.
+Under `mf.step`, noise follows from the position alone. Outside it, each layer counts its own backward passes.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import inspect
-import itertools
-import sys
 import weakref
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import BackwardCFunction
-from torch.utils.checkpoint import _CheckpointFrame
 
-from megafp4.format import NO_DRAW, Draw
+from megafp4 import context
 from megafp4.format.checks import as_integer
-from megafp4.setting import Setting
 
 
 def hash64(*parts: object) -> int:
@@ -30,41 +24,84 @@ def hash64(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-class Draws(NamedTuple):
-    """The noise of one call: the weight's, which holds for a whole step, and that of inputs and gradients."""
+@dataclass(frozen=True, eq=False)
+class Position:
+    """What an `mf.step` block says.
 
-    weight: Draw = NO_DRAW
-    tokens: Draw = NO_DRAW
-
-
-NO_DRAWS = Draws()
-
-
-class Position(NamedTuple):
-    """What an `mf.step` block says. `backward_pass` is autograd's number for the pass that it began in, or -1."""
+    Attributes:
+        sequence_part: Which part of each sequence this process holds; see `set_sequence_part`.
+        is_per_replica: Whether the microbatch was left out, so that data-parallel replicas must tell themselves apart.
+        table: For a block inside a CUDA graph, where its replays find the `noise_table` of their own step.
+    """
 
     seed: int
     step: int
     microbatch: int
-    backward_pass: int = -1
-    #: Which part of each sequence this process holds; see `set_sequence_part`.
     sequence_part: int = 0
+    is_per_replica: bool = False
+    table: torch.Tensor | None = None
 
-    def draw(self, of_weight: bool) -> Draw:
-        """Return the draw for weights, which holds for the whole step, or else that for inputs and gradients."""
-        if self.sequence_part and not of_weight:
-            return Draw(hash64(self.seed, self.step, self.microbatch, self.sequence_part))
-        return Draw(hash64(self.seed, self.step) if of_weight else hash64(self.seed, self.step, self.microbatch))
+    @functools.cached_property
+    def weight_draw(self) -> int:
+        """The draw for weights, which holds for the whole step."""
+        return hash64(self.seed, self.step)
+
+    @functools.cached_property
+    def token_draw(self) -> int:
+        """The draw for inputs and gradients."""
+        return hash64(self.seed, self.step, self.microbatch, *filter(None, [self.sequence_part]))
+
+
+class CountedDraws(NamedTuple):
+    """What a layer adds its count of backward passes to outside `mf.step`, for the draw of each pass."""
+
+    forward: int
+    backward: int
+
+    @staticmethod
+    def of_seed(seed: int) -> CountedDraws:
+        """Return them for `seed`. A forward pass comes before the backward pass that counts it, hence the 1."""
+        return CountedDraws(hash64(seed, "passes", 0) + 1, hash64(seed, "passes", 1))
+
+
+class PassCounter:
+    """Counts a layer's backward passes outside `mf.step`, on its device, so that a CUDA graph replays with new noise."""
+
+    def __init__(self, count: int = 0) -> None:
+        with torch.inference_mode(False):
+            self.count = at_fixed_address(torch.full((), count, dtype=torch.int64, device="cpu"))
+        state.counters.add(self)
+
+    def move_to(self, device: torch.device) -> None:
+        """Keep the count on `device`."""
+        with torch.inference_mode(False):
+            self.count = at_fixed_address(self.count.to(device))
+
+    def restart(self, count: int) -> None:
+        """Go on from `count`."""
+        self.count.fill_(count)
+        context.start_new_context()
+
+
+def at_fixed_address(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor`, marked so that the compiler's CUDA graphs use it where it lies, and not a copy."""
+    # As `torch._dynamo.mark_static_address` does, whose import takes seconds.
+    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    return tensor
 
 
 @dataclass
 class _State:
     seed: int = 0
-    restarts: int = 0
+    counted_draws: CountedDraws = field(default_factory=lambda: CountedDraws.of_seed(0))
     sequence_part: int = 0
-    position: Setting[Position] = field(default_factory=Setting)
-    # The position's draws in each GPU's memory, so that a CUDA graph replays with new noise.
-    device_draws: dict[torch.device, torch.Tensor] = field(default_factory=dict)
+    #: Whether a layer has been captured into a CUDA graph.
+    has_captured: bool = False
+    counters: weakref.WeakSet[PassCounter] = field(default_factory=weakref.WeakSet)
+    #: The layers whose recipes change at some step. Each step is passed to their `reach_step`.
+    switching: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    #: The open block's `noise_table` on each device that can capture graphs, where their replays read it.
+    tables: dict[torch.device, torch.Tensor] = field(default_factory=dict)
 
 
 state = _State()
@@ -73,7 +110,10 @@ state = _State()
 def manual_seed(seed: int) -> None:
     """Restart the rounding noise of every layer from `seed`. Use the same one on every rank."""
     state.seed = as_integer("seed", seed)
-    state.restarts += 1
+    state.counted_draws = CountedDraws.of_seed(state.seed)
+    for counter in list(state.counters):
+        counter.restart(0)
+    _update_tables()
 
 
 def set_sequence_part(part: int) -> None:
@@ -81,236 +121,82 @@ def set_sequence_part(part: int) -> None:
     state.sequence_part = part
 
 
-@contextlib.contextmanager
-def step(step: int, microbatch: int = 0) -> Iterator[None]:
+class _LeftOut(int):
+    """An argument's default, as opposed to an equal number that the caller chose."""
+
+
+def step(step: int, microbatch: int = _LeftOut(0)) -> contextlib.AbstractContextManager[None]:
     """Tell the layers that run inside this block where training stands.
 
     Args:
-        step: The optimizer step. It keys the noise, times the statistics, and has each weight quantized once.
-        microbatch: Keys the noise of inputs and gradients. Give data-parallel ranks different ones.
+        step: The optimizer step. It keys the noise, and times the statistics and a recipe's switches.
+        microbatch: Keys the noise of inputs and gradients. Give data-parallel ranks different ones. If it is left
+            out, the ranks of DDP and FSDP2 differ by themselves.
     """
-    _refuse_in_capture("enter mf.step")
     numbers = as_integer("step", step), as_integer("microbatch", microbatch)
-    handle = state.position.enter(
-        Position(state.seed, *numbers, torch._C._current_graph_task_id(), state.sequence_part)
-    )
+    return at(Position(state.seed, *numbers, state.sequence_part, type(microbatch) is _LeftOut))
+
+
+def position_at(step: int, microbatch: int, table: torch.Tensor | None = None) -> Position:
+    """Return the position of `mf.step(step, microbatch)`."""
+    return Position(state.seed, step, microbatch, state.sequence_part, False, table)
+
+
+@contextlib.contextmanager
+def at(position: Position) -> Iterator[None]:
+    """Run the block at `position`."""
+    if position.table is None and state.tables and any(map(is_capturing, state.tables)):
+        raise RuntimeError("enter mf.step before capturing a CUDA graph, or its replays would all draw the same noise")
+    for layer in list(state.switching) if state.switching else ():
+        layer.reach_step(position.step)
+    handle = context.enter("position", position)
     try:
-        _update_device_draws()
+        _update_tables()
         yield
     finally:
-        state.position.leave(handle)
-        _update_device_draws()
+        context.leave(handle)
+        _update_tables()
+
+
+def noise_table(position: Position | None) -> list[list[int]]:
+    """Return the numbers from which a replayed graph makes its draws at `position`, or outside `mf.step`.
+
+    The first row has the draws of the weight, the input and the gradient, and then 1 if passes are to be counted. The
+    others say which of those get a layer's offset: the one for a left-out microbatch, and the one outside `mf.step`.
+    """
+    if position is None:
+        forward, backward = state.counted_draws
+        return [[forward, forward, backward, 1], [0, 0, 0, 0], [0, 1, 1, 0]]
+    draws, offset = [position.weight_draw, position.token_draw, position.token_draw, 0], int(position.is_per_replica)
+    return [draws, [0, offset, offset, 0], [0, 0, 0, 0]]
+
+
+def on_host(numbers: list[Any], device: torch.device) -> torch.Tensor:
+    """Return `numbers` as int64, in memory from which a copy to `device` does not wait for that device's work."""
+    tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def keep_table_on(device: torch.device) -> None:
+    """Have the open block's `noise_table` in the memory of `device` from now on."""
+    if device not in state.tables:
+        if is_capturing(device):
+            raise RuntimeError("run one warm-up call before capturing a CUDA graph")
+        with torch.inference_mode(False):
+            state.tables[device] = torch.empty(3, 4, dtype=torch.int64, device=device)
+        _update_tables()
+
+
+def _update_tables() -> None:
+    for device, table in list(state.tables.items()) if state.tables else ():
+        if not is_capturing(device):
+            table.copy_(on_host(noise_table(context.value_of("position")), device), non_blocking=True)
+
+
+#: The emulator's graph that is being captured, if there is one.
+emulated_captures: list[Any] = []
 
 
 def is_capturing(device: torch.device) -> bool:
     """Return whether work on `device` is being captured into a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _refuse_in_capture(action: str) -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"{action} before capturing a CUDA graph, or its replays would all draw the same noise")
-
-
-def _update_device_draws() -> None:
-    if state.device_draws and (position := state.position.get()) is not None:
-        for slots in list(state.device_draws.values()):
-            for of_weight in (False, True):
-                slots[int(of_weight)].fill_(position.draw(of_weight).host)
-
-
-def _draw_at(position: Position, device: torch.device, of_weight: bool) -> Draw:
-    if device.type == "cuda":
-        # Made by eager calls too, so that the memory exists before a capture starts.
-        if device not in state.device_draws:
-            _refuse_in_capture("run one warm-up call under mf.step")
-            with torch.inference_mode(False):
-                state.device_draws[device] = torch.zeros(2, dtype=torch.int64, device=device)
-            _update_device_draws()
-        if is_capturing(device):
-            return Draw(device=state.device_draws[device][int(of_weight)].clone())
-    return position.draw(of_weight)
-
-
-class PassCounter:
-    """Counts a layer's passes outside `mf.step`, on the device, so that a CUDA graph replays with new noise."""
-
-    def __init__(self) -> None:
-        self._counts: torch.Tensor | None = None
-        self._restarts = -1
-
-    def draw(self, device: torch.device, backward: bool, advance: bool) -> Draw:
-        """Return the draw at the count of forward or of `backward` passes, after adding one if `advance`."""
-        counts = self._counts
-        if counts is None or counts.device != device or self._restarts != state.restarts:
-            _refuse_in_capture("run one warm-up call outside mf.step, after any mf.manual_seed,")
-            with torch.inference_mode(False):
-                counts = torch.zeros(2, dtype=torch.int64) if counts is None or counts.is_meta else counts
-                counts = self._counts = counts.to(device)
-            if self._restarts != state.restarts:
-                counts.zero_()
-            self._restarts = state.restarts
-        count = counts[int(backward)].add_(1) if advance else counts[int(backward)]
-        return Draw(hash64(state.seed, "passes", int(backward)), count.clone())
-
-
-@dataclass(eq=False)
-class Moment:
-    """When a layer was called, and on which backend. A recompute gets the moment of the call that it repeats."""
-
-    position: Position | None
-    backend: str
-    #: False for a recompute whose original call could not be told from others. It may draw no noise.
-    is_known: bool = True
-    #: The forward pass's draw outside `mf.step`.
-    draw: Draw | None = None
-    #: Whether the statistics have this call's input already.
-    input_recorded: bool = False
-    #: How many recomputes have taken this moment from among equal ones.
-    repeats: int = 0
-
-
-def unknown_recompute(layer: str) -> RuntimeError:
-    """Return the error for a recompute of `layer` whose numbers depend on a moment that is not known."""
-    return RuntimeError(
-        f"{layer} is being recomputed, and cannot tell which of its calls this repeats, so it would draw other noise. "
-        "Enter mf.step inside the function that is recomputed, or use torch.utils.checkpoint"
-    )
-
-
-def in_function_forward() -> bool:
-    """Return whether an `autograd.Function`'s `forward` is running, as in a reentrant checkpoint's first pass."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def _running_functions() -> Iterator[BackwardCFunction]:
-    """Yield the `ctx` of each `autograd.Function` whose `forward` is running. Only the call stack knows them."""
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        if frame.f_back.f_code is torch.autograd.Function.apply.__code__:
-            first = next(iter(frame.f_locals.values()), None)
-            first = first[0] if isinstance(first, tuple) and first else first  # a decorator's *args
-            if isinstance(first, BackwardCFunction):
-                yield first
-        frame = frame.f_back
-
-
-def _recomputed_by_hook(checkpoints: Collection[Any]) -> object | None:
-    """Return which of these `ctx` a tensor's hook is recomputing, as in Megatron's `CheckpointWithoutOutput`.
-
-    Autograd is then at some other node. What shows it is a running method of the object that owns the checkpoint.
-    """
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        if frame.f_globals.get("__name__", "").startswith("megatron.") and "self" in frame.f_code.co_varnames:
-            owner = frame.f_locals["self"]
-            for checkpoint in checkpoints:
-                # Megatron-Core 0.21 turned the reference around.
-                if getattr(owner, "ctx", None) is checkpoint or getattr(checkpoint, "region", None) is owner:
-                    return checkpoint
-        frame = frame.f_back
-    return None
-
-
-def _open_checkpoints() -> tuple[list[object], object, object]:
-    """Return the non-reentrant checkpoints that are recording, the one that is being recomputed, and its pack hook.
-
-    PyTorch's saved-tensor hooks refer to their checkpoint: strongly while they record, and weakly in a recompute.
-    """
-    autograd, popped, recording = torch._C._autograd, [], list[object]()
-    try:
-        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
-            autograd._pop_saved_tensors_default_hooks()
-            popped.append(hooks)
-            if getattr(hooks[0], "__module__", None) == _CheckpointFrame.__module__:
-                for value in (cell.cell_contents for cell in inspect.unwrap(hooks[0]).__closure__):
-                    if isinstance(value, weakref.ref):
-                        return recording, value(), hooks[0]
-                    recording += [value] if isinstance(value, _CheckpointFrame) else []
-        return recording, None, None
-    finally:
-        for hooks in reversed(popped):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-
-
-class LayerClock:
-    """Gives each call of one layer its moment and its noise.
-
-    A call inside a checkpoint is filed under that checkpoint, and forgotten with it. A recompute takes the calls that
-    are filed under the checkpoint which is running it, in their order.
-    """
-
-    def __init__(self, passes: PassCounter, latest_step: int | None = None) -> None:
-        self.passes, self.latest_step = passes, latest_step
-        self._by_checkpoint: weakref.WeakKeyDictionary[Any, list[Moment]] = weakref.WeakKeyDictionary()
-        self._replays: weakref.WeakKeyDictionary[Any, Iterator[Moment]] = weakref.WeakKeyDictionary()
-        # For other kinds of checkpoint: the calls that await a backward pass. Two are held in case no graph holds them.
-        self._pending: weakref.WeakSet[Moment] = weakref.WeakSet()
-        self._held: deque[Moment] = deque(maxlen=2)
-
-    def begin_call(self, backend: str, in_order: bool) -> Moment:
-        """Return the moment of a call that starts now. Without `in_order`, a recompute may skip or reorder calls."""
-        moment = Moment(state.position.get(), backend)
-        node, in_function = torch._C._current_autograd_node(), in_function_forward()
-        if node is not None or in_function or torch._C._autograd._top_saved_tensors_default_hooks(True):
-            recording, repeated, replay = _open_checkpoints()
-            if repeated is not None or node is not None:
-                moment = self._original(moment, repeated or node, replay or node, in_order)
-            else:
-                self._await_backward(moment)
-            for checkpoint in (*recording, *(_running_functions() if in_function else ())):
-                self._by_checkpoint.setdefault(checkpoint, []).append(moment)
-        if moment.position is not None:
-            self.latest_step = moment.position.step
-        return moment
-
-    def possible_positions(self) -> list[Position | None]:
-        """Return the position of a call that starts now, and in a backward pass those of the calls it may repeat."""
-        now = state.position.get()
-        repeated = [moment.position for moment in self._pending] if torch._C._current_graph_task_id() != -1 else []
-        return [now, *repeated] if now or not repeated else repeated
-
-    def _await_backward(self, moment: Moment) -> None:
-        self._pending.add(moment)
-        held = self._held
-        # Two calls at one position must not push out one at another, whose recompute would then take their noise.
-        if not (
-            len(held) == 2 and held[0] in self._pending and held[0].position != held[1].position == moment.position
-        ):
-            held.append(moment)
-
-    def _original(self, new: Moment, checkpoint: object, replay: object, in_order: bool) -> Moment:
-        if checkpoint not in self._by_checkpoint and (hooked := _recomputed_by_hook(self._by_checkpoint)) is not None:
-            checkpoint = replay = hooked
-        if checkpoint not in self._by_checkpoint:
-            candidates = list(self._pending)
-        elif in_order:
-            return next(self._replays.setdefault(replay, itertools.cycle(self._by_checkpoint[checkpoint])))
-        else:
-            candidates = self._by_checkpoint[checkpoint]
-        if new.position is not None and new.position.backward_pass == torch._C._current_graph_task_id() != -1:
-            return new  # the recomputed code has entered `mf.step` itself
-        if len({(call.position and call.position[:3], id(call.draw)) for call in candidates}) == 1:
-            # In turn, so that each of them ends with a backward pass.
-            original = min(candidates, key=lambda call: call.repeats)
-            original.repeats += 1
-            return original
-        return Moment(new.position, new.backend, is_known=False)
-
-    def forward_draws(self, moment: Moment, device: torch.device, changes_output: bool) -> Draws:
-        """Return a forward pass's draws. Unless they change its output, an evaluation does not use them up."""
-        if moment.position is not None:
-            return Draws(_draw_at(moment.position, device, True), _draw_at(moment.position, device, False))
-        moment.draw = moment.draw or self.passes.draw(device, backward=not changes_output, advance=changes_output)
-        return Draws(moment.draw, moment.draw)
-
-    def backward_draw(self, moment: Moment, device: torch.device) -> Draw:
-        """Return the draw for the gradient of the call at `moment`."""
-        if moment.position is None:
-            return self.passes.draw(device, backward=True, advance=True)
-        return _draw_at(moment.position, device, of_weight=False)
-
-    def end_call(self, moment: Moment) -> None:
-        """Note that the call at `moment` no longer awaits a backward pass."""
-        if self._held:
-            self._pending.discard(moment)
+    return bool(emulated_captures) or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+from megafp4 import context
 from megafp4.backends.base import SUMS, Backend, Operand
-from megafp4.setting import Setting
 
 __all__ = [
     "SUMS",
@@ -24,8 +24,6 @@ __all__ = [
 ]
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "cuda", "cuda_emulated": "cuda"}
-
-_chosen: Setting[str] = Setting()
 
 
 @functools.cache
@@ -42,16 +40,17 @@ def use_backend(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     _load(name)
-    handle = _chosen.enter(name)
+    handle = context.enter("backend", name)
     try:
         yield
     finally:
-        _chosen.leave(handle)
+        context.leave(handle)
 
 
 def backend_name(device: torch.device | str) -> str:
     """Return the name of the backend that tensors on `device` run on now."""
-    return _chosen.get() or (device if isinstance(device, torch.device) else torch.device(device)).type
+    chosen = context.shared.backend if torch.compiler.is_dynamo_compiling() else context.value_of("backend")
+    return chosen or (device if isinstance(device, torch.device) else torch.device(device)).type
 
 
 def get_backend(device: torch.device, name: str = "") -> Backend:

@@ -79,6 +79,8 @@ class Backend(ABC):
     device_type: str | None = None
     #: Whether it has `decode_operand`.
     decodes_operands = False
+    #: Whether its launches can be captured into a graph.
+    has_graphs = False
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:

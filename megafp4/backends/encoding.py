@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
-from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +23,7 @@ from megafp4.format import (
     QuantSpec,
     RowGroups,
 )
-from megafp4.format.layout import swizzled_size
+from megafp4.format.layout import make, swizzled_size
 from megafp4.format.producers import DraftedRows, Producer
 
 NO_AMAXES: Layouts[torch.Tensor] = Layouts()
@@ -57,10 +55,10 @@ def measure(backend: Backend, x: torch.Tensor, groups: RowGroups, spec: QuantSpe
 
 def allocators(
     target: Target, groups: RowGroups, cols: int, transposed: bool, swizzles: bool, device: torch.device
-) -> list[Callable[[], Any]]:
+) -> list[Any]:
     """Return what allocates each buffer of one layout: the fields of `Packed`, the values, wide scales and amax.
 
-    Where the layout has no such buffer, the function returns None.
+    Where the layout has no such buffer, there is None.
     """
     (codes, values), scales = target.form.shapes(groups, cols, transposed), groups.block_shape(cols, transposed)
     tensor_scale = groups.scale_shape(target.spec, cols, transposed)
@@ -74,7 +72,13 @@ def allocators(
         (tensor_scale, torch.float32),
     ]
     # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
-    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else NoneType for shape, dtype in buffers]
+    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else None for shape, dtype in buffers]
+
+
+def _layouts_where(specs: list[QuantSpec | None], holds: Callable[[QuantSpec], bool]) -> Any:
+    """Return True or None for each layout, as `holds` says of its spec; or None if it holds for neither."""
+    chosen = tuple((spec is not None and holds(spec)) or None for spec in specs)
+    return chosen if any(chosen) else None
 
 
 class Encoder:
@@ -85,9 +89,9 @@ class Encoder:
         specs = [None if target is None else target.spec for target in targets]
         self.shares_amax = share_amax(*specs)
         # A launch takes layouts of one kind. A power-of-two tensor scale is known only after a draft of the codes.
-        self.drafted = [spec is not None and spec.power_of_two for spec in specs]
-        self.measured = [spec is not None and spec.tensor_scale in ("tensor", "row") for spec in specs]
-        self.encoded = [spec is not None and not spec.power_of_two for spec in specs]
+        self.drafted = _layouts_where(specs, lambda spec: spec.power_of_two)
+        self.measured = _layouts_where(specs, lambda spec: spec.tensor_scale in ("tensor", "row"))
+        self.encoded = _layouts_where(specs, lambda spec: not spec.power_of_two)
         self._latest: tuple[Any, list[Any]] = None, []
 
     def start(
@@ -97,6 +101,7 @@ class Encoder:
         draw: Draw = NO_DRAW,
         placement: Placement = UNSHARDED,
         given: Layouts[torch.Tensor] = NO_AMAXES,
+        into: Layouts[Layout] | None = None,
     ) -> Encoding:
         """Run the pass that finds the amaxes, and return the rest of the work.
 
@@ -106,36 +111,40 @@ class Encoder:
             draw: Added to each target's key.
             placement: Where `x` lies in the unsharded tensor, for the noise.
             given: Amaxes to use in place of the measured ones.
+            into: Earlier results of this encoder for the same shape, whose memory is to be written again.
         """
-        groups, (latest_size, layouts) = operand.groups, self._latest
-        shape, _, device = x.like if isinstance(x, tuple) else (x.shape, None, x.device)
-        if latest_size != (size := (shape, device, groups.size, groups.padded_rows)):
+        groups, (latest_size, layouts), is_produced = operand.groups, self._latest, isinstance(x, tuple)
+        shape, _, device = x.like if is_produced else (x.shape, None, x.device)  # type: ignore[union-attr]
+        if latest_size != (size := (shape, device, groups.padded_rows, groups.offsets is None or groups.size)):
             layouts = self._prepare(groups, shape[1], device)
             self._latest = size, layouts
         pair: list[Any] = [None, None]
-        for index, spec, key, compact, makers in layouts:
-            codes, scales, tensor_scale, swizzled, values, wide_scales, amax = map(operator.call, makers)
-            out, amax = Packed(codes, scales, tensor_scale, swizzled), pair[0].amax if amax is None else amax
-            pair[index] = Operand(spec, amax, out, key + draw.host, values, compact, wide_scales)
-        if isinstance(x, tuple):
-            self._draft_produced(x, groups, pair, draw, placement)
-            return Encoding(self, operand, None, draw, placement, given, pair)
-        x, (rowwise, transposed), drafted, measured = x.contiguous(), pair, self.drafted, self.measured
-        if True in drafted:
-            wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
-            self.backend.encode(x, groups, *wanted, draw.device, placement)
-        if True in measured:
+        for index, spec, key, compact, codes, scales, scale, swizzled, values, wide_scales, amax in layouts:
+            if into is None or into[index] is None:
+                out = make(Packed, (codes(), scales(), scale(), swizzled and swizzled()))
+            else:
+                out = into[index].packed  # type: ignore[union-attr]
+            amax = amax() if amax else pair[0].amax
+            fields = spec, amax, out, key + draw[0], values and values(), compact, wide_scales and wide_scales()
+            pair[index] = make(Operand, fields)
+        if is_produced:
+            self._draft_produced(x, groups, pair, draw, placement)  # type: ignore[arg-type]
+            return make(Encoding, (self, operand, None, draw, placement, given, pair))
+        x, (rowwise, transposed), drafted, measured = x.contiguous(), pair, self.drafted, self.measured  # type: ignore[union-attr]
+        if drafted:
+            self.backend.encode(x, groups, drafted[0] and rowwise, drafted[1] and transposed, draw[1], placement)
+        if measured:
             first = rowwise if measured[0] and given.rowwise is None else None
             known = given.transposed is not None or (first and self.shares_amax)
             second = transposed if measured[1] and not known else None
             if first or second:
                 self.backend.amax(x, groups, first, second)
-        return Encoding(self, operand, x, draw, placement, given, pair)
+        return make(Encoding, (self, operand, x, draw, placement, given, pair))
 
     def _draft_produced(
         self, x: Producer, groups: RowGroups, pair: list[Any], draw: Draw, placement: Placement
     ) -> None:
-        assert True not in self.encoded, "only a power-of-two tensor scale lets a matrix be read just once"
+        assert not self.encoded, "only a power-of-two tensor scale lets a matrix be read just once"
         rowwise = pair[0]
         if isinstance(x, DraftedRows) and rowwise:
             self.backend.place_rows(x, groups, rowwise)
@@ -150,8 +159,8 @@ class Encoder:
         for transposed, target in zip((False, True), self.targets, strict=True):
             if target is not None:
                 makers = allocators(target, groups, cols, transposed, self.backend.swizzles(device), device)
-                makers[-1] = NoneType if transposed and self.shares_amax else makers[-1]
-                layouts.append((transposed, target.spec, target.key, target.form is Form.COMPACT, makers))
+                makers[-1] = None if transposed and self.shares_amax else makers[-1]
+                layouts.append((transposed, target.spec, target.key, target.form is Form.COMPACT, *makers))
         return layouts
 
 
@@ -182,17 +191,17 @@ class Encoding(NamedTuple):
                 for each, amax in zip(pair, given, strict=True)
             ]
         (rowwise, transposed), drafted, encoded = pair, encoder.drafted, encoder.encoded
-        if True in encoded:
-            wanted = rowwise if encoded[0] else None, transposed if encoded[1] else None
-            encoder.backend.encode(x, operand.groups, *wanted, draw.device, placement)
-        if True in drafted:
-            wanted = rowwise if drafted[0] else None, transposed if drafted[1] else None
+        if encoded:
+            wanted = encoded[0] and rowwise, encoded[1] and transposed
+            encoder.backend.encode(x, operand.groups, *wanted, draw[1], placement)
+        if drafted:
+            wanted = drafted[0] and rowwise, drafted[1] and transposed
             encoder.backend.narrow_scales(operand.groups, operand.shape[-1], *wanted)
         if rowwise:
-            operand.rowwise = Layout(rowwise.spec, rowwise.out, rowwise.values)
+            operand.rowwise = make(Layout, (rowwise.spec, rowwise.out, rowwise.values))
             operand.amax = rowwise.amax if given.rowwise is None else None
         if transposed:
-            operand.transposed = Layout(transposed.spec, transposed.out, transposed.values)
+            operand.transposed = make(Layout, (transposed.spec, transposed.out, transposed.values))
         return operand
 
 
@@ -210,9 +219,8 @@ def draft_records(backend: Backend, x: torch.Tensor, target: Target, draw: Draw,
     For the noise, they are the rows from `first_row` on of a larger matrix.
     """
     (rows, cols), groups = x.shape, RowGroups.dense(len(x))
-    codes, scales, scale, _, _, wide_scales, amax = map(
-        operator.call, allocators(target, groups, cols, False, False, x.device)
-    )
+    makers = allocators(target, groups, cols, False, False, x.device)
+    codes, scales, scale, wide_scales, amax = (allocate() for allocate in makers if allocate)
     draft = Operand(target.spec, amax, Packed(codes, scales, scale), target.key + draw.host, wide_scales=wide_scales)
     backend.encode(x, groups, draft, None, draw.device, Placement(Axis(first_row)))
     # Its expert needs each row's own amax, so that the tensor scale is the one that the floats would have given.

@@ -27,12 +27,6 @@ def _matrix(tensor: torch.Tensor) -> Record:
     return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
 
 
-def _source(x: torch.Tensor) -> Record:
-    # Unlike `data_ptr`, this does not count as a write to a frozen weight, which the layer's cache watches.
-    address = torch._C._data_address(x) + x.storage_offset() * x.itemsize  # type: ignore[attr-defined]
-    return address, _DTYPES[x.dtype], *x.shape
-
-
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -96,7 +90,7 @@ class NativeBackend(Backend):
 
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
         """Measure both layouts in one launch."""
-        self._launch("amax", (_source(x), groups, rowwise, transposed, 0, UNSHARDED), x.device)
+        self._launch("amax", (_matrix(x), groups, rowwise, transposed, 0, UNSHARDED), x.device)
 
     def encode(
         self,
@@ -109,7 +103,7 @@ class NativeBackend(Backend):
     ) -> None:
         """Encode both layouts in one launch."""
         counter = 0 if draw is None else draw.data_ptr()
-        self._launch("encode", (_source(x), groups, rowwise, transposed, counter, placement), x.device)
+        self._launch("encode", (_matrix(x), groups, rowwise, transposed, counter, placement), x.device)
 
     def produce(self, producer: Producer) -> torch.Tensor:
         """Compute it in one launch."""
@@ -147,7 +141,7 @@ class NativeBackend(Backend):
         """Compare all groups in one launch."""
         # The kernel reads no amax, so the tensor scale fills its place.
         wanted = Operand(spec, operand.tensor_scale, operand)
-        source = _source(x), groups, None if transposed else wanted, wanted if transposed else None, 0, UNSHARDED
+        source = _matrix(x), groups, None if transposed else wanted, wanted if transposed else None, 0, UNSHARDED
         self._launch("statistics", (source, sums.data_ptr()), x.device)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megafp4.nn.core import cores_in
+from megafp4.nn.owners import cores_in
 
 #: A tensor of token ids, or the keyword arguments of the model's `forward`.
 Batch = torch.Tensor | Mapping[str, Any]

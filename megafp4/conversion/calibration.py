@@ -17,7 +17,7 @@ from megafp4.conversion.survey import Layer, find_layers, why_not_convertible
 from megafp4.conversion.wrappers import bare_model, is_dtensor
 from megafp4.format.checks import check_type
 from megafp4.nn.calibration import record_input_amaxes
-from megafp4.nn.core import cores_in, drop_cached_weights
+from megafp4.nn.owners import cores_in, drop_cached_weights
 from megafp4.parallel import Group, gather_objects
 from megafp4.progress import progress
 from megafp4.recipe import Recipe

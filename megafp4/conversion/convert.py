@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from megafp4.conversion.converted import (
     is_wrapped,
     restore,
 )
-from megafp4.conversion.data_parallel import share_amaxes_of
+from megafp4.conversion.data_parallel import join_replicas
 from megafp4.conversion.mlp import mlp_parts
 from megafp4.conversion.survey import Layer, find_layers, fused_names, is_native, why_not_convertible
 from megafp4.conversion.wrappers import innermost
@@ -168,6 +169,8 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
         warnings.warn("\n".join([heading, *summary(unconvertible)]), stacklevel=2)
 
     unconvert(model)
+    if hasattr(model, "save_pretrained") and recipe.random_operands and importlib.util.find_spec("accelerate"):
+        importlib.import_module("transformers.trainer")  # so that the new cores follow a `Trainer` that comes later
     changing = {id(layer.module) for layer in layers if layer.name not in left}
     for layer in layers:
         place = layer.places[0]
@@ -182,7 +185,7 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
     _join_mlps(model)
     _disable_fused_paths(model)
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        share_amaxes_of(model, model.module)
+        join_replicas(model, model.module)
     return model
 
 

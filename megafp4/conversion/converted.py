@@ -13,8 +13,9 @@ from megafp4.format.layout import as_matrix
 from megafp4.moe.activation import swiglu
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import is_untouched, run_experts
-from megafp4.moe.swiglu import Projection, swiglu_linears
-from megafp4.nn.core import CoreOwner, HasCore, LinearCore
+from megafp4.moe.swiglu import swiglu_linears
+from megafp4.nn.core import LinearCore, Projection
+from megafp4.nn.owners import CoreOwner, HasCore
 
 DTENSOR_ADVICE = (
     "For tensor parallelism, use mf.nn.ColumnParallelLinear and mf.nn.RowParallelLinear in place of "
@@ -59,6 +60,10 @@ class ConvertedLinear(HasCore, Converted, torch.nn.Linear):
             input, self.weight, self.bias, fused_with=[self._weight_for_amax(other) for other in self.fused_with]
         )
 
+    def projections(self) -> list[Projection]:
+        """Return the core with its weight, and the weights that share its scale."""
+        return [Projection(self.core, self.weight, [other.weight for other in self.fused_with])]
+
     def _weight_for_amax(self, other: ConvertedLinear) -> torch.Tensor:
         """Return a tensor whose largest magnitude is that of the weight of `other`."""
         weight: Any = other.weight
@@ -98,11 +103,15 @@ class ConvertedExperts(Converted):
         chosen experts and their weights.
         """
         _check_local(self.gate_up_core, hidden_states, self.gate_up_proj)
-        first, second = Projection(self.gate_up_core, self.gate_up_proj), Projection(self.down_core, self.down_proj)
+        first, second = self.projections()
         dispatch = Dispatch(top_k_index, len(self.gate_up_proj), None)
         return run_experts(first, second, hidden_states, dispatch, top_k_weights, self._activation()).to(
             hidden_states.dtype
         )
+
+    def projections(self) -> list[Projection]:
+        """Return both cores with their weights."""
+        return [Projection(self.gate_up_core, self.gate_up_proj), Projection(self.down_core, self.down_proj)]
 
     def _activation(self) -> Any:
         """Return `swiglu` where transformers' default gate with SiLU computes just that, and else the model's gate."""
@@ -142,7 +151,7 @@ class ConvertedMLP(Converted):
         siblings = [list(linear.fused_with) for linear in linears]
         if any(linear.bias is not None for linear in linears) or siblings not in ([[], [], []], [[up], [gate], []]):
             return None
-        return [Projection(each.core, each.weight, *(other.weight for other in each.fused_with)) for each in linears]
+        return [projection for linear in linears for projection in linear.projections()]
 
 
 @functools.cache
@@ -175,6 +184,7 @@ def convert_weight(module: Any, weight: str, core: LinearCore) -> None:
         kind: Any = type(module)
         module.__class__ = _converted_class(kind, False)
     vars(module)[module.CORES[weight]] = core
+    module.place_cores()
 
 
 def convert_mlp(module: Any, parts: MLPParts) -> None:

@@ -15,14 +15,16 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from megafp4.conversion.batches import tensors_in
-from megafp4.nn.core import cores_in
 from megafp4.nn.operands import InputScale
+from megafp4.nn.owners import cores_in
 
 _SCALES = "_megafp4_input_scales"
 
 
-def share_amaxes_of(replica: DistributedDataParallel, model: torch.nn.Module) -> None:
-    """Have `replica`, which wraps `model`, share the amaxes that the model's converted layers track."""
+def join_replicas(replica: DistributedDataParallel, model: torch.nn.Module) -> None:
+    """Have `replica`, which wraps `model`, tell the layers their rank, and share the amaxes that they track."""
+    for core in cores_in(model):
+        core.replica = replica.process_group.rank()
     scales = [core.input_scale for core in cores_in(model) if core.input_scale.tracking]
     if scales and _SCALES not in vars(replica):
         replica.register_forward_hook(_after_forward)
@@ -34,7 +36,7 @@ def share_amaxes_of(replica: DistributedDataParallel, model: torch.nn.Module) ->
 @register_module_module_registration_hook
 def _notice_wrapping(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        share_amaxes_of(parent, child)
+        join_replicas(parent, child)
 
 
 @torch._disable_dynamo
@@ -51,11 +53,7 @@ def _after_forward(replica: Any, _: Any, output: Any) -> None:
 
 @torch.no_grad()
 def _reduce(scales: list[InputScale], device: torch.device, group: dist.ProcessGroup) -> None:
-    nothing = torch.zeros((), dtype=torch.float32, device=device)
-    amaxes = torch.stack([nothing if scale.largest is None else scale.largest.to(device) for scale in scales])
+    amaxes = torch.stack([scale.seen.to(device) for scale in scales])
     dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
-    recorded = [(scale.largest, amax) for scale, amax in zip(scales, amaxes, strict=True) if scale.largest is not None]
-    if recorded:
-        torch._foreach_copy_([own for own, _ in recorded], [shared for _, shared in recorded])
-    for scale in scales:
-        scale.is_of_one_rank = False
+    amaxes[:, 1] = -1  # the ranks now agree
+    torch._foreach_copy_([scale.seen for scale in scales], list(amaxes))

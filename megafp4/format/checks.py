@@ -75,8 +75,21 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def _is_whole_in_memory(tensor: torch.Tensor) -> bool:
+    """Return True for the usual tensor, at a third of the cost of finding out what is wrong with any other."""
+    if type(tensor) not in PLAIN_TENSORS or tensor.dtype not in FLOAT_DTYPES or tensor.is_nested:
+        return False
+    try:
+        address, size = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except RuntimeError:  # it has no storage
+        return False
+    return address > 0 == address % 4 == tensor.storage_offset() and tensor.nbytes == size and tensor.is_contiguous()
+
+
 def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Raise unless `tensor` is an ordinary one whose memory is there, since kernels get a bare address."""
+    if not torch.compiler.is_dynamo_compiling() and _is_whole_in_memory(tensor):
+        return
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
     if torch.compiler.is_dynamo_compiling():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,8 @@ from megafp4.format.spec import QuantSpec
 BLOCK = 16
 # Blackwell's tensor cores read scales in atoms of this size.
 SWIZZLE_ROWS, SWIZZLE_BLOCKS = 128, 4
+#: `make(Packed, fields)` is `Packed(*fields)` in a third of the time. A layer's call makes some thirty named tuples.
+make: Any = tuple.__new__
 
 
 def round_up(size: int, align: int) -> int:
@@ -50,7 +52,7 @@ class RowGroups(NamedTuple):
     @staticmethod
     def dense(rows: int) -> RowGroups:
         """Return one group of `rows` rows."""
-        return RowGroups(None, rows, rows)
+        return make(RowGroups, (None, rows, rows))
 
     @staticmethod
     def of_sizes(sizes: Sequence[int], align: int, device: torch.device) -> RowGroups:

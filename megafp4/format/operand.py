@@ -92,6 +92,11 @@ class QuantizedOperand:
         """Return an operand with the same layouts and this `source`. With None, it keeps no floats alive."""
         return QuantizedOperand(self.shape, self.groups, source, self.rowwise, self.transposed, self.amax)
 
+    def layout_tensors(self) -> list[torch.Tensor | None]:
+        """Return the four fields of `Packed` for each layout, or None for those that are missing."""
+        layouts = self.rowwise, self.transposed
+        return [part for layout in layouts for part in ((None,) * 4 if layout is None else layout.packed)]
+
     def best_layout(self, transposed: bool) -> tuple[Layout | None, bool]:
         """Return what a GEMM takes where it asks for this layout, or None for `source`; and if that is transposed."""
         layout = self.transposed if transposed else self.rowwise

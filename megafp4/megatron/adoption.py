@@ -10,6 +10,7 @@ from megafp4.megatron.chunks import Model, chunks_of
 from megafp4.megatron.layer import CheckpointedLayer
 from megafp4.megatron.progress import Progress, StepFollower, megatron_lm_steps
 from megafp4.megatron.spec import apply_recipe
+from megafp4.megatron.weights import ScheduleFollower
 from megafp4.recipe import Recipe, as_recipe
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -23,6 +24,8 @@ def enable(model: AnyModel, recipe: Recipe | str, steps_done: Callable[[], int] 
 
     It names the linears and gives each its part of the recipe. From then on, every forward pass runs under the right
     `mf.step`, with separate noise on each data- and context-parallel rank, and the model's checkpoints keep the step.
+    Under Megatron's schedules, each weight is quantized once a step.
+
     Every rank must call it, before or after the model is wrapped and its checkpoint is loaded.
 
     Args:
@@ -36,7 +39,7 @@ def enable(model: AnyModel, recipe: Recipe | str, steps_done: Callable[[], int] 
 
     Raises:
         ValueError: If the model has none of megafp4's linears, if a pattern of the recipe matches no layer, or if the
-            config has Megatron capture CUDA graphs.
+            config has Megatron capture whole iterations as CUDA graphs.
     """
     recipe = as_recipe(recipe)
     if steps_done is not None and not callable(steps_done):
@@ -47,8 +50,8 @@ def enable(model: AnyModel, recipe: Recipe | str, steps_done: Callable[[], int] 
     if not blocks:
         raise ValueError("the model has no NVFP4 layers: build it from megafp4.megatron.gpt_block_spec(config)")
     config = blocks[0].config
-    if config.cuda_graph_impl != "none":
-        raise ValueError("a replayed CUDA graph would not follow the steps: set cuda_graph_impl='none'")
+    if "full_iteration" in f"{config.cuda_graph_impl} {getattr(config, 'cuda_graph_scope', '')}":
+        raise ValueError("a replayed 'full_iteration' would not follow the steps: have Megatron capture each layer")
     if blocks := _with_earlier_stages(blocks):
         apply_recipe(blocks, recipe, fuse_main_grad=config.gradient_accumulation_fusion)
         for block in blocks:
@@ -77,7 +80,7 @@ def _follow_steps(block: Any, steps_done: Callable[[], int | None]) -> None:
     progress = next((layer.progress for layer in layers if layer.progress), Progress())
     for layer in layers:
         layer.progress = progress
-    if hasattr(block, "step_follower"):
-        block.step_follower.remove()
+    for follower in getattr(block, "followers", ()):
+        follower.remove()
     group = getattr(block.pg_collection, "dp", None) or parallel_state.get_data_parallel_group()
-    block.step_follower = StepFollower(block, progress, steps_done, group.rank(), group.size())
+    block.followers = StepFollower(block, progress, steps_done, group.rank(), group.size()), ScheduleFollower(block)

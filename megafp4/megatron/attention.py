@@ -8,15 +8,12 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megafp4.clock import is_capturing
+from megafp4.megatron.attention_kernels import attention, attention_by_document, document_attention, refuse_capture
 from megafp4.megatron.context_parallel import heads_to_tokens, tokens_to_heads
 from megafp4.megatron.documents import DocumentLengths, DocumentParams, lengths_in_mask, packed_lengths
 from megafp4.parallel import Group, size_of
-
-# PyTorch's remaining kernel would build the mask and the scores.
-_LINEAR_MEMORY_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class CausalAttention(torch.nn.Module):
@@ -87,7 +84,7 @@ class CausalAttention(torch.nn.Module):
             query, key, value = query[:, None], key[:, None], value[:, None]
         ranks = size_of(self.cp_group)
         length = len(query) * ranks
-        documents = self._documents(attention_mask, packed_seq_params, query.shape[1], length)
+        documents = self._documents(attention_mask, packed_seq_params, query.shape[1], length, query.device)
         spans = documents[0] if is_thd and documents else (length,)
 
         if ranks > 1:
@@ -97,13 +94,16 @@ class CausalAttention(torch.nn.Module):
             context = heads_to_tokens(context, spans, self.cp_group)
         return context[:, 0].flatten(1) if is_thd else context.flatten(2)
 
-    def _documents(self, mask: torch.Tensor | None, params: Any, batch: int, length: int) -> DocumentLengths | None:
-        """Return each sequence's documents, or None if only the caller's `mask` can say what is forbidden."""
+    def _documents(self, mask: torch.Tensor | None, params: Any, batch: int, length: int, device: torch.device) -> Any:
+        """Return each sequence's documents, or None if only the caller's `mask` can say what is forbidden.
+
+        They are `DocumentLengths`. Under the compiler, `document_params` give their positions instead.
+        """
         whole = ((length,),) * batch
         in_mask: DocumentLengths | None = whole
         if mask is not None:
             # Reading a mask takes the host, which a graph does not have.
-            in_graph = is_capturing(mask.device) or torch.compiler.is_compiling()
+            in_graph = torch.compiler.is_compiling() or is_capturing(device)
             if in_graph and (params is not None or self.cp_group is not None):
                 raise ValueError("a compiled or captured pass cannot find the documents in attention_mask: pass None")
             in_mask = None if in_graph else lengths_in_mask(mask, self.cp_group, self)
@@ -112,6 +112,11 @@ class CausalAttention(torch.nn.Module):
                 raise ValueError("under context parallelism, attention_mask may only be causal or separate documents")
             return in_mask * batch if in_mask and len(in_mask) == 1 else in_mask
 
+        if not torch.compiler.is_compiling():
+            refuse_capture(device)
+        elif isinstance(params, DocumentParams) and not (self.training and self.config.attention_dropout):
+            if params.positions is not None and params.positions.shape == (batch, length):
+                return params.positions
         documents = params.lengths if isinstance(params, DocumentParams) else (packed_lengths(params, length),)
         if len(documents) != batch or sum(documents[0]) != length:
             raise ValueError(
@@ -127,7 +132,7 @@ class CausalAttention(torch.nn.Module):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        documents: DocumentLengths | None,
+        documents: DocumentLengths | torch.Tensor | None,
         mask: torch.Tensor | None,
     ) -> torch.Tensor:
         """Return [sequence, batch, heads, value size] for whole sequences. `mask` counts only without `documents`."""
@@ -154,31 +159,7 @@ class CausalAttention(torch.nn.Module):
             if documents is None:
                 assert mask is not None
                 allowed = (~mask).expand(*mask.shape[:-2], len(query), len(key)).tril()
-                return _attention(query, key, value, attn_mask=allowed, **options)[..., :value_size]
-            if query.is_cuda:
-                stack.enter_context(sdpa_kernel(_LINEAR_MEMORY_KERNELS))
-            return _attention_by_document(query, key, value, documents, **options)[..., :value_size]
-
-
-def _attention_by_document(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: DocumentLengths, **options: Any
-) -> torch.Tensor:
-    """Run the causal kernel on each document alone, which needs no mask and skips the scores between documents."""
-    if all(len(lengths) == 1 for lengths in documents):
-        return _attention(query, key, value, is_causal=True, **options)
-    lengths = [length for sequence in documents for length in sequence]
-    pieces = (tensor.transpose(0, 1).flatten(0, 1)[:, None].split(lengths) for tensor in (query, key, value))
-    joined = torch.cat([_attention(*document, is_causal=True, **options) for document in zip(*pieces, strict=True)])
-    return joined[:, 0].unflatten(0, (len(documents), -1)).transpose(0, 1)
-
-
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Call PyTorch's attention on tensors in Megatron's order, [sequence, batch, heads, size]."""
-    context = F.scaled_dot_product_attention(
-        query.permute(1, 2, 0, 3),
-        key.permute(1, 2, 0, 3),
-        value.permute(1, 2, 0, 3),
-        enable_gqa=query.shape[2] != key.shape[2],
-        **options,
-    )
-    return context.permute(2, 0, 1, 3)
+                return attention(query, key, value, attn_mask=allowed, **options)[..., :value_size]
+            if isinstance(documents, torch.Tensor):
+                return document_attention(query, key, value, documents, options["scale"])[..., :value_size]
+            return attention_by_document(query, key, value, documents, **options)[..., :value_size]

@@ -22,6 +22,8 @@ class DocumentParams(PackedSeqParams):
     """Megatron's `packed_seq_params` for inputs that keep their [batch, sequence] shape. See `document_params`."""
 
     lengths: DocumentLengths = ()
+    #: The same as the `position_ids` on the host. Their shape is fixed, so a compiled pass takes them instead.
+    positions: torch.Tensor | None = None
 
 
 def document_params(position_ids: torch.Tensor) -> DocumentParams:
@@ -35,7 +37,8 @@ def document_params(position_ids: torch.Tensor) -> DocumentParams:
     """
     if not isinstance(position_ids, torch.Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
         raise ValueError("position_ids must be a tensor of integers with the shape [batch, sequence]")
-    lengths = _lengths_from_positions(position_ids.cpu())
+    positions = position_ids.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    lengths = lengths_from_positions(positions)
     if lengths is None:
         raise ValueError(
             "each of position_ids must be 0 or one more than the one before: pass whole sequences, before they are cut "
@@ -43,10 +46,12 @@ def document_params(position_ids: torch.Tensor) -> DocumentParams:
         )
     # Megatron sizes its rotary table by these. The table runs on across documents, since only distances matter to it.
     length = position_ids.shape[1]
-    return DocumentParams(qkv_format="sbhd", max_seqlen_q=length, max_seqlen_kv=length, lengths=lengths)
+    sizes = {"max_seqlen_q": length, "max_seqlen_kv": length}
+    return DocumentParams(qkv_format="sbhd", lengths=lengths, positions=positions, **sizes)
 
 
-def _lengths_from_positions(positions: torch.Tensor) -> DocumentLengths | None:
+def lengths_from_positions(positions: torch.Tensor) -> DocumentLengths | None:
+    """Return the documents of [batch, sequence] `positions` on the host, or None if those do not count up from 0."""
     restarts = positions[:, 1:] == 0
     if not (restarts | (positions.diff() == 1)).all():
         return None
@@ -110,4 +115,4 @@ def _read_mask(mask: torch.Tensor, group: Group) -> DocumentLengths | None:
         position = places - allowed.byte().argmax(-1)
         positions.append(torch.where(allowed.sum(-1) == position + 1, position, -1))
     whole = gather_sequence(torch.cat(positions, 1).T, group).T.cpu()
-    return None if (whole < 0).any() else _lengths_from_positions(whole)
+    return None if (whole < 0).any() else lengths_from_positions(whole)

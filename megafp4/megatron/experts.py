@@ -1,7 +1,7 @@
 """A rank's routed experts as two grouped NVFP4 linears. Checkpoints interchange with Megatron's `SequentialMLP`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import tensor_parallel
@@ -15,9 +15,23 @@ from megafp4.moe.activation import swiglu
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import run_experts
 from megafp4.nn import Plan
+from megafp4.parallel import Group
 
 # (axis, this shard's index on it, the number of shards on it), as Megatron's checkpoints describe a shard.
 ShardOffsets = tuple[tuple[int, int, int], ...]
+
+
+class Choices(NamedTuple):
+    """The experts that each token has chosen, [tokens, top_k], and the other arguments of a `Dispatch`."""
+
+    experts: torch.Tensor
+    num_experts: int
+    ep_group: Group
+    shard_group: Group
+
+    def dispatch(self, takes_four_bits: bool) -> Dispatch:
+        """Plan the tokens' way."""
+        return Dispatch(self.experts, self.num_experts, self.ep_group, self.shard_group, takes_four_bits)
 
 
 class ExpertsLinear(RecipeLinear, torch.nn.Module):
@@ -165,17 +179,25 @@ class GroupedExperts(MegatronModule):
         )
 
     def forward(
-        self, x: torch.Tensor, tokens_per_expert: torch.Tensor | Dispatch, probs: torch.Tensor
+        self, x: torch.Tensor, tokens_per_expert: torch.Tensor | Choices, probs: torch.Tensor
     ) -> tuple[torch.Tensor, None]:
         """Return the experts' weighted outputs, [tokens, hidden], and None where Megatron expects a bias.
 
         `x` is [tokens, hidden], sorted by expert, and `tokens_per_expert`, [local experts], gives each expert's number
         of rows. `probs`, [tokens], is the router's weight for each row. After a `FourBitDispatcher`, these are the
-        unsorted tokens, their `Dispatch` and its weights, and the result is what the tokens get back.
+        unsorted tokens, their `Choices` and those weights, and the result is what the tokens get back.
         """
+        # Under expert parallelism, sizes follow the routing, so no graph can hold the experts.
+        varies = isinstance(tokens_per_expert, Choices) and tokens_per_expert.ep_group is not None
+        return (self._run_outside_graph if varies else self._run)(x, tokens_per_expert, probs), None
+
+    def _run(self, x: torch.Tensor, splits: torch.Tensor | Choices, probs: torch.Tensor) -> torch.Tensor:
         first, second = projection(self.linear_fc1, ExpertsLinear), projection(self.linear_fc2, ExpertsLinear)
         activation = swiglu if is_swiglu(self.config) else self._activate
-        return run_experts(first, second, x, tokens_per_expert, probs, activation), None
+        way = splits.dispatch(takes_four_bits=activation is swiglu) if isinstance(splits, Choices) else splits
+        return run_experts(first, second, x, way, probs, activation)
+
+    _run_outside_graph = torch.compiler.disable(_run)
 
     def _activate(self, hidden: torch.Tensor) -> torch.Tensor:
         if not self.config.gated_linear_unit:

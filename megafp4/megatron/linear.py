@@ -6,7 +6,8 @@ import torch
 from megatron.core import tensor_parallel
 
 from megafp4.nn import LinearCore, Plan
-from megafp4.nn.core import CoreOwner
+from megafp4.nn.core import Projection
+from megafp4.nn.owners import CoreOwner
 
 
 class RecipeLinear(CoreOwner):
@@ -16,7 +17,14 @@ class RecipeLinear(CoreOwner):
     """
 
     plan: Plan
+    weight: torch.Tensor
     core: LinearCore | None = None
+    #: The linears whose weights share this one's tensor scale.
+    fused_with: tuple["RecipeLinear", ...] = ()
+
+    def projections(self) -> list[Projection]:
+        """Return the core with its weights, once there is a core."""
+        return [] if self.core is None else [Projection(self.core, self.weight, [o.weight for o in self.fused_with])]
 
     def multiply(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, m_splits: Any = None
@@ -28,7 +36,7 @@ class RecipeLinear(CoreOwner):
         """
         if self.core is None:
             raise RuntimeError("this layer has no recipe: call megafp4.megatron.enable or apply_recipe first")
-        return self.core(x, weight, bias, m_splits)
+        return self.core(x, weight, bias, m_splits, [other.weight for other in self.fused_with])
 
 
 def _refuse_unsupported(layer: Any) -> None:

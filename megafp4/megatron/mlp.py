@@ -12,7 +12,8 @@ from megafp4.format.layout import as_matrix
 from megafp4.megatron import compat
 from megafp4.megatron.linear import ColumnParallelLinear, RowParallelLinear
 from megafp4.moe.experts import projection_of
-from megafp4.moe.swiglu import Projection, swiglu_linears
+from megafp4.moe.swiglu import swiglu_linears
+from megafp4.nn.core import Projection
 
 _CLAMPS = ("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear")
 
@@ -37,7 +38,7 @@ class JoinedMLP(MLP):
     def forward(self, hidden_states: torch.Tensor, per_token_scale: Any = None, **options: Any) -> tuple[Any, Any]:
         """Return the output, and the bias if the caller is to add one. Both tensors are [sequence, batch, hidden]."""
         both = projection(self.linear_fc1, ColumnParallelLinear), projection(self.linear_fc2, RowParallelLinear)
-        joins = all(isinstance(each, Projection) for each in both) and any(each.core.recipe.enabled for each in both)
+        joins = all(isinstance(each, Projection) for each in both) and any(each.core.is_quantized for each in both)
         if not joins or not is_swiglu(self.config) or per_token_scale is not None:
             return super().forward(hidden_states, per_token_scale, **options)
         out = swiglu_linears(both, as_matrix(hidden_states))

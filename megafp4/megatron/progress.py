@@ -9,8 +9,7 @@ from typing import Any, Self
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from megafp4 import clock
-from megafp4.nn.core import drop_cached_weights
+from megafp4 import clock, context
 
 _optimizer_calls = 0
 
@@ -91,7 +90,6 @@ class StepFollower:
         self.progress, self.steps_done = progress, steps_done
         self.data_rank, self.data_ranks = data_rank, data_ranks
         self._open_step = ExitStack()
-        self._calls_at_start = _optimizer_calls
         self._hooks = (
             block.register_forward_pre_hook(self._enter),
             block.register_forward_hook(self._leave, always_call=True),
@@ -106,18 +104,15 @@ class StepFollower:
     def _enter(self, block: torch.nn.Module, _: Any) -> None:
         self._open_step.close()  # Ctrl-C skips `_leave`
         # A recompute gets its position from the call that it repeats, and a caller's own `mf.step` is kept.
-        if torch._C._current_graph_task_id() != -1 or clock.state.position.get() is not None:
+        if context.in_backward() or context.value_of("position") is not None:
             return
         progress = self.progress
         if (steps := self.steps_done()) is None:
             progress.count_update()
         elif steps != progress.steps:
             progress.move_to(steps)
-        if steps is None and _optimizer_calls == self._calls_at_start:
-            # The loop may be updating its weights by hand, which no cached copy would notice.
-            drop_cached_weights(block)
 
-        has_gradients = torch.is_grad_enabled() or clock.in_function_forward()
+        has_gradients = torch.is_grad_enabled() or context.in_function_forward()
         if has_gradients:
             progress.calls_at_gradient = _optimizer_calls
         if has_gradients and block.training:

@@ -22,6 +22,7 @@ from megafp4.megatron.linear import ColumnParallelLinear, RecipeLinear, RowParal
 from megafp4.megatron.mlp import join_mlps
 from megafp4.megatron.norm import ApexNorm, TorchNorm, default_norm
 from megafp4.megatron.options import refuse_unsupported
+from megafp4.megatron.router import make_routers_traceable
 from megafp4.nn import LinearCore
 from megafp4.parallel import gather_objects, rank_in
 from megafp4.recipe import Recipe
@@ -158,9 +159,11 @@ def apply_recipe(model: Model, recipe: Recipe, fuse_main_grad: bool = False) -> 
                 name = f"decoder.layers.{index}.{path}"
                 layer_recipe = recipe.for_layer(name, index=index, depth=layer.config.num_layers)
                 linear.core = LinearCore(name, layer_recipe, plan=linear.plan, fuse_main_grad=fuse_main_grad)
+                linear.place_cores()
                 local[name] = layer_recipe.enabled
         join_mlps(layer)
         choose_dispatchers(layer)
+        make_routers_traceable(layer)
 
     in_nvfp4 = {name: enabled for layers in gather_objects(local) for name, enabled in layers.items()}
     if not in_nvfp4:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megafp4.format import QuantizedOperand, RowGroups
 from megafp4.format.producers import DOT_COLUMNS, Producer, SwiGLU, SwiGLUGradient
-from megafp4.nn.function import Call
+from megafp4.nn.passes import Call
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from megafp4.format.layout import as_matrix
 from megafp4.moe.activation import scale_rows, swiglu
 from megafp4.moe.dispatch import Dispatch
-from megafp4.moe.swiglu import Projection, swiglu_linears
-from megafp4.nn import GroupedLinear, Linear, LinearCore, Plan
+from megafp4.moe.swiglu import swiglu_linears
+from megafp4.nn import GroupedLinear, Linear, Plan
+from megafp4.nn.core import Projection
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group
 from megafp4.recipe import Recipe
@@ -115,10 +116,10 @@ class SwiGLUExperts(torch.nn.Module):
             count, ffn_hidden_size, hidden_size, recipe=recipe, name=f"{name}.linear_fc2", plan=row, **factory
         )
 
-    def receiver(self) -> LinearCore | None:
-        """Return the `receiver` for a `Dispatch`, which is None if something has to see the linears' rows."""
+    def takes_four_bits(self) -> bool:
+        """Return whether its rows may arrive in 4 bits, which they may not if something has to see the linears' rows."""
         both = projection_of(self.linear_fc1, GroupedLinear), projection_of(self.linear_fc2, GroupedLinear)
-        return both[0].core if all(isinstance(each, Projection) for each in both) else None
+        return all(isinstance(each, Projection) for each in both)
 
     def forward(
         self, rows: torch.Tensor, m_splits: Splits | Dispatch, router_weights: torch.Tensor | None = None

@@ -12,7 +12,7 @@ from megafp4.format.checks import as_integer, check_factory, check_float_tensor,
 from megafp4.format.layout import as_matrix
 from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import SharedExpert, SwiGLUExperts, is_untouched
-from megafp4.moe.router import AttachLoss, TopKRouter, balancing_loss, check_coefficient
+from megafp4.moe.router import AttachLoss, Routing, TopKRouter, balancing_loss, check_coefficient
 from megafp4.nn import Plan
 from megafp4.nn.core import layer_name
 from megafp4.nn.linear import Device
@@ -162,16 +162,23 @@ class MoELayer(torch.nn.Module):
             self._router_shared = True
         tokens = as_matrix(x)
         routing = self.router(tokens)
+        # Under expert parallelism, sizes follow the routing, so no graph can hold the experts.
+        through_experts = self._through_experts
+        if size_of(self._groups.ep) > 1 and torch.compiler.is_compiling():
+            through_experts = torch.compiler.disable(through_experts)
+        out = through_experts(tokens, routing)
+        if self.shared_ffn_hidden_size is not None:
+            out = out + self.shared_expert(tokens)
+        return out.view(x.shape)
+
+    def _through_experts(self, tokens: torch.Tensor, routing: Routing) -> torch.Tensor:
         untouched = is_untouched(self.experts, SwiGLUExperts)
-        receiver = self.experts.receiver() if untouched else None
-        dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep, receiver=receiver)
+        takes_four_bits = untouched and self.experts.takes_four_bits()
+        dispatch = Dispatch(routing.experts, self.num_experts, self._groups.ep, takes_four_bits=takes_four_bits)
         loss = balancing_loss(routing, dispatch.load)
         self.aux_loss = loss.detach()
         weights = routing.weights
         if self.training and self.aux_loss_coeff:
             loss = loss * self.aux_loss_coeff
             weights = AttachLoss.apply(weights, loss if self.aux_loss_scale is None else self.aux_loss_scale(loss))
-        out = self.experts(tokens, dispatch, weights) if untouched else dispatch.through(self.experts, tokens, weights)
-        if self.shared_ffn_hidden_size is not None:
-            out = out + self.shared_expert(tokens)
-        return out.view(x.shape)
+        return self.experts(tokens, dispatch, weights) if untouched else dispatch.through(self.experts, tokens, weights)

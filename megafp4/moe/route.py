@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from megafp4.parallel import Group, all_to_all, size_of
+from megafp4.ops.library import is_traced, operator
+from megafp4.parallel import Group, all_to_all, group_named, name_of, rank_in, size_of
 
 
 def inverse(permutation: torch.Tensor) -> torch.Tensor:
@@ -38,6 +39,15 @@ class Exchange(NamedTuple):
     by_expert: torch.Tensor
     first_token: int
     measured: bool
+
+    @staticmethod
+    def among_shards(shard_group: Group, by_expert: torch.Tensor, tokens: int) -> Exchange:
+        """Return the exchange of ranks that pool all their rows. With as many `tokens` on each, no count is needed."""
+        shards = size_of(shard_group)
+        own = by_expert.shape[0] // shards
+        return Exchange(
+            None, [own], [own], shard_group, [own] * shards, by_expert, rank_in(shard_group) * tokens, False
+        )
 
     def outward(self, rows: torch.Tensor) -> torch.Tensor:
         """Send `rows`, which are sorted by expert, and return those that arrive, in the order of their senders."""
@@ -75,6 +85,30 @@ class Route(NamedTuple):
         """The number of rows that this rank's experts get."""
         return (self if self.exchange is None else self.exchange).by_expert.shape[0]
 
+    @property
+    def has_fixed_sizes(self) -> bool:
+        """Whether every size follows from the number of tokens, as it does without expert parallelism."""
+        return self.exchange is None or self.exchange.ep_group is None
+
+    def as_arguments(self) -> tuple[list[torch.Tensor], str]:
+        """Return a route of fixed sizes as an op takes it: its tensors, and the name of its process group."""
+        if self.exchange is None:
+            return [self.by_expert, self.by_token], ""
+        return [self.by_expert, self.by_token, self.exchange.by_expert], name_of(self.exchange.shard_group)
+
+    @staticmethod
+    def from_arguments(tensors: list[torch.Tensor], group: str) -> Route:
+        """Return the route whose `as_arguments` are these."""
+        by_expert, by_token, *pooled = tensors
+        exchange = Exchange.among_shards(group_named(group), pooled[0], by_token.shape[0]) if pooled else None
+        return Route(by_expert, by_token, exchange)
+
+    def move(self, x: torch.Tensor, to_experts: bool) -> torch.Tensor:
+        """Return `self.to_experts(x)`, or else `self.to_tokens(x)`, with autograd."""
+        if self.exchange is not None and self.has_fixed_sizes and is_traced(x):
+            return move_rows(x, to_experts, *self.as_arguments())
+        return _Move.apply(x, to_experts, *self)
+
     def send(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the rows that this rank has of all `tokens`, and the index among them of each row of its experts."""
         order = self.by_expert // self.by_token.shape[1]
@@ -94,7 +128,7 @@ class Route(NamedTuple):
         return F.embedding_bag(self.by_token, rows, mode="sum")  # gathers and adds in one pass
 
 
-class Move(torch.autograd.Function):
+class _Move(torch.autograd.Function):
     """A `Route` for autograd. PyTorch's own gradient of the copy would add rows with atomics, in any order."""
 
     @staticmethod
@@ -109,3 +143,27 @@ class Move(torch.autograd.Function):
         """Return `gradient` moved the opposite way."""
         route = Route(*ctx.saved_tensors, ctx.exchange)  # type: ignore[call-arg]
         return route.to_tokens(gradient) if ctx.to_experts else route.to_experts(gradient), None, None, None, None
+
+
+def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str) -> torch.Tensor:
+    return x.new_empty(route[-1 if to_experts else 1].shape[0], x.shape[1])
+
+
+@operator(_fake_move)
+def move_rows(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str) -> torch.Tensor:
+    """Do what `_Move` does between the shards of experts, with the collectives hidden from the compiler."""
+    way = Route.from_arguments(route, group)
+    return way.to_experts(x) if to_experts else way.to_tokens(x)
+
+
+def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, ctx.to_experts, route, ctx.group = inputs
+    ctx.save_for_backward(*route)
+
+
+def _move_back(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    route = list(ctx.saved_tensors)
+    return move_rows(gradient, not ctx.to_experts, route, ctx.group), None, [None] * len(route), None
+
+
+torch.library.register_autograd("megafp4::move_rows", _move_back, setup_context=_keep_route)

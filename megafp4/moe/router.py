@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from megafp4 import context
 from megafp4.format.checks import check_type
-from megafp4.ops.library import under_checkpoint_policy
+from megafp4.ops.library import hidden_from_policy, operator
 from megafp4.parallel import Group
 
 
@@ -48,6 +47,18 @@ class _Logits(torch.autograd.Function):
         with torch.autocast(weight.device.type, enabled=False):
             d_tokens = (gradient @ weight.float()).to(ctx.dtype) if for_tokens else None
             return d_tokens, (gradient.t() @ tokens.float()).to(weight.dtype) if for_weight else None
+
+
+@operator(lambda experts, count, _: experts.new_empty(count))
+def count_choices(experts: torch.Tensor, count: int, has_gradients: bool) -> torch.Tensor:
+    """Return how often each of `count` experts is among the chosen `experts`, or zeros in a pass that does not count.
+
+    A checkpoint's first pass counts, though it may run without gradients, and its recompute does not.
+    """
+    load = experts.new_zeros(count)
+    if context.in_backward() or not (has_gradients or context.in_function_forward()):
+        return load
+    return load.scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
 
 
 def check_coefficient(name: str, value: float) -> None:
@@ -152,11 +163,9 @@ class TopKRouter(torch.nn.Module):
         if self.bias_update_rate:
             experts = (scores.detach() + self.expert_bias).topk(self.top_k, dim=-1).indices
             weights = scores.gather(-1, experts)
-            if self.training and torch.is_grad_enabled():
-                # A selective checkpoint must not keep the counter, which goes on changing.
-                hidden = not torch.compiler.is_compiling() and under_checkpoint_policy()
-                with _disable_current_modes() if hidden else contextlib.nullcontext():
-                    self._counts().scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
+            if self.training:
+                with hidden_from_policy():
+                    self._counts().add_(count_choices(experts, len(self.expert_bias), torch.is_grad_enabled()))
         else:
             weights, experts = scores.topk(self.top_k, dim=-1)
         # A lone weight renormalised is always 1, and the router would learn nothing from the model's loss.

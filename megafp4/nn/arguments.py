@@ -10,7 +10,7 @@ import torch
 from megafp4.format import NVFP4Tensor, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_same_device
 from megafp4.nn.operands import ResolvedLayer
-from megafp4.ops.groups import Splits, check_split_sum, equal_groups, gemm_alignment, read_splits, row_groups
+from megafp4.ops.groups import Splits, check_split_sum, gemm_alignment, read_splits, row_groups
 
 #: What a core takes as its input and as its weight.
 FloatsOrQuantized = torch.Tensor | QuantizedOperand | NVFP4Tensor
@@ -29,34 +29,34 @@ def unwrap(name: str, value: FloatsOrQuantized) -> tuple[Any, Any]:
 
 def check_call(core: Any, x: Any, weight: Any, floats: Any, bias: Any, m_splits: Any, fused: Sequence[Any]) -> None:
     """Raise unless the arguments of a call of `core` fit each other. `floats` are the weight's."""
-    name, shape, grouped = core.name, weight.shape, m_splits is not None
+    shape, grouped = weight.shape, m_splits is not None
     if isinstance(x, QuantizedOperand):
         grouped = x.groups.offsets is not None
         if m_splits is not None or (grouped and x.groups.size != shape[0]):
-            raise ValueError(f"{name}: a quantized x takes no m_splits, and has one group for each expert")
+            raise ValueError(f"{core.name}: a quantized x takes no m_splits, and has one group for each expert")
     if x.device != weight.device:
         check_same_device(x=x, weight=weight)
     if len(shape) != 2 + grouped:
-        raise ValueError(f"{name}: weight must be [out, in], or [groups, out, in] with m_splits")
+        raise ValueError(f"{core.name}: weight must be [out, in], or [groups, out, in] with m_splits")
     if x.shape[-1] != shape[-1]:
-        raise ValueError(f"{name}: x must have {shape[-1]} features, got shape {list(x.shape)}")
+        raise ValueError(f"{core.name}: x must have {shape[-1]} features, got shape {list(x.shape)}")
     if bias is not None:
         check_float_tensor("bias", bias)
         if bias.device != x.device:
             check_same_device(x=x, bias=bias)
         if bias.shape != shape[:-1]:
-            raise ValueError(f"{name}: bias must have shape {list(shape[:-1])}, got {list(bias.shape)}")
+            raise ValueError(f"{core.name}: bias must have shape {list(shape[:-1])}, got {list(bias.shape)}")
     for other in fused:
         check_float_tensor("each of fused_with", other)
         check_same_device(weight=weight, fused_with=other)
         if other.dim() != 2:
-            raise ValueError(f"{name}: fused_with must hold matrices, got shape {list(other.shape)}")
+            raise ValueError(f"{core.name}: fused_with must hold matrices, got shape {list(other.shape)}")
     if core.plan.split is not None:
-        core.plan.check_call(name, x.shape, shape, core.recipe.enabled)
+        core.plan.check_call(core.name, x.shape, shape, core.is_quantized)
     if core.fuse_main_grad and floats is not None and floats.requires_grad and torch.is_grad_enabled():
         main_grad = getattr(floats, "main_grad", None)
         if main_grad is None or (main_grad.shape, main_grad.device) != (shape, weight.device):
-            raise ValueError(f"{name}: fuse_main_grad needs weight.main_grad, in the weight's shape and device")
+            raise ValueError(f"{core.name}: fuse_main_grad needs weight.main_grad, in the weight's shape and device")
 
 
 def accept(layer: ResolvedLayer, role: str, given: QuantizedOperand, needs_transposed: bool) -> QuantizedOperand:
@@ -67,7 +67,7 @@ def accept(layer: ResolvedLayer, role: str, given: QuantizedOperand, needs_trans
     layout, transposed = given.best_layout(True)
     if needs_transposed and layout is not None and layout.spec.hadamard and not transposed:
         raise ValueError(f"{layer.name}: the backward pass cannot be made from a rotated {role} alone")
-    if role == "weight" and given.groups[1:] != weight_groups(layer, given)[1:]:
+    if role == "weight" and given.groups[1:] != layer.weight_groups(given)[1:]:
         raise ValueError(f"{layer.name}: the quantized weight must have one group for each expert")
     # Its amax belongs to the recipe that it was made by.
     return QuantizedOperand(given.shape, given.groups, given.source, given.rowwise, given.transposed)
@@ -81,9 +81,9 @@ def output_dtype(device: torch.device, x: torch.Tensor | None, weight: torch.Ten
 
 
 def needed_gradients(*tensors: torch.Tensor | None) -> list[bool]:
-    """Return whether each of `tensors` wants a gradient, and then whether gradients are enabled."""
+    """Return whether each of `tensors` wants a gradient."""
     enabled = torch.is_grad_enabled()
-    return [enabled and tensor is not None and tensor.requires_grad for tensor in tensors] + [enabled]
+    return [enabled and tensor is not None and tensor.requires_grad for tensor in tensors]
 
 
 def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Tensor | None:
@@ -96,19 +96,10 @@ def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Te
     return sizes if isinstance(sizes, torch.Tensor | None) else torch.tensor(sizes, device="cpu")
 
 
-def token_groups(layer: ResolvedLayer, x: torch.Tensor, m_splits: Any, count: int | None = None) -> RowGroups:
-    """Return the groups of the rows of the matrix `x`. With `m_splits`, there must be `count` of them."""
+def token_groups(
+    layer: ResolvedLayer, rows: int, device: torch.device, m_splits: Splits | None, count: int | None = None
+) -> RowGroups:
+    """Return the groups of an input's `rows` rows. With `m_splits`, there must be `count` of them."""
     if m_splits is None:
-        return RowGroups.dense(x.shape[0])
-    if type(m_splits) is RowGroups:  # an earlier linear's, for the same rows
-        return m_splits
-    align = layer.backend.group_alignment(x.device)
-    return row_groups(read_splits(m_splits, count), x.shape[0], align, x.device, layer.backend)
-
-
-def weight_groups(layer: ResolvedLayer, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
-    """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
-    *stack, rows, _ = weight.shape
-    if not stack:
-        return RowGroups.dense(rows)
-    return equal_groups(stack[0], rows, layer.backend.group_alignment(weight.device), weight.device)
+        return RowGroups(None, rows, rows)
+    return row_groups(read_splits(m_splits, count), rows, layer.backend.group_alignment(device), device, layer.backend)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from megafp4.nn.core import cores_in
+from megafp4.nn.owners import cores_in
 from megafp4.parallel import Group, gather_objects
 
 
@@ -26,10 +26,8 @@ def gather_input_amaxes(model: torch.nn.Module, group: Group = None) -> dict[str
 
 def restore_input_amaxes(model: torch.nn.Module, amaxes: Mapping[str, float]) -> None:
     """Replace the layers' records. A layer that `amaxes` does not name has none afterwards."""
-    with torch.inference_mode(False):
-        for core in cores_in(model):
-            amax = amaxes.get(core.name)
-            core.input_scale.largest = None if amax is None else torch.tensor(amax, dtype=torch.float32, device="cpu")
+    for core in cores_in(model):
+        core.input_scale.largest = amaxes.get(core.name)
 
 
 @contextlib.contextmanager

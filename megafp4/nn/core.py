@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from megafp4 import clock
-from megafp4.backends import backend_name, get_backend
+from megafp4 import clock, context
+from megafp4.backends import get_backend
+from megafp4.context import Context
 from megafp4.format import Form, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_type
 from megafp4.format.layout import as_matrix
+from megafp4.nn import noise
 from megafp4.nn.arguments import (
     QUANTIZED,
     FloatsOrQuantized,
@@ -24,17 +28,18 @@ from megafp4.nn.arguments import (
     splits_as_tensor,
     token_groups,
     unwrap,
-    weight_groups,
 )
-from megafp4.nn.autograd import apply_eagerly, linear_forward, new_handle, register_core
-from megafp4.nn.cache import WeightCache
-from megafp4.nn.function import Call
+from megafp4.nn.autograd import LateArguments, Node, apply_eagerly
 from megafp4.nn.operands import InputScale, ResolvedLayer
+from megafp4.nn.ops import TracedFunction, TracedLinear, draw_noise, layer_constants, number_of
+from megafp4.nn.passes import LINEAR, Call, plan_call, schedule_call
 from megafp4.nn.plan import Plan
-from megafp4.ops.groups import Splits
-from megafp4.ops.library import is_traced, under_checkpoint_policy
+from megafp4.nn.trainers import follow_transformers_trainers
+from megafp4.nn.weight import QuantizedWeight
+from megafp4.ops.groups import Splits, equal_groups
+from megafp4.ops.library import hidden_from_policy, is_traced, under_checkpoint_policy
 from megafp4.recipe import Recipe, as_recipe
-from megafp4.stats.collector import is_collecting, recorder_at
+from megafp4.stats.collector import recorder_at
 
 # Ranks build their layers in the same order, so they agree on these names.
 _unnamed = itertools.count()
@@ -56,6 +61,13 @@ class LinearCore:
         recipe: A `Recipe`, or the name of one.
         plan: How it is sharded.
         fuse_main_grad: Add the weight gradient into `weight.main_grad`, as Megatron expects.
+
+    Attributes:
+        quantized_weight: The weight's layouts, for whoever refreshes and holds them.
+        passes: The count that keys the noise outside `mf.step`.
+        replica: Its data-parallel rank, where DDP or FSDP2 has said so.
+        device: Where its counters are.
+        weight_dtype: Under FSDP2, that of the gathered weight.
     """
 
     def __init__(
@@ -65,33 +77,80 @@ class LinearCore:
         plan: Plan = Plan(),  # noqa: B008
         fuse_main_grad: bool = False,
     ) -> None:
-        self.name, self.recipe = layer_name(name), as_recipe(recipe)
         check_type("plan", plan, Plan)
-        self.plan, self.fuse_main_grad, self.input_scale = plan, fuse_main_grad, InputScale()
-        self.weight_dtype: torch.dtype | None = None  # at the latest call
-        self._start(clock.PassCounter(), None)
+        self.name, self.recipe, self.plan = layer_name(name), as_recipe(recipe), plan
+        self.fuse_main_grad, self.input_scale = fuse_main_grad, InputScale()
+        self.weight_dtype: torch.dtype | None = None
+        self._start(count=0, copy=0, latest_step=None)
 
-    def _start(self, passes: clock.PassCounter, latest_step: int | None) -> None:
-        self._clock, self._cache = clock.LayerClock(passes, latest_step), WeightCache()
-        self._number = register_core(self)
-        self._handle = new_handle(self._number)
-        self._resolved: tuple[Any, Any] = None, None
+    def _start(self, count: int, copy: int, latest_step: int | None) -> None:
+        self.quantized_weight, self.passes = QuantizedWeight(), clock.PassCounter(count)
+        self._copy, self._copies, self._latest_step, self.device = copy, 0, latest_step, torch.device("cpu")
+        self.replica: int | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("name", "recipe", "plan", "replica") and "replica" in vars(self):
+            self._configure()
+
+    def _configure(self) -> None:
+        """Work out what follows from the name, the recipe and the plan."""
+        recipe, plan = self.recipe, self.plan
+        first_rank = noise.note_shards(plan.group) if plan.ranks > 1 else None
+        self._identity = noise.Identity(self.name, self._copy, self.replica, first_rank)
+        self._number, self.is_quantized = number_of(self._identity), recipe.enabled
+        self._layers: dict[Any, ResolvedLayer] = {}
+        self._switches = [
+            step for step in (recipe.high_precision_forward_from, recipe.high_precision_from) if step is not None
+        ]
+        if self._switches:
+            clock.state.switching.add(self)
+        position = context.value_of("position")
+        self._enter_phase(self._latest_step if position is None else position.step)
+        if recipe.random_operands:
+            follow_transformers_trainers()
+
+    def reach_step(self, step: int) -> None:
+        """Make the recipe's switches that training has reached at `step`."""
+        if self.recipe.at_step(step) is not self._phase:
+            self._enter_phase(step)
+
+    def _enter_phase(self, step: int | None) -> None:
+        # Compiled code reads these plain values, and not the step, so only a switch compiles it again.
+        phase = self._phase = self.recipe.at_step(step)
+        self._latest_step, self._constants = step, layer_constants(phase, self.plan)
+        self._is_random = bool(phase.random_operands)
+        self._measures_input = phase.input is not None and phase.input.tensor_scale != "none"
+        self._has_one_input_scale = phase.input is not None and phase.input.one_scale
+        self.quantized_weight.is_held = False
 
     def __getstate__(self) -> dict[str, Any]:
-        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return public | {"_passes": self._clock.passes, "_latest_step": self._clock.latest_step}
+        public = ("name", "recipe", "plan", "fuse_main_grad", "input_scale", "weight_dtype")
+        history = int(self.passes.count), self._copy, self._latest_step
+        return {key: getattr(self, key) for key in public} | {"history": history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({key: value for key, value in state.items() if not key.startswith("_")})
-        self._start(state["_passes"], state["_latest_step"])
+        vars(self).update({key: value for key, value in state.items() if key[0] != "_" and key != "history"})
+        self._start(*state.get("history", (0, 0, None)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LinearCore:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state, self._copies = copy.deepcopy(self.__getstate__(), memo), self._copies + 1
+        count, own_number, latest_step = state["history"]
+        twin.__setstate__(state | {"history": (count, clock.hash64(own_number, self._copies), latest_step)})
+        twin.move_to(self.device)
+        return twin
 
     def current_recipe(self) -> Recipe:
         """Return the recipe after the switches that the latest `mf.step` has reached."""
-        return self.recipe.at_step(self._clock.latest_step)
+        return self._phase
 
-    def drop_cached_weight(self) -> None:
-        """Free the quantized copy of the weight. The next call makes a new one."""
-        self._cache.clear()
+    def move_to(self, device: torch.device) -> None:
+        """Keep the layer's counters on `device`. A call does this by itself, at the price of compiling again."""
+        if device != self.device and device.type != "meta":
+            self.passes.move_to(device)
+            self.input_scale.move_to(device)
+            self.device = device
 
     def __call__(
         self,
@@ -111,31 +170,38 @@ class LinearCore:
             fused_with: Other weights [*, in] that share this one's tensor scale, as a server's fused layers do.
         """
         quantized = isinstance(x, QUANTIZED) or isinstance(weight, QUANTIZED)
-        if (quantized or self.fuse_main_grad) and torch.compiler.is_compiling():
-            # A graph takes only tensors, and cannot write to one that it was not given.
+        if quantized and torch.compiler.is_compiling():  # a graph takes only tensors
             return torch.compiler.disable(self.__call__)(x, weight, bias, m_splits, fused_with)
         if quantized and under_checkpoint_policy():
             with _disable_current_modes():
                 return self(x, weight, bias, m_splits, fused_with)
         (x, x_floats), (weight, weight_floats) = unwrap("x", x), unwrap("weight", weight)
         check_call(self, x, weight, weight_floats, bias, m_splits, fused_with)
-        matrix = None if x_floats is None else as_matrix(x_floats).contiguous()
-        dtype, needs = output_dtype(x.device, x_floats, weight_floats), needed_gradients(x_floats, weight_floats)
+        matrix, device = None if x_floats is None else as_matrix(x_floats).contiguous(), x.device
+        dtype, needs = output_dtype(device, x_floats, weight_floats), needed_gradients(x_floats, None, weight_floats)
 
         if is_traced(matrix, weight_floats, *fused_with) or under_checkpoint_policy():
             if quantized or matrix is None:
                 raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
             splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
-            rows = self.plan.output_rows(matrix.shape[0])
-            out = linear_forward(self.handle(), matrix, weight_floats, list(fused_with), splits, rows, dtype, needs)[0]
-            ends = None if splits is None or bias is None else splits.to(x.device).cumsum(0)[:-1]
+            out = apply_ops(
+                "linear", [Projection(self, weight, fused_with)], matrix, None, splits, [], "", dtype, needs
+            )
+            ends = None if splits is None or bias is None else splits.to(device).cumsum(0)[:-1]
         else:
-            call, operand = self.begin_call(matrix if x is x_floats else x, weight, fused_with, m_splits, dtype, needs)
-            out = apply_eagerly(matrix, weight_floats, call, operand, fused_with)
-            ends = None if operand.groups.offsets is None or bias is None else operand.groups.offsets[0, 1:-1]
+            call, late = self.begin_call(weight, fused_with, needs[0])
+            if x is x_floats:
+                operand, groups = None, token_groups(call.layer, len(matrix), device, m_splits, weight.shape[0])  # type: ignore[arg-type]
+            else:
+                operand, groups = accept(call.layer, "input", x, needs[2]), x.groups
+            plan_call(call, groups, needs[0], needs[2])
+            schedule_call(call, None if quantized else weight, dtype)
+            out = apply_eagerly(Node(LINEAR, (call,), (late,), None), operand, matrix, None, weight_floats)
+            self.end_call(call)
+            ends = None if groups.offsets is None or bias is None else groups.offsets[0, 1:-1]
 
         if bias is not None and ends is not None:
-            group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=out.device), right=True)
+            group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=device), right=True)
             # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
             bias = bias.float().index_select(0, group_of_rows)
         if bias is not None:
@@ -163,140 +229,172 @@ class LinearCore:
             raise ValueError("a weight must be [out, in] or [groups, out, in], and takes no m_splits")
         if is_traced(tensor):
             raise TypeError("only an ordinary tensor can be made an operand, and that cannot be traced")
-        layer, _, draws = self._begin(tensor.device, in_order=True)
-        schedule = layer.schedule(True, torch.is_grad_enabled(), True, False, Form.PACKED, tensor.dtype)
+        now, device = context.current(), tensor.device
+        layer = self._layer(now, device)
+        draws, _ = self._noise(layer, now, device)
+        schedule = layer.schedule(True, True, torch.is_grad_enabled(), False, Form.PACKED, tensor.dtype)
         with torch.no_grad():
             if role == "weight":
-                operand = QuantizedOperand(tensor.shape, weight_groups(layer, tensor), tensor)
-                layer.finish(None, layer.weight.start(operand, schedule.weight, draws.weight))
+                operand = QuantizedOperand(tensor.shape, layer.weight_groups(tensor), tensor)
+                both, _ = layer.encoders_of_held_weight(tensor, RowGroups.dense(0))
+                layer.finish(None, layer.weight.start(operand, both, draws.weight))
                 return operand
-            operand = QuantizedOperand(tensor.shape, token_groups(layer, as_matrix(tensor), m_splits), tensor)
-            started = layer.input.start(operand, schedule.input, draws.tokens, self.input_scale.given_amax)
+            operand = QuantizedOperand(
+                tensor.shape, token_groups(layer, len(as_matrix(tensor)), device, m_splits), tensor
+            )
+            started = layer.input.start(operand, schedule.input, draws.tokens, self._frozen_amax())
             layer.finish(started, None)
-        self.input_scale.observe(started, torch.is_grad_enabled())
+        if self._observes() and started is not None and (amax := started.amax(False)) is not None:
+            self.input_scale.observe(amax)
         return operand
 
-    def handle(self) -> torch.Tensor:
-        """Return the argument by which an op finds this core."""
-        if torch.compiler.is_compiling():
-            return self._handle
-        if torch._C._are_functorch_transforms_active():
-            raise RuntimeError(f"{self.name}: an NVFP4 layer does not run under the transforms of torch.func")
-        # A fake tensor mode takes only tensors that were made under it.
-        return new_handle(self._number)
+    @torch._disable_dynamo
+    def hold_weight(self, weight: Tensor, fused_with: Sequence[Tensor] = ()) -> None:
+        """Quantize `weight` now, for all calls until `quantized_weight.is_held` is cleared. It must not change meanwhile."""
+        now, held = context.current(), self.quantized_weight
+        layer = self._layer(now, weight.device)
+        held.refresh(layer, weight, fused_with, self._noise(layer, now, weight.device)[0].weight)
+        held.is_held, self._held_on = held.operand is not None, now.backend or weight.device.type
+
+    def _layer(self, now: Context, device: torch.device) -> ResolvedLayer:
+        if device != self.device:
+            self.move_to(device)
+        # A recompute may belong to an earlier step than the latest.
+        phase = self.recipe.at_step(now.position.step) if self._switches and now.position else self._phase
+        layer = self._layers.get(key := (id(phase), now.backend, device))
+        if layer is None:
+            backend = get_backend(device, now.backend or device.type)
+            if backend.has_graphs:
+                clock.keep_table_on(device)
+            same = (each for each in self._layers.values() if each.recipe is phase and each.backend is backend)
+            layer = self._layers[key] = next(same, None) or ResolvedLayer(self._identity, phase, self.plan, backend)
+        return layer
+
+    def _noise(self, layer: ResolvedLayer, now: Context, device: torch.device) -> tuple[noise.Draws, Tensor | None]:
+        """Return a forward pass's draws, and in a CUDA graph the tensor that holds them."""
+        if layer.backend.has_graphs and clock.is_capturing(device):
+            if any(step > (self._latest_step or -1) for step in self._switches):
+                raise RuntimeError(f"{self.name}: a CUDA graph cannot follow the recipe's switch to high precision")
+            clock.state.has_captured = True
+            if layer.is_random:
+                tensor = noise.noise_tensor(layer.identity, now, self.passes.count, layer.recipe)
+                return noise.forward_draws_in(tensor), tensor
+        if layer.forward_is_random:
+            return noise.forward_draws(layer.identity, now, self.passes.count, layer.recipe), None
+        return noise.NO_DRAWS, None
+
+    def _frozen_amax(self) -> Tensor | None:
+        scale = self.input_scale
+        return None if scale.recording or not self._has_one_input_scale else scale.frozen_amax
+
+    def _observes(self) -> bool:
+        """Return whether the input's amax is to be recorded, where it is measured."""
+        return self.input_scale.recording or (self.input_scale.tracking and torch.is_grad_enabled())
 
     def begin_call(
-        self,
-        x: Any,
-        weight: torch.Tensor | QuantizedOperand,
-        fused_with: Sequence[torch.Tensor],
-        m_splits: Splits | RowGroups | None,
-        dtype: torch.dtype,
-        needs: list[bool],
-        in_order: bool = True,
-    ) -> tuple[Call, QuantizedOperand]:
-        """Return the call and the input that `forward_pass` takes, for checked arguments.
-
-        `x` is a contiguous matrix or a caller's operand, and `needs` is what `needed_gradients` gave.
-        """
-        needs_dx, needs_dw, grad_enabled = needs
-        device, plan = x.device, self.plan
-        layer, moment, draws = self._begin(device, in_order)
-        if isinstance(x, torch.Tensor):
-            operand = QuantizedOperand(x.shape, token_groups(layer, x, m_splits, weight.shape[0]), x)
-        else:
-            operand = accept(layer, "input", x, needs_dw)
-        best, cached = Form.PACKED, None
-        parameter: torch.Tensor | None
-        if isinstance(weight, torch.Tensor):
-            self.weight_dtype, parameter = weight.dtype, weight
-            layouts = QuantizedOperand(weight.shape, weight_groups(layer, weight))
-            if isinstance(x, torch.Tensor):
-                tokens = RowGroups.dense(len(x) * plan.ranks) if layer.input.gathered else operand.groups
-                best = layer.backend.best_form(tokens, weight, dtype)
-            # A replayed CUDA graph must quantize the weight again.
-            if moment.position is not None and any(layer.weight.specs) and not clock.is_capturing(device):
-                trains = grad_enabled or clock.in_function_forward()
-                cached = self._cache.get(layouts, (weight, *fused_with), layer, moment.position, trains)
-        else:
+        self, weight: Tensor | QuantizedOperand, fused_with: Sequence[Tensor], needs_dx: bool
+    ) -> tuple[Call, LateArguments]:
+        """Return what the passes of an eager call take of this layer, for checked arguments."""
+        now, device, held = context.current(), weight.device, self.quantized_weight
+        layer = self._layer(now, device)
+        draws, noise_tensor = self._noise(layer, now, device)
+        parameter: Any = weight
+        if type(weight) is QuantizedOperand:
             parameter, layouts = weight.source, accept(layer, "weight", weight, needs_dx).with_source(None)
-        if cached is None:
-            self._cache.clear()
-
-        recorder = recorder_at(self.name, moment.position)
-        schedule = layer.schedule(needs_dx, needs_dw, cached is not None, recorder is not None, best, dtype)
-        if plan.sequence_parallel:
-            layer.input.check_tokens(operand.groups.rows, True, needs_dw)
-            layer.gradient.check_tokens(operand.groups.rows // plan.ranks, needs_dx, needs_dw)
-        # Held only if needed, since a checkpoint could not drop a temporary weight that the call holds.
+        elif held.is_held and held.source is weight and held.layer is layer and held.operand is not None:
+            layouts = held.operand
+        else:
+            layouts = QuantizedOperand(weight.shape, layer.weight_groups(weight))
+        recorder = None if now.collector is None or clock.is_capturing(device) else recorder_at(self.name, now)
+        # Kept only if needed, since a checkpoint could not drop a temporary weight that the call holds.
         parameter = parameter if self.fuse_main_grad or recorder is not None else None
-        kept_weight, caches_weight = cached or layouts, cached is not None
-        call = Call(
-            layer,
-            schedule,
-            self._clock,
-            moment,
-            draws,
-            recorder,
-            self.input_scale,
-            grad_enabled,
-            self.fuse_main_grad,
-            kept_weight,
-            caches_weight,
-            parameter,
+        call = Call(layer, layouts, fused_with, draws, recorder, self._frozen_amax(), parameter)
+        return call, LateArguments(now.position, self.passes.count, noise_tensor, self.fuse_main_grad)
+
+    def end_call(self, call: Call) -> None:
+        """Record what the forward pass of `call` has found."""
+        if call.input_amax is not None and self._observes():
+            self.input_scale.observe(call.input_amax)
+
+    def traced(self, weight: Tensor, needs_dw: bool, is_real: bool) -> TracedLinear:
+        """Return what the ops take of this layer. Unless `is_real`, the tensors are fake or on the meta device."""
+        held, frozen_amax = self.quantized_weight, self._frozen_amax() if is_real else None
+        backend = context.shared.backend or weight.device.type
+        is_held = is_real and held.is_held and held.source is weight and self._held_on == backend
+        passes = self.passes.count if is_real else weight.new_zeros((), dtype=torch.int64)
+        fuses = self.fuse_main_grad and needs_dw
+        return TracedLinear(
+            self._constants,
+            self._number,
+            held.tensors if is_held else [None] * 8,
+            draw_noise(passes, self._number, self._constants) if self._is_random else None,
+            passes,
+            frozen_amax,
+            is_real and self._measures_input and frozen_amax is None and self._observes(),
+            weight.main_grad if fuses else None,  # type: ignore[attr-defined]
+            fuses and hasattr(weight, "grad_added_to_main_grad"),
         )
-        return call, operand
-
-    def may_record_statistics(self) -> bool:
-        """Return whether a collector may want the tensors of a call that starts now."""
-        return is_collecting(self._clock.possible_positions())
-
-    def _begin(self, device: torch.device, in_order: bool) -> tuple[ResolvedLayer, clock.Moment, clock.Draws]:
-        moment = self._clock.begin_call(backend_name(device), in_order)
-        # An evaluation outside `mf.step` sees the recipe as the latest step left it.
-        key = self.name, self.recipe.at_step(self._clock.latest_step), self.plan, get_backend(device, moment.backend)
-        if self._resolved[0] != key:
-            self._resolved = key, ResolvedLayer(*key)
-        layer, recipe = self._resolved[1], self.recipe
-        random = layer.input.random or layer.weight.random
-        if not moment.is_known and (random or recipe.high_precision_from or recipe.high_precision_forward_from):
-            raise clock.unknown_recompute(self.name)
-        draws = self._clock.forward_draws(moment, device, layer.noise_changes_output) if random else clock.NO_DRAWS
-        return layer, moment, draws
 
 
-def cores_in(model: torch.nn.Module) -> list[LinearCore]:
-    """Return the cores that `model` and its submodules hold."""
-    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, LinearCore)]
-
-
-def drop_cached_weights(model: torch.nn.Module) -> None:
-    """Free the quantized copies of the weights of `model`. Call it after a change to them that a layer cannot see."""
-    check_type("model", model, torch.nn.Module)
-    for core in cores_in(model):
-        core.drop_cached_weight()
-
-
-class CoreOwner:
-    """For a module that holds `LinearCore`s. A switch between training and evaluation drops their cached weights."""
-
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode, as `torch.nn.Module.train` does, and return the module."""
-        if mode != self.training:  # type: ignore[attr-defined]
-            drop_cached_weights(self)  # type: ignore[arg-type]
-        return super().train(mode)  # type: ignore[misc]
-
-
-class HasCore(CoreOwner):
-    """For a module that computes through one `LinearCore`."""
+class Projection(NamedTuple):
+    """One linear without a bias, dense or of experts. The matrices `fused_with` share its weight's tensor scale."""
 
     core: LinearCore
+    weight: Tensor
+    fused_with: Sequence[Tensor] = ()
 
-    @property
-    def recipe(self) -> Recipe:
-        """The layer's recipe. It can be set, to a `Recipe` or to the name of one."""
-        return self.core.recipe
+    def __call__(self, rows: Tensor, m_splits: Splits | None) -> Tensor:
+        """Return the output for `rows`, [rows, in], of which each expert has its `m_splits`."""
+        return self.core(rows, self.weight, None, m_splits, self.fused_with)
 
-    @recipe.setter
-    def recipe(self, recipe: Recipe | str) -> None:
-        self.core.recipe = as_recipe(recipe)
+
+def _prepare_device(backend_name: str, device: torch.device, shape: tuple[int, ...]) -> None:
+    """Make what must exist before a graph runs a weight of this `shape`, and must outlive that graph's memory."""
+    with _disable_current_modes():
+        backend = get_backend(device, backend_name)
+        if backend.has_graphs:
+            clock.keep_table_on(device)
+        if len(shape) == 3:
+            equal_groups(shape[0], shape[1], backend.group_alignment(device), device)
+
+
+def _move(core: LinearCore, device: torch.device) -> None:
+    core.move_to(device)
+
+
+# The compiler calls these as it traces, and leaves them out. So `assume_constant_result` says, whose import is slow.
+vars(_prepare_device)["_dynamo_marked_constant"] = vars(_move)["_dynamo_marked_constant"] = True
+
+
+def apply_ops(
+    name: str,
+    projections: Sequence[Projection],
+    x: Tensor,
+    row_weights: Tensor | None,
+    m_splits: Tensor | None,
+    route: list[Tensor],
+    route_group: str,
+    dtype: torch.dtype,
+    needs: list[bool],
+) -> Tensor:
+    """Return the output of the op `<name>_forward`, with autograd. The arguments are checked; see `ops.Shared`."""
+    is_compiled, device = torch.compiler.is_dynamo_compiling(), x.device
+    if not is_compiled and torch._C._are_functorch_transforms_active():
+        raise RuntimeError(f"{projections[0].core.name}: an NVFP4 layer does not run under torch.func's transforms")
+    is_real = device.type != "meta" and (is_compiled or not torch._subclasses.fake_tensor.is_fake(x))
+    linears, backend = [], context.shared.backend or device.type
+    for index, (core, weight, _) in enumerate(projections):
+        if is_real:
+            _prepare_device(backend, device, tuple(int(size) for size in weight.shape))
+        if is_real and core.device != device:
+            _move(core, device)
+        linears.append(core.traced(weight, needs[2 + index], is_real))
+    fused_with = [other for each in projections for other in each.fused_with]
+    options = route_group, backend, dtype, needs
+    weights = [each.weight for each in projections]
+    out, *amaxes = TracedFunction.apply(name, linears, fused_with, m_splits, route, options, x, row_weights, *weights)
+    observers = [each.core for each, linear in zip(projections, linears, strict=True) if linear.gives_amax]
+    for core, amax in zip(observers, amaxes, strict=True):
+        with hidden_from_policy():
+            core.input_scale.observe(amax)
+    return out

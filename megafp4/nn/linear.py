@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from megafp4.format.checks import as_integer, check_factory
-from megafp4.nn.core import HasCore, LinearCore
+from megafp4.nn.core import LinearCore, Projection
+from megafp4.nn.owners import HasCore
 from megafp4.nn.plan import Plan
 from megafp4.ops.groups import Splits
 from megafp4.parallel import Group, rank_in, sum_gradient
@@ -38,11 +39,15 @@ class _LinearModule(HasCore, torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(*stack, rows, cols, **factory))
         self.register_parameter("bias", torch.nn.Parameter(torch.empty(*stack, rows, **factory)) if bias else None)
         self.reset_parameters()
+        self.place_cores()
 
     @property
     def name(self) -> str:
         """What labels the layer's statistics and keys its noise."""
         return self.core.name
+
+    def projections(self) -> list[Projection]:
+        return [Projection(self.core, self.weight)]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

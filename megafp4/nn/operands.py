@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +12,12 @@ from megafp4.backends import Backend
 from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
 from megafp4.backends.kernels import compare, decode_matrix
 from megafp4.backends.products import Products, multiplies_as_values
-from megafp4.clock import hash64
+from megafp4.clock import at_fixed_address
 from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.format.layout import as_matrix
+from megafp4.nn.noise import Identity
 from megafp4.nn.plan import Plan, Role
+from megafp4.ops.groups import equal_groups
 from megafp4.parallel import all_gather_rows, gather_packed, reduce_amaxes
 from megafp4.recipe import Recipe
 from megafp4.recipe.recipe import GEMMS
@@ -25,51 +26,78 @@ from megafp4.stats.collector import Recorder
 _PARTNERS = {operand: other for pair in GEMMS.values() for operand, other in (pair, pair[::-1])}
 
 
-@dataclass
 class InputScale:
     """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at.
 
     It records every call while `recording`. While `tracking`, it records the finite inputs of calls with gradients.
-    `is_of_one_rank` says that it has tracked a call since the ranks last agreed on `largest`.
+
+    Attributes:
+        seen: On the layer's device, the largest amax in all and the largest since the ranks last agreed; or -1.
+        frozen_amax: `frozen` as a tensor on that device.
     """
 
-    recording: bool = False
-    tracking: bool = False
-    largest: torch.Tensor | None = None
-    frozen: float | None = None
-    is_of_one_rank: bool = False
+    def __init__(self) -> None:
+        self.recording = self.tracking = False
+        with torch.inference_mode(False):
+            self.seen = at_fixed_address(torch.full((2,), -1.0, dtype=torch.float32, device="cpu"))
+        self.frozen = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("recording", "tracking", "largest", "frozen")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        InputScale.__init__(self)
+        for name in self.__getstate__():
+            setattr(self, name, state[name])
+
+    def move_to(self, device: torch.device) -> None:
+        """Keep the tensors on `device`."""
+        with torch.inference_mode(False):
+            self.seen = at_fixed_address(self.seen.to(device))
+        self.frozen = self.frozen
 
     @property
-    def given_amax(self) -> float | None:
-        """The amax that stands for the input's own, if any."""
-        return None if self.recording else self.frozen
+    def largest(self) -> torch.Tensor | None:
+        """The recorded amax, if there is one. Reading it waits for the device."""
+        largest = self.seen[0].to("cpu", copy=True)
+        return None if largest < 0 else largest
 
-    def observe(self, encoding: Encoding | None, grad_enabled: bool) -> None:
-        """Raise `largest` to the amax of a call's input, if that call is one to record."""
-        amax = encoding.amax(False) if encoding and (self.recording or (self.tracking and grad_enabled)) else None
-        if amax is None or amax.numel() == 0:
-            return
-        seen = amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0)
-        self.is_of_one_rank = not self.recording
-        if self.largest is None or self.largest.is_meta:
-            self.largest = seen
-        else:
-            # In place, so that a replayed CUDA graph goes on recording.
-            self.largest = self.largest.to(seen.device).clamp_(min=seen)
+    @largest.setter
+    def largest(self, amax: torch.Tensor | float | None) -> None:
+        self.seen[0], self.seen[1] = -1.0 if amax is None else float(amax), -1.0
+
+    @property
+    def is_of_one_rank(self) -> bool:
+        """Whether it has tracked a call since the ranks last agreed on `largest`."""
+        return bool(self.seen[1] >= 0)
+
+    @property
+    def frozen(self) -> float | None:
+        """The amax that stands for the input's own, if any."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, amax: float | None) -> None:
+        with torch.inference_mode(False):
+            self._frozen, self.frozen_amax = amax, None if amax is None else self.seen.new_full((1, 1), amax)
+
+    def observe(self, amax: torch.Tensor) -> None:
+        """Raise the record to the largest of a call's input amaxes."""
+        if amax.numel():
+            self.seen.clamp_(min=amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0))
 
 
 class Quantizer:
-    """Quantizes, gathers and records the tensor of one `role` in the layer called `name`."""
+    """Quantizes, gathers and records the tensor of one `role` in the layer with this `identity`."""
 
-    def __init__(self, name: str, role: Role, recipe: Recipe, plan: Plan, backend: Backend) -> None:
-        self.name, self.role, self.plan, self.backend = name, role, plan, backend
+    def __init__(self, identity: Identity, role: Role, recipe: Recipe, plan: Plan, backend: Backend) -> None:
+        self.name, self.role, self.plan, self.backend = identity.name, role, plan, backend
         self.specs: Layouts[QuantSpec] = Layouts(getattr(recipe, role), getattr(recipe, f"{role}_t"))
         rowwise, transposed = self.specs
         # Equal 16×16 specs promise the same values in both layouts, and so the same noise.
         twins = transposed is not None and transposed.tiled and transposed == rowwise
-        self.keys = hash64(name, role), hash64(name, role if twins else f"{role}_t")
+        self.keys = identity.key(role), identity.key(role if twins else f"{role}_t")
         self.layouts_share_amax = share_amax(rowwise, transposed)
-        self.random = any(spec.random for spec in self.specs if spec)
         self.drafts, self.travels = recipe.drafts(role), recipe.travels(role)
         self.gathered, self.follows_forward = plan.gathers(role), role != "gradient" and recipe.follows_forward(role)
         axis = plan.sharded_axis(role)
@@ -88,7 +116,12 @@ class Quantizer:
         return self._encoders[rowwise, transposed]
 
     def start(
-        self, operand: QuantizedOperand, encoder: Encoder | None, draw: Draw, frozen_amax: float | None = None
+        self,
+        operand: QuantizedOperand,
+        encoder: Encoder | None,
+        draw: Draw,
+        frozen_amax: torch.Tensor | None = None,
+        into: Layouts[Layout] | None = None,
     ) -> Encoding | None:
         """Begin to make those layouts of `encoder` that `operand` lacks, if any. `finish` completes the work."""
         rowwise, transposed = (None, None) if encoder is None else encoder.targets
@@ -102,12 +135,12 @@ class Quantizer:
             decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
         )
         if frozen_amax is not None and rowwise and rowwise.spec.one_scale:
-            given = Layouts(torch.full((groups.size, 1), frozen_amax, dtype=torch.float32, device=operand.device))
+            given = Layouts(frozen_amax.expand(groups.size, 1).contiguous())
         elif operand.amax is not None and operand.source is not None and self.layouts_share_amax and not rowwise:
             given = Layouts(transposed=operand.amax)
         whole = self.is_whole
         place = UNSHARDED if whole else self.plan.placement(self.role, groups.rows // groups.size, operand.shape[-1])
-        return encoder.start(operand, x, draw, place, given)
+        return encoder.start(operand, x, draw, place, given, into)
 
     def share_scale(self, encoding: Encoding | None, others: Sequence[torch.Tensor]) -> None:
         """Raise the row-wise amax to that of the `others`: matrices that share its tensor scale."""
@@ -154,27 +187,34 @@ class Quantizer:
 class Schedule(NamedTuple):
     """Which layouts a call makes in which pass, and how it multiplies them. The late ones are made only if missing."""
 
-    needs_dx: bool
-    needs_dw: bool
     input: Encoder | None
     weight: Encoder | None
     gradient: Encoder | None
     late_input: Encoder | None
     late_weight: Encoder | None
-    backward_is_random: bool
     products: Products
 
 
 class ResolvedLayer:
-    """The quantizers of the layer called `name`, under the `recipe` of one phase of training."""
+    """The quantizers of the layer with this `identity`, under the `recipe` of one phase of training."""
 
-    def __init__(self, name: str, recipe: Recipe, plan: Plan, backend: Backend) -> None:
-        self.name, self.recipe, self.plan, self.backend = name, recipe, plan, backend
-        self.input = Quantizer(name, "input", recipe, plan, backend)
-        self.weight = Quantizer(name, "weight", recipe, plan, backend)
-        self.gradient = Quantizer(name, "gradient", recipe, plan, backend)
-        self.noise_changes_output = not recipe.random_operands.isdisjoint(GEMMS["forward"])
+    def __init__(self, identity: Identity, recipe: Recipe, plan: Plan, backend: Backend) -> None:
+        self.identity, self.name = identity, identity.name
+        self.recipe, self.plan, self.backend = recipe, plan, backend
+        self.input = Quantizer(identity, "input", recipe, plan, backend)
+        self.weight = Quantizer(identity, "weight", recipe, plan, backend)
+        self.gradient = Quantizer(identity, "gradient", recipe, plan, backend)
+        self.is_random, self.forward_is_random = bool(recipe.random_operands), recipe.has_random_forward_pass
+        # What the backward pass gets of the input: the spec of a layout, or None for floats; and if that is transposed.
+        self.saved_input = (recipe.input, False) if self.input.follows_forward else (recipe.input_t, True)
         self._schedules: dict[tuple[Any, ...], Schedule] = {}
+
+    def weight_groups(self, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
+        """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
+        shape = weight.shape
+        if len(shape) == 2:
+            return RowGroups(None, shape[0], shape[0])
+        return equal_groups(shape[0], shape[1], self.backend.group_alignment(weight.device), weight.device)
 
     def finish(self, x: Encoding | None, weight: Encoding | None, gradient: Encoding | None = None) -> None:
         """Reduce the shared amaxes over the ranks with at most one collective, and give the operands their layouts."""
@@ -191,31 +231,39 @@ class ResolvedLayer:
         return self._schedules.get(facts) or self._schedules.setdefault(facts, self._new_schedule(*facts))
 
     def _new_schedule(
-        self, needs_dx: bool, needs_dw: bool, caches_weight: bool, records: bool, best: Form, dtype: torch.dtype
+        self, needs_dx: bool, needs_dw: bool, makes_input_t: bool, records: bool, best: Form, dtype: torch.dtype
     ) -> Schedule:
         def target(quantizer: Quantizer, transposed: bool, wanted: bool, kept: bool, later: bool = False) -> Any:
-            spec, name = quantizer.specs[transposed], quantizer.role + "_t" * transposed
             as_it_is = quantizer.gathered or (later and best is Form.DECODED)
-            form = Form.PACKED if as_it_is else self._form(name, best, kept or records)
-            return Target(spec, form, quantizer.keys[transposed]) if spec is not None and wanted else None
+            return self._target(quantizer, transposed, Form.PACKED if as_it_is else best, kept or records, wanted)
 
         x, weight, gradient = self.input, self.weight, self.gradient
-        # What follows the forward pass is made from its decoded values, and so in the backward pass. So is a transposed
-        # weight that no cache would hold, which saves its memory until then.
-        early_input = target(x, True, needs_dw and not x.follows_forward, True, later=True)
-        early_weight = target(weight, True, needs_dx and caches_weight and not weight.follows_forward, True, later=True)
-        gradients = target(gradient, False, needs_dx, False), target(gradient, True, needs_dw, False)
-        late = target(x, True, needs_dw, False), target(weight, True, needs_dx, caches_weight)
+        # What follows the forward pass is made from its decoded values, and so in the backward pass. So is the
+        # transposed weight, which saves its memory until then.
+        early_input = target(x, True, makes_input_t and not x.follows_forward, True, later=True)
         return Schedule(
-            needs_dx,
-            needs_dw,
             x.encoder(target(x, False, True, x.follows_forward), early_input),
-            weight.encoder(target(weight, False, True, caches_weight or weight.follows_forward), early_weight),
-            gradient.encoder(*gradients),
-            x.encoder(None, late[0]),
-            weight.encoder(None, late[1]),
-            backward_is_random=any(each.spec.random for each in (*gradients, *late) if each),
-            products=Products(self.backend, dtype, as_values=best is Form.DECODED),
+            weight.encoder(target(weight, False, True, weight.follows_forward), None),
+            gradient.encoder(target(gradient, False, needs_dx, False), target(gradient, True, needs_dw, False)),
+            x.encoder(None, target(x, True, needs_dw, False)),
+            weight.encoder(None, target(weight, True, needs_dx, False)),
+            Products(self.backend, dtype, as_values=best is Form.DECODED),
+        )
+
+    def encoders_of_held_weight(self, weight: torch.Tensor, groups: RowGroups) -> tuple[Encoder | None, Encoder | None]:
+        """Return what makes both layouts of a weight to keep in 4 bits: first from its floats, then from the rows."""
+        no_tokens = RowGroups(groups.offsets, 0, 0)
+        best = Form.COMPACT if self.backend.best_form(no_tokens, weight, weight.dtype) is Form.COMPACT else Form.PACKED
+        quantizer = self.weight
+        rowwise, transposed = (self._target(quantizer, each, best, True, True) for each in (False, True))
+        if quantizer.follows_forward:
+            return quantizer.encoder(rowwise, None), quantizer.encoder(None, transposed)
+        return quantizer.encoder(rowwise, transposed), None
+
+    def _target(self, quantizer: Quantizer, transposed: bool, best: Form, needs_codes: bool, wanted: bool) -> Any:
+        spec, name = quantizer.specs[transposed], quantizer.role + "_t" * transposed
+        return (
+            Target(spec, self._form(name, best, needs_codes), quantizer.keys[transposed]) if spec and wanted else None
         )
 
     def _form(self, name: str, best: Form, needs_codes: bool) -> Form:

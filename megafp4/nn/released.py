@@ -3,12 +3,12 @@
 import sys
 
 from megafp4.clock import PassCounter
-
-__all__ = ["History", "PassCounter"]
+from megafp4.nn import noise
 
 
 class History:
     """Was always stored empty, and is dropped on loading."""
 
 
-sys.modules["megafp4.nn.history"] = sys.modules["megafp4.nn.noise"] = sys.modules[__name__]
+sys.modules["megafp4.nn.history"] = sys.modules[__name__]
+vars(noise)["PassCounter"] = PassCounter

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 import torch
 
 from megafp4.backends import Backend, get_backend, kernels
+from megafp4.clock import is_capturing
 from megafp4.format import BLOCK, RowGroups
 from megafp4.format.checks import as_integer, check_memory
 from megafp4.ops import library
@@ -31,7 +32,7 @@ def read_splits(m_splits: Splits, count: int | None = None) -> list[int] | torch
     elif not isinstance(m_splits, Iterable) or isinstance(m_splits, str | bytes | Set | Mapping):
         raise TypeError(f"m_splits must be a list or a tensor of integers, got {type(m_splits).__name__}")
     splits: list[int] | torch.Tensor
-    if isinstance(m_splits, torch.Tensor) and m_splits.device.type != "cpu":
+    if isinstance(m_splits, torch.Tensor) and (m_splits.device.type != "cpu" or is_capturing(m_splits.device)):
         splits = m_splits.long()
     else:
         sizes = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
@@ -47,6 +48,11 @@ def check_split_sum(splits: list[int], rows: int) -> None:
         raise ValueError(f"m_splits must add up to the {rows} rows of the input, got a sum of {sum(splits)}")
 
 
+def padded_capacity(rows: int, count: int, align: int) -> int:
+    """Return room for `rows` rows in any `count` groups, since no group needs a whole run of padding."""
+    return (rows // align + count) * align
+
+
 def row_groups(
     splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: Backend | None = None
 ) -> RowGroups:
@@ -54,15 +60,14 @@ def row_groups(
     if isinstance(splits, torch.Tensor):
         if splits.is_meta and device.type != "meta":
             raise ValueError(f"m_splits must be on the CPU or on {device}, got one on the meta device")
-        # Room for any splits, since no group needs a whole run of padding.
-        capacity = (rows // align + len(splits)) * align
+        capacity = padded_capacity(rows, len(splits), align)
         find_offsets = library.group_offsets if backend is None else functools.partial(kernels.group_offsets, backend)
         return RowGroups(find_offsets(splits.to(device), rows, capacity, align), rows, capacity)
     check_split_sum(splits, rows)
+    if is_capturing(device):
+        raise RuntimeError("a CUDA graph cannot capture m_splits from the host: pass them as a tensor on the GPU")
     if device.type != "cuda":
         return RowGroups.of_sizes(splits, align, device)
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a CUDA graph cannot capture m_splits from the host: pass them as a tensor on the GPU")
     groups = RowGroups.of_sizes(splits, align, torch.device("cpu"))
     assert groups.offsets is not None
     # A copy from pageable memory would wait for all the work on the stream.

@@ -3,11 +3,13 @@
 Each returns its result and changes no argument. A spec travels as `QuantSpec.code`, and `RowGroups` as its fields.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _modes
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
@@ -23,16 +25,19 @@ _POLICY_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def operator(fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()) -> Callable[[Function], Function]:
-    """Return a decorator that makes a typed function an op in `torch.ops.megafp4`. `fake` gives its empty results."""
+def define(name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Return `function` as the op `torch.ops.megafp4.<name>`. `fake` gives its empty results."""
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"megafp4::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.megafp4, name).default
 
-    def define(function: Function) -> Function:
-        name = _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()), tags=tags)
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"megafp4::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.megafp4, name).default
 
-    return define
+def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Return a decorator that `define`s a typed function, which changes no argument, as the op of its own name."""
+    return lambda function: define(
+        function.__name__, torch.library.infer_schema(function, mutates_args=()), function, fake
+    )
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
@@ -51,6 +56,12 @@ def is_traced(*tensors: Tensor | None) -> bool:
 def under_checkpoint_policy() -> bool:
     """Return whether a selective checkpoint is choosing which ops' results to keep. It must not keep a bare buffer."""
     return torch._C._len_torch_dispatch_stack() > 0 and any(isinstance(mode, _POLICY_MODES) for mode in _modes())
+
+
+def hidden_from_policy() -> contextlib.AbstractContextManager[Any]:
+    """Return a context for work whose results go on changing, so that no selective checkpoint may keep them."""
+    hides = not torch.compiler.is_compiling() and under_checkpoint_policy()
+    return _disable_current_modes() if hides else contextlib.nullcontext()
 
 
 def _fake_amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transposed: bool) -> Tensor:

@@ -32,6 +32,16 @@ def rank_in(group: Group) -> int:
     return 0 if group is None else group.rank()
 
 
+def name_of(group: Group) -> str:
+    """Return the name by which an op finds `group`, which is "" for None."""
+    return "" if group is None else group.group_name
+
+
+def group_named(name: str) -> Group:
+    """Return the group whose `name_of` is `name`."""
+    return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
+
+
 def gather_objects(own: T, group: Group = None) -> list[T]:
     """Gather one Python object from each rank, on every rank.
 

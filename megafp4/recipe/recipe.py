@@ -108,6 +108,16 @@ class Recipe:
         """The names of the operands whose rounding draws random numbers."""
         return frozenset(operand for operand in OPERANDS if (spec := getattr(self, operand)) and spec.random)
 
+    @property
+    def has_random_forward_pass(self) -> bool:
+        """Whether an input or a weight is rounded at random, in either layout."""
+        return not self.random_operands <= {"gradient", "gradient_t"}
+
+    @property
+    def has_random_output(self) -> bool:
+        """Whether an operand of the forward product is."""
+        return not self.random_operands.isdisjoint(GEMMS["forward"])
+
     def high_precision(self) -> Recipe:
         """Return a copy of this recipe that quantizes no operand."""
         return dataclasses.replace(self, **dict.fromkeys(OPERANDS))  # type: ignore[arg-type]

@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from megafp4.clock import Position
+from megafp4 import context
+from megafp4.context import Context
 from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
-from megafp4.setting import Setting
 from megafp4.stats.gradients import ExpertWeights, GradientShard, count_zeros
 from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Key, Ledger, combine, values
 from megafp4.stats.measure import STATISTICS, merge
 from megafp4.stats.selection import TENSORS, Request, Section
 from megafp4.stats.te_yaml import read_sections
-
-_active: Setting[Collector | None] = Setting()
 
 
 @dataclass
@@ -90,21 +89,21 @@ class Recorder:
             self._period.ledger.unquantized[self.layer].add(tensor)
 
 
-def is_collecting(positions: Iterable[Position | None]) -> bool:
-    """Return whether a collector is active, and records anything of a call at one of these `positions`."""
-    collector = _active.get()
-    return collector is not None and any(position is None or collector.due(position.step) for position in positions)
+def is_collecting(now: Context) -> bool:
+    """Return whether a collector records anything of a call in this context."""
+    collector = now.collector and now.collector()
+    return collector is not None and (now.position is None or collector.due(now.position.step))
 
 
-def recorder_at(layer: str, position: Position | None) -> Recorder | None:
-    """Return a recorder for a call of the layer named `layer`, or None if no active collector wants anything of it.
+def recorder_at(layer: str, now: Context) -> Recorder | None:
+    """Return a recorder for a call of the layer named `layer`, or None if no collector wants anything of it.
 
-    `position` holds the current step. It is None outside `mf.step`, where every call of a selected layer is recorded.
+    Outside `mf.step`, every call of a selected layer is recorded.
     """
-    collector = _active.get()
+    collector = now.collector and now.collector()
     if collector is None:
         return None
-    step = None if position is None else position.step
+    step = None if now.position is None else now.position.step
     wanted: dict[str, set[str]] = {}
     for request in collector._requests_of(layer):
         if step is None or request.due(step):
@@ -154,20 +153,21 @@ class Collector:
         return collector
 
     def __enter__(self) -> Collector:
-        self._open_blocks.append(_active.enter(self))
+        # Weakly, since the log of contexts outlives the block.
+        self._open_blocks.append(context.enter("collector", weakref.ref(self)))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _active.leave(self._open_blocks.pop())
+        context.leave(self._open_blocks.pop())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Return a context in which nothing is recorded, such as for a validation pass."""
-        handle = _active.enter(None)
+        handle = context.enter("collector", None)
         try:
             yield
         finally:
-            _active.leave(handle)
+            context.leave(handle)
 
     def due(self, step: int) -> bool:
         """Return whether anything is recorded on `step`. All ranks agree, whichever layers they hold."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import megafp4 as mf
 from megafp4.megatron import apply_recipe, compat
-from megafp4.nn.core import cores_in
+from megafp4.nn.owners import cores_in
 from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink

@@ -17,7 +17,7 @@ import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import RowGroups
 from megafp4.moe import MoELayer, SwiGLUExperts
-from megafp4.nn import autograd, function
+
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]

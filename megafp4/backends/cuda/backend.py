@@ -72,7 +72,7 @@ def _has_fused_kernel(producer: Producer, operands: tuple[Operand | None, ...], 
 class CudaBackend(NativeBackend):
     """Chooses between our CUDA kernels and PyTorch's products. `Backend` describes the methods' arguments."""
 
-    decodes_operands = True
+    decodes_operands = has_graphs = True
 
     @abstractmethod
     def paths(self, device: torch.device) -> Paths:

@@ -1,0 +1,234 @@
+"""The forward and the backward pass of every plain, tensor-parallel and grouped linear.
+
+    output = input · weightᵀ                from the row-wise input and the row-wise weight
+    input's gradient = gradient · weight    from the row-wise gradient and the transposed weight
+    weight's gradient = gradientᵀ · input   from the transposed gradient and the transposed input
+
+Each of the three tensors is a `QuantizedOperand`. `start` measures those layouts of the call's schedule that it lacks,
+and `finish` adds them to it, in place. Where the recipe has no spec for a layout, the GEMM takes the operand's floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from megafp4 import context
+from megafp4.format import NO_DRAW, Draw, Form, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
+from megafp4.format.checks import check_memory
+from megafp4.nn.noise import Draws
+from megafp4.nn.operands import ResolvedLayer, Schedule
+from megafp4.nn.plan import Plan
+from megafp4.parallel import all_reduce, reduce_scatter_rows
+from megafp4.stats.collector import Recorder
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """All that one linear's passes take beside their activations. Nothing in it outlives the backward pass."""
+
+    layer: ResolvedLayer
+    #: The layouts that the weight has already, without its floats. The forward pass adds what the backward pass needs.
+    weight: QuantizedOperand
+    fused_with: Tensors
+    draws: Draws
+    recorder: Recorder | None
+    frozen_amax: torch.Tensor | None
+    #: The weight as it was passed. What saved-tensor hooks give back may lack the attributes that Megatron sets.
+    parameter: Any = None
+    #: What the weight's gradient is added to.
+    main_grad: torch.Tensor | None = None
+    gradient_draw: Draw = NO_DRAW
+
+    # Set by `plan_call`.
+    groups: RowGroups = RowGroups(None, 0, 0)  # noqa: RUF009
+    needs_dx: bool = False
+    needs_dw: bool = False
+    saves_input: bool = False
+    #: Whether the weight's gradient takes another input than the forward pass did.
+    has_late_input: bool = False
+    #: Whether the weights of the output's rows want a gradient.
+    needs_row_dots: bool = False
+    saved_as: tuple[QuantSpec | None, bool] = (None, False)
+    # Set by `schedule_call`.
+    schedule: Schedule = None  # type: ignore[assignment]
+    #: Set by the forward pass, if it measures its input.
+    input_amax: torch.Tensor | None = None
+
+
+class Passes(NamedTuple):
+    """The two passes of one or more linears that are one node of autograd, and one op to the compiler.
+
+    `needs` says whether `x`, the row weights and each weight want a gradient. A `route` takes tokens to experts.
+
+    Attributes:
+        plan: (calls, groups of the first input's rows, needs, has row weights, has a route). It calls `plan_call`.
+        forward: (calls, x, row weights, weights, route) gives the output and the tensors to save. Those are the
+            outputs of all linears but the last, and then what each has saved of its input.
+        backward: (calls, saved tensors, row weights, weights, route, dy, the dtype of x) gives the gradients.
+    """
+
+    plan: Callable[..., None]
+    forward: Callable[..., tuple[torch.Tensor, list[torch.Tensor]]]
+    backward: Callable[..., Sequence[torch.Tensor | None]]
+
+
+def plan_call(call: Call, groups: RowGroups, needs_dx: bool, needs_dw: bool) -> None:
+    """Tell `call` the `groups` of its input's rows, and which gradients are wanted."""
+    call.groups, call.needs_dx, call.needs_dw, call.saves_input = groups, needs_dx, needs_dw, needs_dw
+    call.saved_as = call.layer.saved_input
+
+
+def schedule_call(call: Call, weight: torch.Tensor | None, dtype: torch.dtype) -> None:
+    """Choose the layouts and products of a planned `call`. `weight` is None if the caller has quantized an operand."""
+    layer, groups, records = call.layer, call.groups, call.recorder is not None
+    tokens = groups
+    if layer.plan.sequence_parallel:
+        layer.input.check_tokens(groups.rows, True, call.needs_dw)
+        layer.gradient.check_tokens(groups.rows // layer.plan.ranks, call.needs_dx, call.needs_dw)
+        tokens = RowGroups.dense(groups.rows * layer.plan.ranks) if layer.input.gathered else groups
+    best = Form.PACKED if weight is None else layer.backend.best_form(tokens, weight, dtype)
+    # Statistics come from a checkpoint's first pass, which may run without gradients.
+    makes_input_t = call.saves_input or (records and layer.recipe.input is None and not call.has_late_input)
+    call.schedule = layer.schedule(call.needs_dx, call.needs_dw, makes_input_t, records, best, dtype)
+
+
+def forward_pass(
+    call: Call, x: QuantizedOperand, weight_floats: torch.Tensor | None
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Return x [tokens, in] times the weight's transpose, as [tokens, out], and what to save of `x`."""
+    layer, schedule, weight = call.layer, call.schedule, call.weight.with_source(weight_floats)
+
+    started_x = layer.input.start(x, schedule.input, call.draws.tokens, call.frozen_amax)
+    started_weight = layer.weight.start(weight, schedule.weight, call.draws.weight)
+    if call.fused_with:
+        layer.weight.share_scale(started_weight, call.fused_with)
+        call.fused_with = ()
+    layer.finish(started_x, started_weight)
+    wait_for_tokens = layer.input.gather(x, transposed=False)
+    call.input_amax = started_x and started_x.amax(False)
+    if call.recorder is not None and not context.in_backward():
+        _record_forward(call, call.recorder, x, weight)
+
+    out = schedule.products.times_weight(wait_for_tokens(), weight, False, schedule.products.dtype)
+
+    if started_weight is not None:
+        call.weight.amax = weight.amax
+        if layer.weight.follows_forward and weight.rowwise is not None:
+            call.weight.rowwise = weight.rowwise.in_four_bits()
+    return _sum_over_ranks(out, layer.plan, if_split="row")(), _saved_input(call, x) if call.saves_input else []
+
+
+def _saved_input(call: Call, x: QuantizedOperand) -> list[torch.Tensor]:
+    """Return the one layout of `x` that the weight gradient needs, in 4 bits unless the recipe takes its floats."""
+    layout, transposed = (x.rowwise, False) if call.layer.input.follows_forward else x.best_layout(True)
+    call.saved_as = layout and layout.spec, transposed
+    return [x.matrix()] if layout is None else layout.packed.tensors()
+
+
+def restore_input(call: Call, tensors: Tensors) -> QuantizedOperand:
+    """Return the operand that `forward_pass` saved these `tensors` of."""
+    (spec, transposed), shape = call.saved_as, (call.groups.rows, call.weight.shape[-1])
+    if spec is None:
+        check_memory("x", tensors[0])
+        return QuantizedOperand(shape, call.groups, tensors[0])
+    layout = Layout(spec, Packed(*tensors))
+    return QuantizedOperand(shape, call.groups, None, None if transposed else layout, layout if transposed else None)
+
+
+def gradient_operand(call: Call, dy: torch.Tensor) -> QuantizedOperand:
+    """Return `dy` as an operand. Under sequence parallelism, it has other rows than the input had."""
+    regrouped = call.layer.plan.sequence_parallel and call.groups.offsets is None
+    return QuantizedOperand(dy.shape, RowGroups.dense(dy.shape[0]) if regrouped else call.groups, dy.contiguous())
+
+
+def backward_pass(
+    call: Call,
+    gradient: QuantizedOperand,
+    x: QuantizedOperand | None,
+    weight_floats: torch.Tensor | None,
+    dx_dtype: torch.dtype,
+) -> tuple[Any, Any]:
+    """Return the gradients of the input and of the weight that are needed. `x` is None if the weight needs none."""
+    layer, schedule, needs_dx, draw = call.layer, call.schedule, call.needs_dx, call.gradient_draw
+    if weight_floats is not None:
+        check_memory("weight", weight_floats)
+    # Without its floats, an operand's transposed layout comes from the values that the forward pass used.
+    weight = call.weight.with_source(None if layer.weight.follows_forward else weight_floats)
+    started_weight = layer.weight.start(weight, schedule.late_weight, call.draws.weight)
+    started_x = None if x is None or x.transposed else layer.input.start(x, schedule.late_input, draw)
+    layer.finish(started_x, started_weight, layer.gradient.start(gradient, schedule.gradient, draw))
+
+    # The gathers start before the first GEMM, and the reduction of its result overlaps the second.
+    if needs_dx:
+        wait_for_rows = layer.gradient.gather(gradient, transposed=False)
+    if x is not None:
+        # A gradient that stays in high precision serves both GEMMs, and is gathered once.
+        same_floats = needs_dx and schedule.gradient is None
+        wait_for_columns = wait_for_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
+        wait_for_x = layer.input.gather(x, transposed=True)
+    if call.recorder is not None:
+        _record_backward(call, call.recorder, gradient, weight)
+        if x is not None and started_x is not None and layer.recipe.input is None:
+            layer.input.record(call.recorder, x)  # its only layout was left to this pass
+
+    wait_for_dx = dw = None
+    if needs_dx:
+        partial = schedule.products.times_weight(wait_for_rows(), weight, True, dx_dtype)
+        wait_for_dx = _sum_over_ranks(partial, layer.plan, if_split="column")
+    if x is not None:
+        assert weight_floats is not None
+        dw = schedule.products.weight_gradient(wait_for_columns(), wait_for_x(), weight_floats.dtype, call.main_grad)
+        if call.main_grad is not None and hasattr(call.parameter, "grad_added_to_main_grad"):
+            call.parameter.grad_added_to_main_grad = True
+    return None if wait_for_dx is None else wait_for_dx(), dw if call.main_grad is None else None
+
+
+def _plan(calls: Sequence[Call], groups: RowGroups, needs: Sequence[bool], *_: Any) -> None:
+    plan_call(calls[0], groups, needs[0], needs[2])
+
+
+def _forward(calls: Sequence[Call], x: Any, _: None, weights: Tensors, route: None) -> Any:
+    operand = x if type(x) is QuantizedOperand else QuantizedOperand(x.shape, calls[0].groups, x)
+    return forward_pass(calls[0], operand, weights[0])
+
+
+def _backward(
+    calls: Sequence[Call], saved: Tensors, _: None, weights: Tensors, route: None, dy: torch.Tensor, dtype: torch.dtype
+) -> Any:
+    call = calls[0]
+    x = restore_input(call, saved) if call.needs_dw else None
+    dx, dw = backward_pass(call, gradient_operand(call, dy), x, weights[0], dtype)
+    return dx, None, dw
+
+
+#: One linear by itself.
+LINEAR = Passes(_plan, _forward, _backward)
+
+
+def _sum_over_ranks(partial: torch.Tensor, plan: Plan, if_split: str) -> Callable[[], torch.Tensor]:
+    """Start to add up the ranks' `partial` results if the layer is split so, and return what waits for the sum."""
+    if not plan.exchanges(if_split):
+        return lambda: partial
+    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group).wait
+
+
+def _record_forward(call: Call, recorder: Recorder, x: QuantizedOperand, weight: QuantizedOperand) -> None:
+    layer = call.layer
+    layer.input.record(recorder, x)
+    layer.weight.record(recorder, weight)
+    if x.groups.offsets is not None and layer.plan.is_first_rank:
+        recorder.add_tokens(x.groups.offsets[0].diff(), layer.plan.first_expert)
+
+
+def _record_backward(call: Call, recorder: Recorder, gradient: QuantizedOperand, weight: QuantizedOperand) -> None:
+    call.layer.gradient.record(recorder, gradient)
+    if call.layer.recipe.weight is None and call.needs_dx:
+        call.layer.weight.record(recorder, weight)
+    if call.needs_dw and len(weight.shape) == 3:
+        recorder.watch_gradient(call.parameter, call.main_grad is not None, call.layer.plan.first_expert)
