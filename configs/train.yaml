@@ -17,6 +17,8 @@ train:
   dtype: null             # null: bfloat16 on a GPU, float32 on a CPU
   backend: null           # null: the device's own. Or a name, such as cuda:safe or reference
   fusions: true           # on a GPU, Megatron's compiled SwiGLU, residual add and cross-entropy
+  compile: auto           # each layer as one compiled graph: true, false, or auto for on a GPU
+  cuda_graphs: auto       # replay each step's passes: true, false, or auto for where the GPU would wait for the host
   recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)
   max_skipped_steps: 10   # stop after this many non-finite steps in a row
   from_pretrained: null   # a Hugging Face Llama, Qwen3, Qwen3-MoE or DeepSeek-V3 to start from; it sets the model's sizes

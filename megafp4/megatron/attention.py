@@ -24,7 +24,12 @@ class CausalAttention(torch.nn.Module):
         attn_mask_type: It must be causal.
         softmax_scale: The factor on the attention scores. None means one over the square root of a query's size.
         pg_collection: Megatron's collection of process groups. None means its global ones.
+
+    Attributes:
+        recomputes: Whether to save only the inputs, in a way that the compiler can follow. It takes no dropout.
     """
+
+    recomputes = False
 
     def __init__(
         self,
@@ -114,7 +119,7 @@ class CausalAttention(torch.nn.Module):
 
         if not torch.compiler.is_compiling():
             refuse_capture(device)
-        elif isinstance(params, DocumentParams) and not (self.training and self.config.attention_dropout):
+        elif isinstance(params, DocumentParams) and not (self.config.attention_dropout and self.training):
             if params.positions is not None and params.positions.shape == (batch, length):
                 return params.positions
         documents = params.lengths if isinstance(params, DocumentParams) else (packed_lengths(params, length),)
@@ -162,4 +167,6 @@ class CausalAttention(torch.nn.Module):
                 return attention(query, key, value, attn_mask=allowed, **options)[..., :value_size]
             if isinstance(documents, torch.Tensor):
                 return document_attention(query, key, value, documents, options["scale"])[..., :value_size]
+            if self.recomputes and all(len(lengths) == 1 for lengths in documents):
+                return document_attention(query, key, value, None, options["scale"])[..., :value_size]
             return attention_by_document(query, key, value, documents, **options)[..., :value_size]

@@ -48,20 +48,28 @@ def refuse_capture(device: torch.device) -> None:
         raise ValueError("a CUDA graph cannot follow the documents in packed_seq_params: leave attention out of it")
 
 
-def _at_positions(positions: Tensor, scale: float | None) -> Any:
-    return functools.partial(attention_by_document, documents=lengths_from_positions(positions), scale=scale)
+def _at_positions(positions: Tensor | None, scale: float | None) -> Any:
+    documents = () if positions is None else lengths_from_positions(positions)
+    assert documents is not None
+    return functools.partial(attention_by_document, documents=documents, scale=scale)
 
 
 @operator(lambda query, key, value, *_: query.new_empty(*query.shape[:3], value.shape[3]))
-def document_attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scale: float | None) -> Tensor:
-    """Return `attention_by_document` for `positions` on the host, so that one graph serves documents of any lengths."""
-    refuse_capture(query.device)
+def document_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None, scale: float | None
+) -> Tensor:
+    """Return `attention_by_document` for `positions` on the host, so that one graph serves documents of any lengths.
+
+    None means whole sequences.
+    """
+    if positions is not None:
+        refuse_capture(query.device)
     return _at_positions(positions, scale)(query, key, value).contiguous()
 
 
 @operator(lambda gradient, *arguments: [each.new_empty(each.shape) for each in arguments[:3]])
 def document_attention_backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scale: float | None
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None, scale: float | None
 ) -> list[Tensor]:
     """Return the three gradients. It repeats the forward pass, since what the kernels save differs with the lengths."""
     pull_back = torch.func.vjp(_at_positions(positions, scale), query, key, value)[1]

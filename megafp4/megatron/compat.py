@@ -65,6 +65,11 @@ def parameter_gather_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for hook in hooks if getattr(hook, "__module__", "").endswith(".distributed_data_parallel")]
 
 
+def gradients_for_norm(optimizer: Any) -> list[torch.Tensor]:
+    """Return the gradients that this rank adds to the norm, for one part of Megatron's chained optimizer."""
+    return (getattr(optimizer, "get_grads_for_grad_norm", None) or optimizer.get_main_grads_for_grad_norm)()
+
+
 class OptimizerShare(NamedTuple):
     """The part of a model parameter that this rank's Adam updates.
 

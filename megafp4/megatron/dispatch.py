@@ -14,6 +14,7 @@ from megatron.core.transformer.moe.token_dispatcher import (
 from megafp4.format.layout import as_matrix
 from megafp4.megatron import compat
 from megafp4.megatron.experts import Choices, ExpertsLinear, GroupedExperts
+from megafp4.megatron.mlp import as_layer_output
 from megafp4.moe.experts import is_untouched
 
 
@@ -64,7 +65,7 @@ class FourBitDispatcher(MoETokenDispatcher):
 
     def combine_postprocess(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return the result in the shape of the layer's input."""
-        return tokens.view(self._shape)
+        return as_layer_output(tokens, self._shape)
 
 
 def choose_dispatchers(layer: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Megatron's dense MLP and shared expert, with their two linears and the SwiGLU between them as one pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ def projection(linear: torch.nn.Module, expected: type) -> Any:
     return projection_of(linear, expected, len(waits))
 
 
+def as_layer_output(tokens: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Return an MLP's result in `shape`. Megatron would rid a view of its base, in a way that breaks a compiled graph."""
+    return tokens.view(shape).clone() if torch.compiler.is_compiling() else tokens.view(shape)
+
+
 class JoinedMLP(MLP):
     """Megatron's `MLP`. With a bias, another activation, a hook or no quantization, it takes Megatron's own steps."""
 
@@ -42,7 +48,7 @@ class JoinedMLP(MLP):
         if not joins or not is_swiglu(self.config) or per_token_scale is not None:
             return super().forward(hidden_states, per_token_scale, **options)
         out = swiglu_linears(both, as_matrix(hidden_states))
-        return out.view(*hidden_states.shape[:-1], out.shape[1]), None
+        return as_layer_output(out, (*hidden_states.shape[:-1], out.shape[1])), None
 
 
 class JoinedSharedExpert(SharedExpertMLP, JoinedMLP):

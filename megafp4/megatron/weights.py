@@ -26,7 +26,7 @@ class BlockWeights:
         self.release()
         self._refreshed = []
         for layer in self._block.layers:
-            if not at_once and any(map(compat.parameter_gather_hooks, layer.modules())):
+            if not at_once and compat.parameter_gather_hooks(layer):
                 self._waiting[layer] = layer.register_forward_pre_hook(self._refresh_layer)
             else:
                 self._refresh_layer(layer)
@@ -35,8 +35,8 @@ class BlockWeights:
     def _refresh_layer(self, layer: torch.nn.Module, *_: Any) -> None:
         if layer in self._waiting:
             self._waiting.pop(layer).remove()
-        for module in layer.modules():
-            for wait in compat.parameter_gather_hooks(module):
+        for wait in compat.parameter_gather_hooks(layer):
+            for module in layer.modules():
                 wait(module)
         hold(projections := projections_in(layer))
         self._refreshed += [each for each in projections if each.core.quantized_weight.is_held]

@@ -17,7 +17,7 @@ from megafp4.nn.passes import schedule_call
 from megafp4.ops.groups import Splits
 from megafp4.ops.library import is_traced, under_checkpoint_policy
 
-PassOps("swiglu", SWIGLU, Route.from_arguments)
+_OPS = PassOps("swiglu", SWIGLU, Route.from_arguments)
 
 
 def swiglu_linears(
@@ -52,7 +52,7 @@ def swiglu_linears(
             raise TypeError(f"{projections[0].core.name}: only ordinary tensors can travel to experts on other ranks")
         splits = splits_as_tensor(m_splits, weights[0].shape[0], rows)
         way = ([], "") if route is None else route.as_arguments()
-        return apply_ops("swiglu", projections, x, row_weights, splits, *way, dtype, needs)
+        return apply_ops(_OPS, projections, x, row_weights, splits, *way, dtype, needs)
 
     calls, late = zip(*(core.begin_call(weight, others, True) for core, weight, others in projections), strict=True)
     groups = token_groups(calls[0].layer, rows, x.device, m_splits, weights[0].shape[0])

@@ -31,7 +31,7 @@ from megafp4.nn.arguments import (
 )
 from megafp4.nn.autograd import LateArguments, Node, apply_eagerly
 from megafp4.nn.operands import InputScale, ResolvedLayer
-from megafp4.nn.ops import TracedFunction, TracedLinear, draw_noise, layer_constants, number_of
+from megafp4.nn.ops import LINEAR_OPS, PassOps, TracedCall, TracedLinear, draw_noise, layer_constants, number_of
 from megafp4.nn.passes import LINEAR, Call, plan_call, schedule_call
 from megafp4.nn.plan import Plan
 from megafp4.nn.trainers import follow_transformers_trainers
@@ -185,7 +185,7 @@ class LinearCore:
                 raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
             splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
             out = apply_ops(
-                "linear", [Projection(self, weight, fused_with)], matrix, None, splits, [], "", dtype, needs
+                LINEAR_OPS, [Projection(self, weight, fused_with)], matrix, None, splits, [], "", dtype, needs
             )
             ends = None if splits is None or bias is None else splits.to(device).cumsum(0)[:-1]
         else:
@@ -367,7 +367,7 @@ vars(_prepare_device)["_dynamo_marked_constant"] = vars(_move)["_dynamo_marked_c
 
 
 def apply_ops(
-    name: str,
+    ops: PassOps,
     projections: Sequence[Projection],
     x: Tensor,
     row_weights: Tensor | None,
@@ -377,7 +377,7 @@ def apply_ops(
     dtype: torch.dtype,
     needs: list[bool],
 ) -> Tensor:
-    """Return the output of the op `<name>_forward`, with autograd. The arguments are checked; see `ops.Shared`."""
+    """Return the output of the forward op of `ops`, with autograd. The arguments are checked; see `ops.Shared`."""
     is_compiled, device = torch.compiler.is_dynamo_compiling(), x.device
     if not is_compiled and torch._C._are_functorch_transforms_active():
         raise RuntimeError(f"{projections[0].core.name}: an NVFP4 layer does not run under torch.func's transforms")
@@ -390,9 +390,8 @@ def apply_ops(
             _move(core, device)
         linears.append(core.traced(weight, needs[2 + index], is_real))
     fused_with = [other for each in projections for other in each.fused_with]
-    options = route_group, backend, dtype, needs
-    weights = [each.weight for each in projections]
-    out, *amaxes = TracedFunction.apply(name, linears, fused_with, m_splits, route, options, x, row_weights, *weights)
+    call = TracedCall(ops, linears, fused_with, m_splits, route, route_group, backend, dtype, needs)
+    out, *amaxes = call(x, row_weights, [each.weight for each in projections])
     observers = [each.core for each, linear in zip(projections, linears, strict=True) if linear.gives_amax]
     for core, amax in zip(observers, amaxes, strict=True):
         with hidden_from_policy():

@@ -59,7 +59,9 @@ def _parsed(constants: str) -> list[tuple[str, Recipe, Plan]]:
     """Return the group's name, the recipe and the plan without its group, for each of the layers in `constants`."""
     layers = []
     for group, codes, invariant, backward_from, split, *sharding in json.loads(f"[{constants}]"):
-        specs: Any = dict(zip(OPERANDS, (code if code is None else QuantSpec.from_code(code) for code in codes), strict=True))
+        specs: Any = dict(
+            zip(OPERANDS, (code if code is None else QuantSpec.from_code(code) for code in codes), strict=True)
+        )
         recipe = Recipe(invariant=invariant, backward_from=backward_from, **specs)
         layers.append((group, recipe, Plan(split, None, *sharding)))
     return layers
@@ -137,8 +139,8 @@ class PassOps:
 
     def __init__(self, name: str, passes: Passes, route_of: Callable[..., Any] | None = None) -> None:
         self._passes, self._route_of = passes, route_of
-        define(f"{name}_forward", _FORWARD, self._forward, self._fake_forward)
-        define(f"{name}_backward", _BACKWARD, self._backward, self._fake_backward)
+        self.forward = define(f"{name}_forward", _FORWARD, self._forward, self._fake_forward)
+        self.backward = define(f"{name}_backward", _BACKWARD, self._backward, self._fake_backward)
 
     def _begin(self, shared: Shared, rows: int, device: torch.device) -> tuple[list[Call], Any]:
         """Return the scheduled calls for an input of `rows` rows, and the route."""
@@ -277,7 +279,7 @@ def _returned(gradients: Sequence[Any], dy: Tensor, needs: list[bool], has_main_
     return tuple(gradients[index].contiguous() if each else dy.new_empty(0) for index, each in enumerate(wanted))
 
 
-PassOps("linear", LINEAR)
+LINEAR_OPS = PassOps("linear", LINEAR)
 
 
 def _draw_noise(passes: Tensor, identity: int, layer: str) -> Tensor:
@@ -294,7 +296,7 @@ draw_noise = define(
 
 
 class TracedLinear(NamedTuple):
-    """One linear's arguments for `TracedFunction`, beside its weight. `LinearCore.traced` makes them."""
+    """One linear's arguments for a `TracedCall`, beside its weight. `LinearCore.traced` makes them."""
 
     constants: str
     identity: int
@@ -308,78 +310,70 @@ class TracedLinear(NamedTuple):
     fakes_gradient: bool
 
 
-class TracedFunction(torch.autograd.Function):
+class TracedCall(NamedTuple):
+    """All that the `ops` take beside the tensors that may get gradients. `Shared` describes the rest."""
+
+    ops: PassOps
+    linears: list[TracedLinear]
+    fused_with: list[Tensor]
+    m_splits: Tensor | None
+    route: list[Tensor]
+    route_group: str
+    backend: str
+    dtype: torch.dtype
+    needs: list[bool]
+
+    def unsaved(self) -> tuple[Any, ...]:
+        """Return the fields of `Shared` from `held` on."""
+        held = [tensor for each in self.linears for tensor in each.held]
+        noises, identities = [each.noise for each in self.linears], [each.identity for each in self.linears]
+        layers = ",".join([each.constants for each in self.linears])
+        return held, noises, identities, layers, self.route_group, self.backend, self.dtype, self.needs
+
+    def forward(self, x: Tensor, row_weights: Tensor | None, weights: list[Tensor]) -> tuple[list[Any], list[Any]]:
+        """Return the output with the input amaxes that are asked for, and the tensors to save."""
+        frozen, gives = [each.frozen_amax for each in self.linears], [each.gives_amax for each in self.linears]
+        results = self.ops.forward(
+            x, self.fused_with, frozen, gives, row_weights, weights, self.m_splits, self.route, *self.unsaved()
+        )
+        count = 1 + sum(gives)
+        return results[:count], [x if each.dtype == torch.bool else each for each in results[count:]]
+
+    def __call__(self, x: Tensor, row_weights: Tensor | None, weights: list[Tensor]) -> Sequence[Tensor]:
+        """Return the output and those amaxes, with autograd."""
+        if any(self.needs):
+            return _TracedFunction.apply(self, x, row_weights, *weights)
+        return self.forward(x, row_weights, weights)[0]
+
+
+class _TracedFunction(torch.autograd.Function):
     """Joins a forward op to its backward op, in a way that the compiler can follow."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        name: str,
-        linears: list[TracedLinear],
-        fused_with: list[Tensor],
-        m_splits: Tensor | None,
-        route: list[Tensor],
-        options: tuple[str, str, torch.dtype, list[bool]],
-        x: Tensor,
-        row_weights: Tensor | None,
-        *weights: Tensor,
-    ) -> tuple[Tensor, ...]:
-        """Return the output of the op `<name>_forward`, and its input amaxes. `options` are the last of `Shared`."""
-        held = [tensor for each in linears for tensor in each.held]
-        noises, identities = [each.noise for each in linears], [each.identity for each in linears]
-        constants = ",".join([each.constants for each in linears]), *options
-        frozen, gives = [each.frozen_amax for each in linears], [each.gives_amax for each in linears]
-        out, *results = getattr(torch.ops.megafp4, f"{name}_forward").default(
-            x,
-            fused_with,
-            frozen,
-            gives,
-            row_weights,
-            list(weights),
-            m_splits,
-            route,
-            held,
-            noises,
-            identities,
-            *constants,
-        )
-        amaxes, saved = (
-            results[: sum(gives)],
-            [x if each.dtype == torch.bool else each for each in results[sum(gives) :]],
-        )
+    def forward(ctx: Any, call: TracedCall, x: Tensor, row_weights: Tensor | None, *weights: Tensor) -> Any:
+        (out, *amaxes), saved = call.forward(x, row_weights, list(weights))
         ctx.mark_non_differentiable(*amaxes)
-        ctx.save_for_backward(row_weights, m_splits, *weights, *route, *saved)
+        ctx.save_for_backward(row_weights, call.m_splits, *weights, *call.route, *saved)
         # Not saved as those are: other calls write to these in the meantime, and no hook may swap them for copies.
-        ctx.held, ctx.noises = held, noises
-        ctx.passes, ctx.main_grads = [each.passes for each in linears], [each.main_grad for each in linears]
-        ctx.name, ctx.identities, ctx.constants, ctx.fakes = (
-            name,
-            identities,
-            constants,
-            [each.fakes_gradient for each in linears],
-        )
-        ctx.rows, ctx.x_dtype, ctx.route_tensors = x.shape[0], x.dtype, len(route)
+        ctx.unsaved, ctx.linears = call.unsaved(), call.linears
+        ctx.ops, ctx.rows, ctx.x_dtype, ctx.route_tensors = call.ops, x.shape[0], x.dtype, len(call.route)
         return out, *amaxes
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        """Return the gradients of `x`, of the row weights and of the weights."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # under create_graph
-            return without_second_derivative(TracedFunction.backward, ctx, dy)
-        (row_weights, m_splits, *tensors), count, needs = ctx.saved_tensors, len(ctx.identities), ctx.constants[-1]
-        weights, route = tensors[:count], tensors[count : count + ctx.route_tensors]
-        draws = [
-            None if each is None else noise.gradient_draw_in(each, passes)
-            for each, passes in zip(ctx.noises, ctx.passes, strict=True)
-        ]
-        main_grads = [each for each in ctx.main_grads if each is not None], [each is not None for each in ctx.main_grads]
-        own = dy, tensors[count + ctx.route_tensors :], draws, *main_grads, ctx.rows, ctx.x_dtype
-        results = getattr(torch.ops.megafp4, f"{ctx.name}_backward").default(
-            *own, row_weights, weights, m_splits, route, ctx.held, ctx.noises, ctx.identities, *ctx.constants
-        )
+            return without_second_derivative(_TracedFunction.backward, ctx, dy)
+        (row_weights, m_splits, *tensors), linears, needs = ctx.saved_tensors, ctx.linears, ctx.unsaved[-1]
+        weights, rest = tensors[: len(linears)], tensors[len(linears) :]
+        route, saved = rest[: ctx.route_tensors], rest[ctx.route_tensors :]
+        draws = [None if each.noise is None else noise.gradient_draw_in(each.noise, each.passes) for each in linears]
+        has_main_grad = [each.main_grad is not None for each in linears]
+        main_grads = [each.main_grad for each in linears if each.main_grad is not None]
+        own = dy, saved, draws, main_grads, has_main_grad, ctx.rows, ctx.x_dtype
+        results = ctx.ops.backward(*own, row_weights, weights, m_splits, route, *ctx.unsaved)
         gradients = [results[index] if needed else None for index, needed in enumerate(needs)]
-        for index, total in enumerate(ctx.main_grads):
-            if total is not None:
+        for index, each in enumerate(linears):
+            if each.main_grad is not None:
                 # Zeros, since only the real parameter, which a graph may not hand on, can be marked as done.
-                gradients[2 + index] = torch.zeros_like(weights[index]) if ctx.fakes[index] else None
-        return *[None] * 6, *gradients
+                gradients[2 + index] = torch.zeros_like(weights[index]) if each.fakes_gradient else None
+        return None, *gradients

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import signal
 import time
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -39,17 +40,20 @@ from megafp4.train.logs.traces import traced
 from megafp4.train.model.balancing_loss import BalancingLoss
 from megafp4.train.model.building import build_chunks, finish_gathering_weights, wrap_for_training
 from megafp4.train.model.calibration import balanced_copy
+from megafp4.train.model.compiling import choose_compile, compile_layers
 from megafp4.train.model.megatron_config import describe_fusions, transformer_config
 from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_learning_rate, update_weights
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.model.router_bias import remember_biases
 from megafp4.train.model.teacher import Teacher
+from megafp4.train.replay import Replayer, choose_graphs, prepare_for_graphs
+from megafp4.train.row import LateRow
 from megafp4.train.runtime.chores import unhurried
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
 from megafp4.train.runtime.process_groups import choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
-from megafp4.train.step import run_batch
+from megafp4.train.step import Microbatch, launch_microbatches, own_microbatches, run_batch
 
 
 def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | None:
@@ -120,6 +124,10 @@ class Trainer:
         self.device = device
         self.folder = run_directory(config)
         self.checkpoints = self.folder / "checkpoints"
+        compiles, about_compile = choose_compile(config.train, device)
+        replays, about_graphs = choose_graphs(config, recipe, layout, device)
+        if replays:
+            prepare_for_graphs()
         self.corpora = list_corpora(config.data)
         console.say_files(self.corpora)
         self.training_data, self.validation_data = load_sequences(config)
@@ -142,13 +150,18 @@ class Trainer:
         for core in cores_in(self.chunks):
             core.input_scale.tracking = True  # for an export's activation scales
         self.models = wrap_for_training(self.chunks, device, config)
+        if compiles:
+            compile_layers(self.models)
+        self._replayer = Replayer(self._launch) if replays else None
         self.optimizer = build_optimizer(config.optimizer, self.models)
         self.scheduler = build_scheduler(config.optimizer, self.optimizer, config.train.steps)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
         self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
         is_balanced = config.model.num_experts and config.model.load_balancing_weight
-        self.balancing = BalancingLoss(self.chunks, config.model) if is_balanced else None
+        self.balancing = BalancingLoss(self.chunks, config.model, device) if is_balanced else None
         self.speedometer = Speedometer(config, device)
+        # Once the device has skipped a step, it skips all that follow until the host has read of it.
+        self._is_skipping = torch.zeros((), dtype=torch.bool, device=device)
         mf.manual_seed(config.train.seed)
 
         console.say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
@@ -157,6 +170,8 @@ class Trainer:
         console.say_fact("norms", describe_norms(self.gpt))
         if device.type == "cuda":
             console.say_fact("fusions", describe_fusions(megatron_config))
+        console.say_fact("compile", about_compile)
+        console.say_fact("CUDA graphs", about_graphs)
         console.say_fact("recipe", recipe.name)
         console.say_precisions(in_nvfp4)
         console.say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
@@ -216,10 +231,31 @@ class Trainer:
         first_step = self.progress.step + 1
         skipped_in_a_row, save_due, removal_due = 0, False, True
         initial = self.validate_at_start() if first_step == 1 else {}
-        for step in range(first_step, config.train.steps + 1):
-            is_profiled = step in (config.run.profile_steps or ())
-            with self.collector, traced(self.folder, step) if is_profiled else contextlib.nullcontext():
-                row = self.train_step(step) | (initial if step == 1 else {})
+        unread: Mapping[str, Any] | None = None
+
+        def write(row: Mapping[str, Any]) -> None:
+            with unhurried():
+                for sink in sinks:
+                    sink.write(dict(row))
+                is_notable = row["step"] == first_step or row.keys() & {"val_loss", "skipped"}
+                if is_notable or self.is_due(row["step"], config.run.print_every):
+                    console.say_progress(dict(row), config.train.steps)
+
+        while (step := self.progress.step + 1) <= config.train.steps:
+            with self.collector, traced(self.folder, step) if self._is_profiled(step) else contextlib.nullcontext():
+                row = self.train_step(step)
+            if unread is not None and "skipped" in unread:
+                # The device has skipped this step too, so it is run again after the one before has been explained.
+                step, row = step - 1, unread
+                self._move_to(step, -config.train.global_batch_size)
+            elif unread is not None:
+                write(unread)
+            is_plain = step > first_step and not (skipped_in_a_row or save_due or removal_due or row is unread)
+            unread = row if is_plain and self._may_read_late(step) and not termination.requested() else None
+            if unread is not None:
+                continue
+
+            row = dict(row) | (initial if step == 1 else {})
             if self.collector.due(step):
                 row |= self.collector.reduce(gradient_shard=self.gradient_shard)
             if "skipped" in row:
@@ -228,21 +264,13 @@ class Trainer:
                 row["val_loss"] = self.validate(step)
 
             skipped_in_a_row = skipped_in_a_row + 1 if "skipped" in row else 0
-            with unhurried():
-                # The row goes out before the checkpoint, so that a resumed run has a row for every step.
-                for sink in sinks:
-                    sink.write(row)
-                if (
-                    step == first_step
-                    or self.is_due(step, config.run.print_every)
-                    or row.keys() & {"val_loss", "skipped"}
-                ):
-                    console.say_progress(row, config.train.steps)
-                # Weights that give a non-finite loss must not push the good checkpoints out. So a save waits for a
-                # finite step, and removing the older ones waits until a step has tried the saved weights.
-                if removal_due and not skipped_in_a_row:
+            write(row)  # before the checkpoint, so that a resumed run has a row for every step
+            # Weights that give a non-finite loss must not push the good checkpoints out. So a save waits for a
+            # finite step, and removing the older ones waits until a step has tried the saved weights.
+            if removal_due and not skipped_in_a_row:
+                with unhurried():
                     remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
-                    removal_due = False
+                removal_due = False
 
             stopped_by = termination.requested()
             ending = stopped_by or step == config.train.steps
@@ -263,7 +291,22 @@ class Trainer:
                 remove_old_checkpoints(self.checkpoints, config.checkpoint.keep)
         return None
 
-    def describe_skips(self, count: int, row: dict[str, Any]) -> str:
+    def _is_profiled(self, step: int) -> bool:
+        return step in (self.config.run.profile_steps or ())
+
+    def _may_read_late(self, step: int) -> bool:
+        """Return whether the next step may start before the host knows how `step` went, so that a GPU never idles."""
+        config = self.config
+        is_watched = any(self.collector.due(each) or self._is_profiled(each) for each in (step, step + 1))
+        has_chores = self.is_due(step, config.validation.every) or self.is_due(step, config.checkpoint.every)
+        return self.device.type == "cuda" and step < config.train.steps and not (is_watched or has_chores)
+
+    def _move_to(self, step: int, more_sequences: int) -> None:
+        self.progress = dataclasses.replace(
+            self.progress, step=step, sequences=self.progress.sequences + more_sequences
+        )
+
+    def describe_skips(self, count: int, row: Mapping[str, Any]) -> str:
         """Return the message for `count` skipped steps in a row, the last of which logged `row`."""
         where = row["first_non_finite"]
         known_good = [path for path in list_checkpoints(self.checkpoints) if step_of(path) < row["step"] - count]
@@ -276,35 +319,52 @@ class Trainer:
         """Run the batch of the just skipped `step` again, and return where its first NaN or infinity appears."""
         batch = self.read_batch(self.training_data, self.progress.sequences - self.config.train.global_batch_size)
         restore_biases = remember_biases(self.chunks)
-        where = find_first_non_finite(self.chunks, lambda: run_batch(self.models, batch, self.layout, step, True))
-        restore_biases()
+        microbatches = own_microbatches(batch, self.layout, self.device)
+        with torch.compiler.set_stance("force_eager"):  # a compiled layer would not call the hooks that watch it
+            where = find_first_non_finite(self.chunks, lambda: self._launch(microbatches, step))
+        restore_biases(torch.ones_like(self._is_skipping))
         return where
 
-    def train_step(self, step: int) -> dict[str, Any]:
+    def _launch(self, microbatches: list[Microbatch], step: int, tables: torch.Tensor | None = None) -> torch.Tensor:
+        models, layout = self.models, self.layout
+        return launch_microbatches(models, microbatches, layout, step, True, self.teacher, self.balancing, tables)
+
+    def train_step(self, step: int) -> Mapping[str, Any]:
         """Train on the next global batch as step number `step`, counted from 1, and return its row of metrics.
 
         docs/training.md lists the row's keys. If the loss or the gradient is not finite, the weights stay as they were
-        and the row also has `skipped`.
+        and the row also has `skipped`. On a GPU, this only launches the work, and reading the row waits for it.
         """
         config = self.config
         started = time.perf_counter()
-        batch, size = self.read_batch(self.training_data, self.progress.sequences), config.train.global_batch_size
+        batch = self.read_batch(self.training_data, self.progress.sequences)
         self.optimizer.zero_grad()
         restore_biases = remember_biases(self.chunks)
-        loss = run_batch(self.models, batch, self.layout, step, True, self.teacher, self.balancing)
+        # A replay would record no statistics.
+        launch = self._launch if self._replayer is None or self.collector.due(step) else self._replayer
+        losses = launch(own_microbatches(batch, self.layout, self.device), step)
         lr = set_learning_rate(self.scheduler, step)
-        grad_norm, updated = update_weights(self.optimizer, config.optimizer, loss)
-        if not updated:
-            restore_biases()
-        before = self.progress
-        self.progress = dataclasses.replace(
-            before, step=step, sequences=before.sequences + size, updates=before.updates + updated
-        )
-        row: dict[str, Any] = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
-        row |= {"balancing_loss": self.balancing.value} if self.balancing else {}
-        row["tokens_seen"] = self.progress.sequences * config.data.sequence_length
-        row |= self.speedometer.figures(step, time.perf_counter() - started)
-        return row if updated else row | {"skipped": True}
+        self._is_skipping |= ~losses[0].isfinite()
+        norm = update_weights(self.optimizer, config.optimizer, self._is_skipping)
+        restore_biases(self._is_skipping)
+        self._move_to(step, config.train.global_batch_size)
+        tokens_seen, launching = self.progress.sequences * config.data.sequence_length, time.perf_counter() - started
+
+        def finish(read: Callable[[], list[float]]) -> dict[str, Any]:
+            asked = time.perf_counter()
+            loss, balancing_loss, grad_norm, is_skipped = read()
+            row: dict[str, Any] = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+            row |= {"balancing_loss": balancing_loss} if self.balancing else {}
+            row["tokens_seen"] = tokens_seen
+            row |= self.speedometer.figures(step, launching + time.perf_counter() - asked)
+            if is_skipped:
+                self._is_skipping.zero_()
+                return row | {"skipped": True}
+            self.progress = dataclasses.replace(self.progress, updates=self.progress.updates + 1)
+            return row
+
+        row = LateRow(torch.stack([*losses, norm, self._is_skipping.double()]), finish)
+        return row if self.device.type == "cuda" else dict(row)
 
     def validate(self, step: int) -> float:
         """Return the mean loss on the held-out sequences, with the recipe as it stands at `step`."""

@@ -1,17 +1,20 @@
 """Runs one global batch through Megatron's pipeline schedule."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import get_attr_wrapped_model
 
-import megafp4 as mf
+from megafp4 import clock
 from megafp4.megatron import document_params
 from megafp4.megatron.context_parallel import own_places
+from megafp4.megatron.weights import BlockWeights
 from megafp4.stats import Collector
 from megafp4.train.config.layout import Layout
 from megafp4.train.data.batch import Batch
@@ -37,28 +40,41 @@ class Microbatch(NamedTuple):
     documents: Any
 
 
-def run_batch(
+def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backward: bool) -> float:
+    """Run one global `batch` as step number `step`, wait for its mean loss, and return that on every rank."""
+    microbatches = own_microbatches(batch, layout, next(models[0].parameters()).device)
+    return launch_microbatches(models, microbatches, layout, step, backward)[0].item()
+
+
+def launch_microbatches(
     models: list[Any],
-    batch: Batch,
+    microbatches: list[Microbatch],
     layout: Layout,
     step: int,
     backward: bool,
     teacher: Teacher | None = None,
     balancing: BalancingLoss | None = None,
-) -> float:
-    """Run one global batch through the model, and return its mean loss on every rank.
+    noise_tables: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Run this rank's part of a global batch through the model, without waiting for the device.
 
     Args:
         models: This rank's chunks of the model, from `wrap_for_training`.
-        batch: The whole batch.
+        microbatches: The result of `own_microbatches`.
         layout: How the run is spread over ranks.
         step: The step's number, which chooses the rounding noise.
         backward: Whether to also replace the contents of the model's gradient buffers with this batch's gradient.
         teacher: The model to distil from, or None for the labels' cross-entropy alone.
-        balancing: What watches the routers, if its `value` is to be set for this batch.
+        balancing: What watches the routers, or None.
+        noise_tables: For a CUDA graph, where its replays find each microbatch's `noise_table`.
+
+    Returns:
+        The whole batch's mean loss and balancing loss, as float64 [2] on every rank's device.
     """
-    device = next(models[0].parameters()).device
-    microbatches = own_microbatches(batch, layout, device)
+    positions = {
+        part.number: clock.position_at(step, part.number, None if noise_tables is None else noise_tables[index])
+        for index, part in enumerate(microbatches)
+    }
     # The last stage meets the microbatches in order, for the teacher and for the student.
     taught = iter(_teach(teacher, microbatches, layout) if teacher else ())
 
@@ -69,27 +85,37 @@ def run_batch(
 
     def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
         labels = None if teacher else part.labels  # without labels, the model gives logits
-        with mf.step(step, microbatch=part.number):
+        with clock.at(positions[part.number]):
             output = chunk(part.inputs, None, None, labels=labels, packed_seq_params=part.documents)
         return output, functools.partial(loss_of, part)
 
     for model in models if backward else []:
         model.zero_grad_buffer()
     if balancing:
-        balancing.terms.clear()
-    losses = _run_schedule(models, microbatches, forward, layout, backward)
+        balancing.clear()
+    with _weights_held(models, positions[microbatches[0].number]):
+        losses = _run_schedule(models, microbatches, forward, layout, backward)
 
     # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    totals = torch.zeros(2, dtype=torch.float64, device=microbatches[0].inputs.device)
     if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
         totals[0] += torch.stack(losses).double().sum()
-    if balancing and balancing.terms:
-        totals[1] += torch.stack(balancing.terms).double().sum()
-    dist.all_reduce(totals)
-    loss, balancing_loss = (total / (layout.microbatches * layout.dp) for total in totals.tolist())
     if balancing:
-        balancing.value = balancing_loss
-    return loss
+        totals[1] += balancing.per_layer()
+    dist.all_reduce(totals)
+    return totals / (layout.microbatches * layout.dp)
+
+
+@contextlib.contextmanager
+def _weights_held(models: list[Any], position: clock.Position) -> Iterator[None]:
+    """Quantize each weight once, with the noise of `position`, for all the passes in the block."""
+    with contextlib.ExitStack() as stack:
+        with clock.at(position):
+            for model in models:
+                weights = BlockWeights(get_attr_wrapped_model(model, "decoder"))
+                stack.callback(weights.release)
+                weights.refresh()
+        yield
 
 
 def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: Layout) -> list[torch.Tensor]:

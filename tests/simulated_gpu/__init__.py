@@ -6,8 +6,8 @@ Megatron-Core runs without the patches of `megafp4.megatron.cpu`, and `GpuBacken
 The device holds real values and runs backward passes on a thread of its own. As CUDA and NCCL do, it refuses host
 tensors in operators, kernels and collectives, and it notes each point where the host would wait for it.
 
-It cannot show speed, streams, CUDA graphs, NCCL itself, apex, TransformerEngine, or PyTorch's own CUDA kernels,
-compiled ones included.
+Its CUDA graphs are the emulator's, and its compiler traces as the real one does but generates no kernels. It cannot
+show speed, streams, NCCL itself, apex, TransformerEngine, or PyTorch's own CUDA kernels.
 
     memory        the device, and tensors on it that share their memory with host tensors
     operators     PyTorch's operators for it

@@ -55,6 +55,12 @@ def _barrier(group: dist.ProcessGroup | None = None, device_ids: list[int] | Non
 def _on_gloo(collective: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(collective)
 
+    def to_its_end(*args: Any, **kwargs: Any) -> Any:
+        """A replay has no caller that would wait."""
+        if (work := collective(*args, **kwargs)) is not None:
+            work.wait()
+        return work
+
     @functools.wraps(collective)
     def call(*args: Any, **kwargs: Any) -> Any:
         if signature.bind(*args, **kwargs).arguments.get("group") in _gloo_groups:
@@ -62,7 +68,7 @@ def _on_gloo(collective: Callable[..., Any]) -> Callable[..., Any]:
                 syncs.note("read")
         elif memory.host_tensors_in((args, kwargs)):
             raise RuntimeError(f"No backend type associated with device type cpu: {collective.__name__} on NCCL")
-        return memory.run_on_host(collective, *args, **kwargs)
+        return memory.run_on_host(to_its_end if memory.captures else collective, *args, **kwargs)
 
     return call
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Self
 
@@ -82,8 +82,25 @@ class _Cuda(ModuleType):
     def synchronize(self, device: object = None) -> None:
         syncs.note("synchronize")
 
+    def set_stream(self, stream: _Stream) -> None:
+        pass
+
     def is_current_stream_capturing(self) -> bool:
-        return False
+        return bool(memory.captures)
+
+    def CUDAGraph(self) -> Any:
+        from megafp4.backends.cuda.emulated_graph import EmulatedGraph
+
+        return EmulatedGraph()
+
+    @contextlib.contextmanager
+    def graph(self, graph: Any, **_: Any) -> Iterator[None]:
+        with graph.capture(operators=False):
+            memory.captures.append(graph)
+            try:
+                yield
+            finally:
+                memory.captures.remove(graph)
 
     def get_sync_debug_mode(self) -> int:
         return 0
@@ -143,6 +160,19 @@ def _disguise_tensors() -> None:
     torch.Tensor.record_stream = lambda tensor, stream: None
 
 
+def _disguise_for_the_compiler() -> None:
+    """Traced code sees "cuda" too. Inductor has no kernels for the device, so graphs run operator by operator."""
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    def device(tensor: Any, _: Any) -> Any:
+        is_simulated = tensor.device.type == memory.DEVICE.type
+        return ConstantVariable.create(torch.device("cuda", torch.cuda._current) if is_simulated else tensor.device)
+
+    TensorVariable.method_attr_device = device
+    TensorVariable.method_attr_is_cuda = lambda tensor, _: ConstantVariable.create(tensor.device.type != "cpu")
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
 def share_generator_with_megatron() -> None:
     """Megatron reaches past `torch.cuda`'s functions, to generators that only a CUDA build of PyTorch has."""
     from megatron.core.tensor_parallel import random
@@ -153,8 +183,8 @@ def share_generator_with_megatron() -> None:
 
 def install(sm: int) -> None:
     _disguise_tensors()
-    torch.cuda = _Cuda(sm)
-    torch.compiler.set_stance("force_eager")  # there is no compiler for this device, so fusions run as written
+    torch.cuda, torch.version.cuda = _Cuda(sm), "13.0"
+    _disguise_for_the_compiler()
     # PyTorch's checkpoint writer asks the device's own module for a stream.
     own_module = getattr(torch, memory.DEVICE.type)
     own_module.current_stream, own_module.stream = _Stream, contextlib.nullcontext

@@ -28,12 +28,15 @@ class _Extension(ModuleType):
         if not callable(kernel):
             return kernel
 
+        def run(*arguments: Any) -> None:
+            kernel(*arguments)
+
         def launch(args: Any, target: tuple[int, int, bool, bool]) -> None:
             if target[0] != torch.cuda.current_device():
                 raise RuntimeError(f"this process is on cuda:{torch.cuda.current_device()}, and used cuda:{target[0]}")
             launches[name] += 1
             self._emulator.configure(self._sm, False)
-            kernel(args, (0, *target[1:]))  # the emulator has one device
+            memory.as_device_work(run, args, (0, *target[1:]))  # the emulator has one device
 
         return launch
 
@@ -51,7 +54,7 @@ def _on_device(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _only_on_device(address_of: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], int]:
-    """The emulator could read a host address, where a GPU would fault. The bindings ask from within `launch`."""
+    """The emulator could read a host address, where a GPU would fault. The bindings ask from within `run`."""
 
     def checked(tensor: torch.Tensor) -> int:
         caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -64,6 +67,7 @@ def _only_on_device(address_of: Callable[[torch.Tensor], int]) -> Callable[[torc
 
 def install(sm: int) -> None:
     # Imported late, since megafp4 keeps references to the collectives that it finds at import.
+    from megafp4 import backends
     from megafp4.backends.cuda.emulated import EmulatedBackend
     from megafp4.backends.cuda.gpu import GpuBackend
     from megafp4.backends.cuda.paths import binary_for
@@ -77,3 +81,8 @@ def install(sm: int) -> None:
             setattr(GpuBackend, name, _on_device(name, getattr(emulated, name)))
     torch.Tensor.data_ptr = _only_on_device(torch._C.TensorBase.data_ptr)
     torch._C._data_address = _only_on_device(torch._C._data_address)
+    # The compiler's fake tensors wear no disguise.
+    checked = backends._checked_backend
+    backends._checked_backend = lambda device, name: checked(
+        torch.device("cuda", torch.cuda.current_device()) if device.type == memory.DEVICE.type else device, name
+    )

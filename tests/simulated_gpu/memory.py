@@ -17,6 +17,14 @@ CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 true_device = torch._C.TensorBase.device.__get__
 
 
+#: The `EmulatedGraph` that is being captured, if there is one.
+captures: list[Any] = []
+
+
+def as_device_work(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return captures[-1].record(function, *args, **kwargs) if captures else function(*args, **kwargs)
+
+
 def on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and true_device(value).type == DEVICE.type
 
@@ -72,7 +80,7 @@ def run_on_host(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original if original.shape == value.shape else take_memory(original, value)
 
     args, kwargs = tree_map(to_host, (args, kwargs))
-    return tree_map(to_device, function(*args, **kwargs))
+    return tree_map(to_device, as_device_work(function, *args, **kwargs))
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,12 +5,16 @@ from collections import Counter
 
 import torch
 
+from simulated_gpu import memory
+
 #: How often each (function, reason) has waited. A function is named as in "megafp4.train.step.run_batch".
 counts: Counter[tuple[str, str]] = Counter()
 
 
 def note(reason: str) -> None:
     """Charge a wait to the innermost caller outside PyTorch and the simulation."""
+    if memory.captures:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {reason}")
     frame = sys._getframe()
     while frame is not None:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from megafp4.backends.cuda.backend import CudaBackend
+from megafp4.backends.cuda.emulated_graph import as_graph_work
 from megafp4.backends.cuda.paths import Paths, binary_for, choose_paths
 from megafp4.backends.reference import decode_values
 from megafp4.format import BLOCK
@@ -87,6 +88,7 @@ class EmulatedBackend(CudaBackend):
         """Return the emulated architecture, and its path for large products."""
         return f"cuda_emulated (sm_{self._sm}; {self._paths.large_dense.value})"
 
+    @as_graph_work
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         self._extension.configure(binary_for(self._sm), self._reversed)
         getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised, self._paths.general))
@@ -99,6 +101,7 @@ class EmulatedBackend(CudaBackend):
         """Add `a @ b` to the float32 `total` in place, by widening both matrices first, and return `total`."""
         return total.addmm_(a.float(), b.float())
 
+    @as_graph_work
     def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Return PyTorch's CPU `grouped_mm` of `a` and `b`, whose groups end at `ends`, under a GPU's alignment rules.
 
@@ -113,6 +116,7 @@ class EmulatedBackend(CudaBackend):
         result[sizes == 0 if b.dim() == 2 else slice(int(ends[-1]), None)] = 1e30
         return result
 
+    @as_graph_work
     def scaled_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
         """Return what `F.scaled_mm` gives for the NVFP4 matrices `a` and `b`, by decoding and multiplying them."""
 
@@ -125,6 +129,7 @@ class EmulatedBackend(CudaBackend):
         product = (_decode(a, a_scales) @ _decode(b.t(), b_scales).t()).float() * math.prod(a_scale + b_scale)
         return product.to(expected.dtype).view(expected.shape)
 
+    @as_graph_work
     def scaled_grouped_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
         """Return what `F.scaled_grouped_mm` gives for `a` and `b`, with 1e30 where a GPU would write nothing."""
         _check_grouped(a, b, arguments)

@@ -1,7 +1,7 @@
 """Adam's state in a checkpoint: tensors in the shapes of the model's parameters, under Megatron's key names.
 
 Megatron's own forms differ between its plain and distributed optimizers, and the distributed one cannot resume with
-PyTorch's Adam. This form is the same for both, for every Adam and in every layout. Each rank writes and reads only the
+PyTorch's Adam. This form is the same for both, and in every layout. Each rank writes and reads only the
 elements that it updates.
 """
 
@@ -46,18 +46,10 @@ def load_state(optimizer: Any, model_state: dict[str, Any], files: CheckpointFil
     for share in optimizer_shares(optimizer):
         if share.main is not None:
             share.adam.state[share.main] = {kind: torch.zeros_like(share.main) for kind in _MOMENTS}
+            share.adam.state[share.main]["step"] = share.main.new_full((), updates)
     for share, shard in _own_shards(optimizer, model_state):
         for piece in _pieces(share, shard):
             read_piece(files, piece, shard)
-    for part in optimizer.chained_optimizers:
-        adam = part.optimizer
-        # PyTorch's Adam counts steps for each parameter, and the fused ones for each group.
-        if isinstance(adam, torch.optim.AdamW):
-            for state in adam.state.values():
-                state["step"] = torch.tensor(float(updates))
-        else:
-            for group in adam.param_groups:
-                group["step"] = updates
 
 
 def _own_shards(optimizer: Any, model_state: dict[str, Any]) -> Iterator[tuple[OptimizerShare, ShardedTensor]]:

@@ -162,7 +162,8 @@ def run_directory(config: Config) -> Path:
             del settings[section][name]
     # A run that moves to other kernels, as a failed self-check advises, is still the same run.
     del settings["train"]["backend"]
-    settings["train"].pop("fusions", None)
+    for name in ("fusions", "compile", "cuda_graphs"):
+        settings["train"].pop(name, None)
     # Nor does another way of watching it make a new run.
     settings["run"].pop("profile_steps", None)
     settings["wandb"].pop("statistics", None)

@@ -156,6 +156,8 @@ class TrainConfig:
     max_skipped_steps: int
     from_pretrained: str | None
     fusions: bool = _added(True)
+    compile: Any = _added("auto")  # noqa: RUF009
+    cuda_graphs: Any = _added("auto")  # noqa: RUF009
     calibrate: bool = _added(False)
     calibration_tokens: int = _added(4096)
     distillation: float = _added(0.0)

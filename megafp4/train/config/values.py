@@ -63,6 +63,9 @@ _VALUE_RULES = [
         lambda value: isinstance(value, list) and all(type(step) is int and step > 0 for step in value),
         "run.profile_steps",
     ),
+    _ValueRule(
+        "auto, true or false", lambda value: value == "auto" or type(value) is bool, "train.compile train.cuda_graphs"
+    ),
     _ValueRule("softmax or sigmoid", lambda value: value in ("softmax", "sigmoid"), "model.router"),
     _ValueRule("float32 or bfloat16", lambda value: value in ("float32", "bfloat16"), "train.dtype"),
     _ValueRule("none, selective or full", lambda value: value in ("none", "selective", "full"), "train.recompute"),
@@ -88,6 +91,9 @@ def check_values(config: Config) -> None:
             if value is not None and not rule.holds(value):
                 raise ValueError(without_wandb_key(f"{key} must be {rule.requirement}, not {value!r}"))
     _check_schedule(config.optimizer)
+    for key in ("compile", "cuda_graphs"):
+        if getattr(config.train, key) is None:
+            raise ValueError(f"train.{key} must be auto, true or false, not null")
     for key in ("calibrate", "distillation"):
         if getattr(config.train, key) and not config.train.from_pretrained:
             raise ValueError(f"train.{key} needs a model to start from: set train.from_pretrained")

@@ -1,34 +1,24 @@
 """Reads the routers' balancing loss, which Megatron adds to the gradient without returning it."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
-from megatron.core.transformer.moe.router import TopKRouter
 
+from megafp4.megatron.router import TraceableRouter
 from megafp4.train.config.schema import ModelConfig
 
 
 class BalancingLoss:
-    """Watches the routers in this rank's `chunks` of a `model` with experts.
+    """Adds up, on `device`, the losses of the routers in this rank's `chunks` of a `model` with experts."""
 
-    Attributes:
-        terms: What this rank's routers have computed since the list was cleared. Over all ranks, those of a microbatch
-            add up to its mean loss a layer, without `load_balancing_weight`: 1 for an even load.
-        value: The mean over the last batch, which `run_batch` sets.
-    """
-
-    def __init__(self, chunks: torch.nn.Module, model: ModelConfig) -> None:
-        self.terms: list[torch.Tensor] = []
-        self.value = 0.0
+    def __init__(self, chunks: torch.nn.Module, model: ModelConfig, device: torch.device) -> None:
+        self._total = torch.zeros((), dtype=torch.float64, device=device)
         self._layers = model.num_layers - model.dense_layers
-        for router in (module for module in chunks.modules() if isinstance(module, TopKRouter)):
-            attach = router.attach_and_log_load_balancing_loss
-            router.attach_and_log_load_balancing_loss = functools.partial(self._record, attach)
+        for router in (module for module in chunks.modules() if isinstance(module, TraceableRouter)):
+            router.loss_total = self._total
 
-    def _record(
-        self, attach: Callable[..., Any], scores: torch.Tensor, weight: float, loss: torch.Tensor, *args: Any, **kw: Any
-    ) -> Any:
-        self.terms.append(loss.detach() / (weight * self._layers))
-        return attach(scores, weight, loss, *args, **kw)
+    def clear(self) -> None:
+        """Start again from 0."""
+        self._total.zero_()
+
+    def per_layer(self) -> torch.Tensor:
+        """Return this rank's share of the mean loss a layer, summed over microbatches. An even load gives 1 each."""
+        return self._total / self._layers

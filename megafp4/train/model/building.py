@@ -12,7 +12,7 @@ from megatron.core.transformer.module import Float16Module
 from megafp4.megatron import gpt_block_spec, initialize_weights
 from megafp4.train.config.layout import padded_size
 from megafp4.train.config.schema import Config
-from megafp4.train.model.down_projections import share_weight_scales, wait_for_both_weights
+from megafp4.train.model.down_projections import share_weight_scales
 from megafp4.train.model.megatron_config import transformer_config
 from megafp4.train.model.router_bias import routers_kept_in_float32
 from megafp4.train.model.vocabulary import hide_padding
@@ -97,8 +97,6 @@ def wrap_for_training(
         )
         # A later chunk's gradients are summed while the earlier ones compute, so buckets would gain it nothing.
         wrapped.append(DistributedDataParallel(megatron_config, settings, module, disable_bucketing=number > 0))
-        if parallel.overlap_param_gather:
-            wait_for_both_weights(wrapped[-1])
     if parallel.overlap_grad_reduce:
         # The schedule calls these, so that only a batch's last microbatch starts the sum.
         pauses = [model.no_sync for model in wrapped]

@@ -86,6 +86,7 @@ def _layout_settings(layout: Layout) -> dict[str, Any]:
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.expert_tp,
         "sequence_parallel": layout.sequence_parallel,
+        "batch_p2p_sync": False,  # it would wait for the device after each send, for a fault of old PyTorch's
     }
     if layout.virtual_stages > 1:
         settings["virtual_pipeline_model_parallel_size"] = layout.virtual_stages

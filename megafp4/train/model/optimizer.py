@@ -1,12 +1,13 @@
-"""Megatron's AdamW, its learning-rate schedule, and an update that skips non-finite gradients."""
+"""Megatron's AdamW, its learning-rate schedule, and an update that clips and skips without waiting for the device."""
 
-import math
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
+from megafp4.megatron import compat
 from megafp4.train.config.schema import OptimizerConfig
 
 
@@ -26,7 +27,13 @@ def build_optimizer(config: OptimizerConfig, models: list[Any]) -> Any:
         bf16=models[0].config.bf16,
         params_dtype=models[0].config.params_dtype,
     )
-    return megatron_optimizer.get_megatron_optimizer(settings, models)
+    optimizer = megatron_optimizer.get_megatron_optimizer(settings, models)
+    for part in optimizer.chained_optimizers:
+        # Of the Adams that Megatron may choose, only this one takes the decision to skip from the device.
+        adam = torch.optim.AdamW([{"params": []}], fused=True)  # it would refuse the shards, which are views
+        adam.param_groups = [adam.defaults | group | {"fused": True} for group in part.optimizer.param_groups]
+        part.optimizer = adam
+    return optimizer
 
 
 def build_scheduler(config: OptimizerConfig, optimizer: Any, steps: int) -> OptimizerParamScheduler:
@@ -55,26 +62,31 @@ def set_learning_rate(scheduler: OptimizerParamScheduler, step: int) -> float:
     return scheduler.get_lr({})
 
 
-def update_weights(optimizer: Any, config: OptimizerConfig, loss: float) -> tuple[float, bool]:
-    """Clip the gradients and update the weights, unless the gradients or the loss are not finite.
+def update_weights(optimizer: Any, config: OptimizerConfig, is_skipped: torch.Tensor) -> torch.Tensor:
+    """Clip the gradients and update the weights, unless the step is skipped. Return the norm before clipping.
 
-    Megatron's own `step` looks for non-finite gradients under float16 only. The norm and the loss are the same on all
-    ranks, so all skip together.
+    Megatron's own `step` reads the norm on the host, and looks for non-finite gradients under float16 only.
 
     Args:
         optimizer: The result of `build_optimizer`.
         config: The settings for clipping.
-        loss: This step's loss.
-
-    Returns:
-        The gradients' norm before clipping, and whether the weights were updated.
+        is_skipped: A flag on the device, the same on all ranks. This sets it if the norm is not finite.
     """
     optimizer.prepare_grads()
-    grad_norm = float(optimizer.get_grad_norm())
-    if not (math.isfinite(grad_norm) and math.isfinite(loss)):
-        return grad_norm, False
-    if config.max_grad_norm:
-        for part in optimizer.chained_optimizers:
-            clip_grad_by_total_norm_fp32(part.get_parameters(), config.max_grad_norm, grad_norm)
+    norm = _gradient_norm(optimizer, is_skipped.device)
+    is_skipped |= ~norm.isfinite()
+    for part in optimizer.chained_optimizers:
+        part.optimizer.found_inf = is_skipped.float()
+        if config.max_grad_norm:
+            part.optimizer.grad_scale = ((norm + 1e-6) / config.max_grad_norm).clamp(min=1).float()
     optimizer.step_with_ready_grads()
-    return grad_norm, True
+    return norm
+
+
+def _gradient_norm(optimizer: Any, device: torch.device) -> torch.Tensor:
+    squares = torch.zeros(len(optimizer.chained_optimizers), dtype=torch.float64, device=device)
+    for part, square in zip(optimizer.chained_optimizers, squares.split(1), strict=True):
+        if gradients := compat.gradients_for_norm(part):
+            square += torch.stack(torch._foreach_norm(gradients)).double().square().sum()
+        dist.all_reduce(square, group=part.get_grad_stats_parallel_group())
+    return squares.sum().sqrt()

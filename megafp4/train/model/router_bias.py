@@ -25,12 +25,12 @@ def routers_kept_in_float32(model: torch.nn.Module) -> Iterator[None]:
         setattr(router, name, buffer)
 
 
-def remember_biases(model: torch.nn.Module) -> Callable[[], None]:
-    """Return a function that puts `model`'s router biases back as they are now, for a step that is skipped."""
+def remember_biases(model: torch.nn.Module) -> Callable[[torch.Tensor], None]:
+    """Return a function that puts `model`'s router biases back as they are now, if its flag on the device is true."""
     saved = [(router, router.expert_bias.clone()) for router in _routers(model)]
 
-    def restore() -> None:
+    def restore(is_skipped: torch.Tensor) -> None:
         for router, bias in saved:
-            router.expert_bias.copy_(bias)
+            torch.where(is_skipped, bias, router.expert_bias, out=router.expert_bias)
 
     return restore

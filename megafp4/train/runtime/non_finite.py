@@ -29,7 +29,7 @@ def find_first_non_finite(chunks: torch.nn.ModuleList, repeat_step: Callable[[],
     The rounding noise depends on the step alone, so repeating the step repeats its fault. Every rank must call it.
 
     Args:
-        chunks: This rank's parts of the model, which still hold the skipped step's gradients.
+        chunks: This rank's parts of the model.
         repeat_step: Runs that step's forward and backward pass again.
 
     Returns:
@@ -37,17 +37,18 @@ def find_first_non_finite(chunks: torch.nn.ModuleList, repeat_step: Callable[[],
     """
     pipeline = parallel_state.get_pipeline_model_parallel_group()
     stages = {number * pipeline.size() + pipeline.rank(): _named_modules(chunk) for number, chunk in enumerate(chunks)}
-    sightings = [
+    sightings: list[_Sighting] = []
+    with contextlib.ExitStack() as stack:
+        for stage, modules in stages.items():
+            stack.enter_context(_watching(modules, stage, sightings))
+        repeat_step()
+    sightings += [
         _Sighting(_WEIGHT_GRADIENT, -stage, -order, f"the weight gradient of {name}")
         for stage, modules in stages.items()
         for order, (name, module) in enumerate(modules.items())
         for weight in module.parameters(recurse=False)
         if not _is_finite(getattr(weight, "main_grad", None))
     ]
-    with contextlib.ExitStack() as stack:
-        for stage, modules in stages.items():
-            stack.enter_context(_watching(modules, stage, sightings))
-        repeat_step()
     firsts = [first for first in gather_objects(min(sightings, default=None)) if first is not None]
     return min(firsts).description if firsts else "the gradient's norm, which overflows"
 

@@ -37,10 +37,7 @@ def hide_unusable_transformer_engine() -> str | None:
 
 
 def describe_adam(optimizer: Any) -> str:
-    """Return the class and the maker of the Adam inside Megatron's `optimizer`, as in "AdamW from PyTorch".
-
-    Megatron takes its Adam from TransformerEngine, apex or PyTorch, whichever it finds first.
-    """
+    """Return the class and the maker of the Adam inside Megatron's `optimizer`, as in "AdamW from PyTorch"."""
     adam = _describe(optimizer.chained_optimizers[0].optimizer)
     return f"{adam}, distributed" if optimizer.config.use_distributed_optimizer else adam
 
