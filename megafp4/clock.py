@@ -6,10 +6,8 @@ Under `mf.step`, noise follows from the position alone. Outside it, each layer c
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,7 +22,7 @@ def hash64(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Position:
     """What an `mf.step` block says.
 
@@ -40,16 +38,20 @@ class Position:
     sequence_part: int = 0
     is_per_replica: bool = False
     table: torch.Tensor | None = None
+    _token_draw: int | None = None
 
-    @functools.cached_property
+    @property
     def weight_draw(self) -> int:
         """The draw for weights, which holds for the whole step."""
         return hash64(self.seed, self.step)
 
-    @functools.cached_property
+    @property
     def token_draw(self) -> int:
         """The draw for inputs and gradients."""
-        return hash64(self.seed, self.step, self.microbatch, *filter(None, [self.sequence_part]))
+        if self._token_draw is None:
+            part = (self.sequence_part,) if self.sequence_part else ()
+            self._token_draw = hash64(self.seed, self.step, self.microbatch, *part)
+        return self._token_draw
 
 
 class CountedDraws(NamedTuple):
@@ -65,11 +67,11 @@ class CountedDraws(NamedTuple):
 
 
 class PassCounter:
-    """Counts a layer's backward passes outside `mf.step`, on its device, so that a CUDA graph replays with new noise."""
+    """Counts a layer's backward passes outside `mf.step`, on its device, so that each replay has new noise."""
 
     def __init__(self, count: int = 0) -> None:
-        with torch.inference_mode(False):
-            self.count = at_fixed_address(torch.full((), count, dtype=torch.int64, device="cpu"))
+        with torch.inference_mode(False):  # the compiler would take a scalar on the CPU for a Python number
+            self.count = at_fixed_address(torch.full((1,), count, dtype=torch.int64, device="cpu"))
         state.counters.add(self)
 
     def move_to(self, device: torch.device) -> None:
@@ -97,6 +99,7 @@ class _State:
     sequence_part: int = 0
     #: Whether a layer has been captured into a CUDA graph.
     has_captured: bool = False
+    latest_step: int | None = None
     counters: weakref.WeakSet[PassCounter] = field(default_factory=weakref.WeakSet)
     #: The layers whose recipes change at some step. Each step is passed to their `reach_step`.
     switching: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -133,8 +136,9 @@ def step(step: int, microbatch: int = _LeftOut(0)) -> contextlib.AbstractContext
         microbatch: Keys the noise of inputs and gradients. Give data-parallel ranks different ones. If it is left
             out, the ranks of DDP and FSDP2 differ by themselves.
     """
-    numbers = as_integer("step", step), as_integer("microbatch", microbatch)
-    return at(Position(state.seed, *numbers, state.sequence_part, type(microbatch) is _LeftOut))
+    is_left_out = type(microbatch) is _LeftOut
+    step, microbatch = as_integer("step", step), 0 if is_left_out else as_integer("microbatch", microbatch)
+    return at(Position(state.seed, step, microbatch, state.sequence_part, is_left_out))
 
 
 def position_at(step: int, microbatch: int, table: torch.Tensor | None = None) -> Position:
@@ -142,20 +146,29 @@ def position_at(step: int, microbatch: int, table: torch.Tensor | None = None) -
     return Position(state.seed, step, microbatch, state.sequence_part, False, table)
 
 
-@contextlib.contextmanager
-def at(position: Position) -> Iterator[None]:
-    """Run the block at `position`."""
-    if position.table is None and state.tables and any(map(is_capturing, state.tables)):
-        raise RuntimeError("enter mf.step before capturing a CUDA graph, or its replays would all draw the same noise")
-    for layer in list(state.switching) if state.switching else ():
-        layer.reach_step(position.step)
-    handle = context.enter("position", position)
-    try:
-        _update_tables()
-        yield
-    finally:
-        context.leave(handle)
-        _update_tables()
+class at(contextlib.ContextDecorator):
+    """Runs a block at `position`."""
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self._handles: list[object] = []
+
+    def __enter__(self) -> None:
+        position = self._position
+        if state.tables and position.table is None and any(map(is_capturing, state.tables)):
+            raise RuntimeError("enter mf.step before capturing a CUDA graph, or its replays would draw the same noise")
+        state.latest_step = position.step
+        if state.switching.data:
+            for layer in list(state.switching):
+                layer.reach_step(position.step)
+        self._handles.append(context.enter("position", position))
+        if state.tables:
+            _update_tables()
+
+    def __exit__(self, *_: object) -> None:
+        context.leave(self._handles.pop())
+        if state.tables:
+            _update_tables()
 
 
 def noise_table(position: Position | None) -> list[list[int]]:
@@ -188,7 +201,7 @@ def keep_table_on(device: torch.device) -> None:
 
 
 def _update_tables() -> None:
-    for device, table in list(state.tables.items()) if state.tables else ():
+    for device, table in list(state.tables.items()):
         if not is_capturing(device):
             table.copy_(on_host(noise_table(context.value_of("position")), device), non_blocking=True)
 

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -37,7 +37,8 @@ class Context:
     is_logged: bool = False
 
 
-class _Block(NamedTuple):
+@dataclass(slots=True)
+class _Block:
     setting: Setting
     value: Any
     thread: int
@@ -131,7 +132,7 @@ def current() -> Context:
         return _repeated()
     context, now = _own.context, torch._C._autograd._get_sequence_nr()
     if context.version != shared.version:
-        # A reentrant checkpoint makes its node before it calls a layer. Any other starts its recompute from a later one.
+        # A reentrant checkpoint makes its node before it calls a layer. Any other recomputes from a later one.
         is_closed = context.end != math.inf
         start = context.latest_call if is_closed or in_function_forward() else now
         context.end = min(context.end, start)

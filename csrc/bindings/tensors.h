@@ -17,11 +17,13 @@ inline py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-// Null for None, and for a tensor without elements.
+// Null for None, and for a tensor without elements. An integer is an address already.
 template <class T>
 T* address_of(py::handle tensor) {
   static PyObject* const name = PyUnicode_InternFromString("data_ptr");
-  return tensor.is_none() ? nullptr : read<T*>(checked(PyObject_CallMethodNoArgs(tensor.ptr(), name)));
+  if (tensor.is_none()) return nullptr;
+  if (PyLong_CheckExact(tensor.ptr())) return read<T*>(tensor);
+  return read<T*>(checked(PyObject_CallMethodNoArgs(tensor.ptr(), name)));
 }
 
 inline py::object strides_of(py::handle tensor) {
@@ -60,9 +62,9 @@ template <>
 inline Packed read<Packed>(py::handle packed) {
   if (packed.is_none()) return {};
   const py::handle scale = item(packed, 2);
-  const py::object shape = shape_of(scale), strides = strides_of(scale);
+  const py::object shape = shape_of(scale);
   const auto stride = [&](int dim) {
-    return read<int64_t>(item(shape, dim)) > 1 ? read<int64_t>(item(strides, dim)) : 0;
+    return read<int64_t>(item(shape, dim)) > 1 ? read<int64_t>(item(strides_of(scale), dim)) : 0;
   };
   return {read<Strided<uint8_t>>(item(packed, 0)),
           read<Strided<uint8_t>>(item(packed, 1)),

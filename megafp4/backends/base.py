@@ -201,7 +201,7 @@ class Backend(ABC):
         shape = product_shape(a.codes if isinstance(a, Packed) else a, codes, groups, over_contraction)
         if 0 in shape or codes.numel() == 0:
             return codes.new_zeros(shape, dtype=dtype)
-        out = torch.empty(*shape, dtype=dtype, device=codes.device)
+        out = codes.new_empty(*shape, dtype=dtype)
         self.gemm(a, b, groups, over_contraction, out, False)
         return out
 

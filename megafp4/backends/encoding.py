@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megafp4.backends.base import Backend, Operand
+from megafp4.backends.native import NativeBackend
 from megafp4.format import (
     NO_DRAW,
     UNSHARDED,
@@ -23,10 +25,11 @@ from megafp4.format import (
     QuantSpec,
     RowGroups,
 )
-from megafp4.format.layout import make, swizzled_size
+from megafp4.format.layout import make, round_up, swizzled_size
 from megafp4.format.producers import DraftedRows, Producer
 
 NO_AMAXES: Layouts[torch.Tensor] = Layouts()
+_ALIGNMENT = 256
 _BY_ROW = QuantSpec(tensor_scale="row")
 
 
@@ -71,8 +74,9 @@ def allocators(
         (scales if target.spec.power_of_two else None, torch.int16),
         (tensor_scale, torch.float32),
     ]
-    # With its sizes as separate arguments, torch.empty takes a third of the time of new_empty with a tuple.
-    return [partial(torch.empty, *shape, dtype=dtype, device=device) if shape else None for shape, dtype in buffers]
+    # No call allocates faster than `new_empty` with separate sizes and no keywords.
+    likes = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in {dtype for _, dtype in buffers}}
+    return [partial(likes[dtype].new_empty, *shape) if shape else None for shape, dtype in buffers]
 
 
 def _layouts_where(specs: list[QuantSpec | None], holds: Callable[[QuantSpec], bool]) -> Any:
@@ -92,7 +96,8 @@ class Encoder:
         self.drafted = _layouts_where(specs, lambda spec: spec.power_of_two)
         self.measured = _layouts_where(specs, lambda spec: spec.tensor_scale in ("tensor", "row"))
         self.encoded = _layouts_where(specs, lambda spec: not spec.power_of_two)
-        self._latest: tuple[Any, list[Any]] = None, []
+        self.is_one_step = isinstance(backend, NativeBackend) and not self.encoded
+        self._latest: tuple[Any, Any] = None, None
 
     def start(
         self,
@@ -113,13 +118,11 @@ class Encoder:
             given: Amaxes to use in place of the measured ones.
             into: Earlier results of this encoder for the same shape, whose memory is to be written again.
         """
-        groups, (latest_size, layouts), is_produced = operand.groups, self._latest, isinstance(x, tuple)
+        groups, is_produced = operand.groups, isinstance(x, tuple)
         shape, _, device = x.like if is_produced else (x.shape, None, x.device)  # type: ignore[union-attr]
-        if latest_size != (size := (shape, device, groups.padded_rows, groups.offsets is None or groups.size)):
-            layouts = self._prepare(groups, shape[1], device)
-            self._latest = size, layouts
         pair: list[Any] = [None, None]
-        for index, spec, key, compact, codes, scales, scale, swizzled, values, wide_scales, amax in layouts:
+        for index, spec, key, compact, *makers, _ in self._prepared(groups, shape, device)[0]:
+            codes, scales, scale, swizzled, values, wide_scales, amax = makers
             if into is None or into[index] is None:
                 out = make(Packed, (codes(), scales(), scale(), swizzled and swizzled()))
             else:
@@ -141,6 +144,25 @@ class Encoder:
                 self.backend.amax(x, groups, first, second)
         return make(Encoding, (self, operand, x, draw, placement, given, pair))
 
+    def encode_drafted(self, operand: QuantizedOperand, x: torch.Tensor, draw: Draw) -> None:
+        """Do `start` and `finish` at once, for a contiguous matrix that is no shard. It needs `is_one_step`.
+
+        The default recipe takes this way, which costs the host half as much: what only the kernels see is one buffer.
+        """
+        groups = operand.groups
+        pair: list[Any] = [None, None]
+        layouts, make_scratch = self._prepared(groups, x.shape, x.device)
+        address = (scratch := make_scratch()).data_ptr()
+        for index, spec, key, compact, codes, scales, scale, swizzled, values, _, amax, wide_at in layouts:
+            out, values = make(Packed, (codes(), scales(), scale(), swizzled and swizzled())), values and values()
+            if index:
+                amax, operand.transposed = address if amax else operand.amax, make(Layout, (spec, out, values))
+            else:
+                operand.amax, operand.rowwise = (amax := amax()), make(Layout, (spec, out, values))
+            pair[index] = spec, amax, out, key + draw[0], values, compact, address + wide_at
+        self.backend.encode_and_narrow(x, groups, pair[0], pair[1], draw[1])  # type: ignore[attr-defined]
+        del scratch
+
     def _draft_produced(
         self, x: Producer, groups: RowGroups, pair: list[Any], draw: Draw, placement: Placement
     ) -> None:
@@ -154,14 +176,24 @@ class Encoder:
         if rowwise or pair[1]:
             self.backend.encode_produced(x, groups, rowwise, pair[1], draw.device, placement)
 
-    def _prepare(self, groups: RowGroups, cols: int, device: torch.device) -> list[Any]:
-        layouts = []
+    def _prepared(self, groups: RowGroups, shape: Any, device: torch.device) -> tuple[list[Any], Any]:
+        """Return each layout's constants and allocators, and the allocator of `encode_drafted`'s own buffer."""
+        latest_size, prepared = self._latest
+        if latest_size == (size := (shape, device, groups[2], groups[0] is None or groups.size)):
+            return prepared
+        # That buffer has the transposed layout's amaxes, and then each layout's wide scales.
+        layouts, scratch_bytes = [], round_up(4 * groups.size, _ALIGNMENT)
         for transposed, target in zip((False, True), self.targets, strict=True):
             if target is not None:
-                makers = allocators(target, groups, cols, transposed, self.backend.swizzles(device), device)
+                makers = allocators(target, groups, shape[1], transposed, self.backend.swizzles(device), device)
                 makers[-1] = None if transposed and self.shares_amax else makers[-1]
-                layouts.append((transposed, target.spec, target.key, target.form is Form.COMPACT, *makers))
-        return layouts
+                layouts.append(
+                    (transposed, target.spec, target.key, target.form is Form.COMPACT, *makers, scratch_bytes)
+                )
+                scratch_bytes += round_up(2 * math.prod(groups.block_shape(shape[1], transposed)), _ALIGNMENT)
+        prepared = layouts, partial(torch.empty(0, dtype=torch.uint8, device=device).new_empty, scratch_bytes)
+        self._latest = size, prepared
+        return prepared
 
 
 class Encoding(NamedTuple):

@@ -62,9 +62,11 @@ def gemm_args(
     a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, out: torch.Tensor, accumulate: bool
 ) -> Record:
     """Return the arguments of `Backend.gemm` as `GemmArgs`."""
+    assert out.is_contiguous()
     packed, floats = (a, _NO_MATRIX) if isinstance(a, Packed) else (None, _matrix(a))
-    shape, blocks = out.shape, b.scales.shape[-1]
-    return packed, floats, b, groups, over_contraction, shape[-2], shape[-1], blocks, _matrix(out), accumulate
+    *stack, rows, cols = out.shape
+    matrix = out.data_ptr(), _DTYPES[out.dtype], rows * stack[0] if stack else rows, cols
+    return packed, floats, b, groups, over_contraction, rows, cols, b.scales.shape[-1], matrix, accumulate
 
 
 def float_gemm_args(
@@ -134,6 +136,15 @@ class NativeBackend(Backend):
         some = rowwise or transposed
         assert some is not None
         self._launch("narrow_scales", operand_args(groups, cols, rowwise, transposed, torch.bfloat16), some.amax.device)
+
+    def encode_and_narrow(
+        self, x: torch.Tensor, groups: RowGroups, rowwise: Record, transposed: Record, draw: torch.Tensor | None
+    ) -> None:
+        """Do `encode` for a matrix that is no shard, and then `narrow_scales`. A buffer may be a bare address."""
+        matrix, device = (x.data_ptr(), _DTYPES[x.dtype], *x.shape), x.device
+        args = matrix, groups, rowwise, transposed, 0 if draw is None else draw.data_ptr(), UNSHARDED
+        self._launch("encode", args, device)
+        self._launch("narrow_scales", args, device)
 
     def statistics(
         self, x: torch.Tensor, groups: RowGroups, spec: QuantSpec, operand: Packed, transposed: bool, sums: torch.Tensor

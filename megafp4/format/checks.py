@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 #: The types whose memory a kernel can read. Of other subclasses, ask `has_own_dispatch`.
@@ -62,6 +63,8 @@ def check_factory(device: Any = None, dtype: object = None) -> None:
 
 def check_float_tensor(name: str, x: torch.Tensor) -> None:
     """Raise unless `x` is a floating-point tensor with at least one dimension, whose memory a kernel can read."""
+    if not is_dynamo_compiling() and _is_whole_in_memory(x) and x.dim():
+        return
     if not isinstance(x, torch.Tensor) or x.dtype not in FLOAT_DTYPES:
         check_type(name, x, torch.Tensor)
         check_float_dtype(name, x.dtype)
@@ -88,11 +91,11 @@ def _is_whole_in_memory(tensor: torch.Tensor) -> bool:
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
     """Raise unless `tensor` is an ordinary one whose memory is there, since kernels get a bare address."""
-    if not torch.compiler.is_dynamo_compiling() and _is_whole_in_memory(tensor):
+    if not is_dynamo_compiling() and _is_whole_in_memory(tensor):
         return
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return
     if type(tensor) not in PLAIN_TENSORS and has_own_dispatch(tensor):
         if hasattr(tensor, "to_local"):

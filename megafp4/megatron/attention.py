@@ -119,8 +119,9 @@ class CausalAttention(torch.nn.Module):
 
         if not torch.compiler.is_compiling():
             refuse_capture(device)
-        elif isinstance(params, DocumentParams) and not (self.config.attention_dropout and self.training):
-            if params.positions is not None and params.positions.shape == (batch, length):
+        elif isinstance(params, DocumentParams) and params.positions is not None:
+            has_dropout = self.config.attention_dropout and self.training
+            if params.positions.shape == (batch, length) and not has_dropout:
                 return params.positions
         documents = params.lengths if isinstance(params, DocumentParams) else (packed_lengths(params, length),)
         if len(documents) != batch or sum(documents[0]) != length:

@@ -34,7 +34,7 @@ def projection(linear: torch.nn.Module, expected: type) -> Any:
 
 
 def as_layer_output(tokens: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Return an MLP's result in `shape`. Megatron would rid a view of its base, in a way that breaks a compiled graph."""
+    """Return an MLP's result in `shape`. Megatron would rid a view of its base, which breaks a compiled graph."""
     return tokens.view(shape).clone() if torch.compiler.is_compiling() else tokens.view(shape)
 
 

@@ -21,7 +21,7 @@ class BlockWeights:
     def refresh(self, at_once: bool = False) -> None:
         """Quantize the weights, and hold them until `release`.
 
-        Under `overlap_param_gather`, a layer's weights arrive only as it starts. It is refreshed then, unless `at_once`.
+        Under `overlap_param_gather`, a layer's weights arrive as it starts. It is refreshed then, unless `at_once`.
         """
         self.release()
         self._refreshed = []

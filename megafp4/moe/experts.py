@@ -117,7 +117,7 @@ class SwiGLUExperts(torch.nn.Module):
         )
 
     def takes_four_bits(self) -> bool:
-        """Return whether its rows may arrive in 4 bits, which they may not if something has to see the linears' rows."""
+        """Return whether its rows may arrive in 4 bits, which they may not if a hook has to see them."""
         both = projection_of(self.linear_fc1, GroupedLinear), projection_of(self.linear_fc2, GroupedLinear)
         return all(isinstance(each, Projection) for each in both)
 

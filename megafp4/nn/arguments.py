@@ -9,6 +9,7 @@ import torch
 
 from megafp4.format import NVFP4Tensor, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_same_device
+from megafp4.format.layout import make
 from megafp4.nn.operands import ResolvedLayer
 from megafp4.ops.groups import Splits, check_split_sum, gemm_alignment, read_splits, row_groups
 
@@ -101,5 +102,5 @@ def token_groups(
 ) -> RowGroups:
     """Return the groups of an input's `rows` rows. With `m_splits`, there must be `count` of them."""
     if m_splits is None:
-        return RowGroups(None, rows, rows)
+        return make(RowGroups, (None, rows, rows))
     return row_groups(read_splits(m_splits, count), rows, layer.backend.group_alignment(device), device, layer.backend)

@@ -1,4 +1,4 @@
-"""The eager way from autograd to the passes. It goes around PyTorch's dispatcher, which costs more than a small kernel."""
+"""The eager way from autograd to the passes. It avoids PyTorch's dispatcher, which costs more than a kernel."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,8 +30,8 @@ class LateArguments(NamedTuple):
     noise: Tensor | None
     fuse_main_grad: bool
 
-    def give_to(self, call: Call) -> None:
-        """Set them in `call`."""
+    def give_to(self, call: Call) -> bool:
+        """Set them in `call`, and return whether it adds to a `main_grad`."""
         layer = call.layer
         if self.noise is not None:
             call.gradient_draw = Draw(0, noise.gradient_draw_in(self.noise, self.passes))
@@ -41,6 +41,7 @@ class LateArguments(NamedTuple):
             context.start_new_context()  # for the new count
         if self.fuse_main_grad and call.needs_dw:
             call.main_grad = call.parameter.main_grad
+        return call.main_grad is not None
 
 
 class Node(NamedTuple):
@@ -79,16 +80,20 @@ class EagerFunction(torch.autograd.Function):
         # A loss that is added to a running total keeps this node, which must not keep a quantized weight.
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.kept = None
-        weights, saved = tensors[: len(calls)], tensors[len(calls) :]
-        for call, arguments in zip(calls, late, strict=True):
-            arguments.give_to(call)
-        gradients = [None, None, *passes.backward(calls, saved, row_weights, weights, route, dy, dtype)]
-        for index, call in enumerate(calls):
-            # Megatron's DDP hook needs some gradient in order to fire, and reads it only where zero_out_wgrad is set.
-            if call.main_grad is not None and hasattr(call.parameter, "grad_added_to_main_grad"):
-                make = torch.zeros_like if getattr(call.parameter, "zero_out_wgrad", False) else torch.empty_like
-                gradients[4 + index] = make(weights[index])
-        return tuple(gradients)
+        count, has_main_grad = len(calls), False
+        for index in range(count):
+            has_main_grad |= late[index].give_to(calls[index])
+        gradients = passes.backward(calls, tensors[count:], row_weights, tensors[:count], route, dy, dtype)
+        if has_main_grad:
+            gradients = *gradients[:2], *map(_for_megatron, calls, gradients[2:], tensors)
+        return None, None, *gradients
+
+
+def _for_megatron(call: Call, gradient: Tensor | None, weight: Tensor) -> Tensor | None:
+    """Megatron's DDP hook needs some gradient in order to fire, and reads it only where `zero_out_wgrad` is set."""
+    if call.main_grad is None or not hasattr(call.parameter, "grad_added_to_main_grad"):
+        return gradient
+    return torch.zeros_like(weight) if getattr(call.parameter, "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
 _backward_outside_graph = torch._disable_dynamo(EagerFunction.backward)

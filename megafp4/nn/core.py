@@ -16,7 +16,7 @@ from megafp4.backends import get_backend
 from megafp4.context import Context
 from megafp4.format import Form, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_type
-from megafp4.format.layout import as_matrix
+from megafp4.format.layout import as_matrix, make
 from megafp4.nn import noise
 from megafp4.nn.arguments import (
     QUANTIZED,
@@ -169,47 +169,64 @@ class LinearCore:
             m_splits: The rows of `x` for each expert. A quantized `x` has its own.
             fused_with: Other weights [*, in] that share this one's tensor scale, as a server's fused layers do.
         """
-        quantized = isinstance(x, QUANTIZED) or isinstance(weight, QUANTIZED)
-        if quantized and torch.compiler.is_compiling():  # a graph takes only tensors
-            return torch.compiler.disable(self.__call__)(x, weight, bias, m_splits, fused_with)
-        if quantized and under_checkpoint_policy():
-            with _disable_current_modes():
-                return self(x, weight, bias, m_splits, fused_with)
-        (x, x_floats), (weight, weight_floats) = unwrap("x", x), unwrap("weight", weight)
-        check_call(self, x, weight, weight_floats, bias, m_splits, fused_with)
-        matrix, device = None if x_floats is None else as_matrix(x_floats).contiguous(), x.device
-        dtype, needs = output_dtype(device, x_floats, weight_floats), needed_gradients(x_floats, None, weight_floats)
+        if isinstance(x, QUANTIZED) or isinstance(weight, QUANTIZED):
+            return self._call_with_operands(x, weight, bias, m_splits, fused_with)
+        check_float_tensor("x", x)
+        check_float_tensor("weight", weight)
+        check_call(self, x, weight, weight, bias, m_splits, fused_with)
+        shape, device = x.shape, x.device
+        matrix, dtype = (x if len(shape) == 2 else as_matrix(x)).contiguous(), output_dtype(device, x, weight)
+        needs_dx, needs_dw = (x.requires_grad, weight.requires_grad) if torch.is_grad_enabled() else (False, False)
 
-        if is_traced(matrix, weight_floats, *fused_with) or under_checkpoint_policy():
-            if quantized or matrix is None:
-                raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
+        if is_traced(matrix, weight, *fused_with) or under_checkpoint_policy():
             splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
-            out = apply_ops(
-                LINEAR_OPS, [Projection(self, weight, fused_with)], matrix, None, splits, [], "", dtype, needs
-            )
+            projection, needs = Projection(self, weight, fused_with), [needs_dx, False, needs_dw]
+            out = apply_ops(LINEAR_OPS, [projection], matrix, None, splits, [], "", dtype, needs)
             ends = None if splits is None or bias is None else splits.to(device).cumsum(0)[:-1]
-        else:
-            call, late = self.begin_call(weight, fused_with, needs[0])
-            if x is x_floats:
-                operand, groups = None, token_groups(call.layer, len(matrix), device, m_splits, weight.shape[0])  # type: ignore[arg-type]
+            return self._with_bias(out, shape, bias, ends, Tensor.add)  # a checkpoint may keep `out`
+        call, late = self.begin_call(weight, fused_with, needs_dx)
+        groups = token_groups(call.layer, matrix.shape[0], device, m_splits, call.weight.shape[0])
+        plan_call(call, groups, needs_dx, needs_dw)
+        schedule_call(call, weight, dtype)
+        out = apply_eagerly(make(Node, (LINEAR, (call,), (late,), None)), None, matrix, None, weight)
+        self.end_call(call)
+        return self._with_bias(out, shape, bias, None if m_splits is None else _ends(groups, bias))
+
+    @torch._disable_dynamo  # a graph takes only tensors
+    def _call_with_operands(self, x: Any, weight: Any, bias: Any, m_splits: Any, fused_with: Any) -> Tensor:
+        with hidden_from_policy():
+            (x, x_floats), (weight, weight_floats) = unwrap("x", x), unwrap("weight", weight)
+            check_call(self, x, weight, weight_floats, bias, m_splits, fused_with)
+            matrix = None if x_floats is None else as_matrix(x_floats).contiguous()
+            if is_traced(matrix, weight_floats, *fused_with):
+                raise TypeError(f"{self.name}: quantized operands go with ordinary tensors only, and cannot be traced")
+            needs_dx, needs_dw = needed_gradients(x_floats, weight_floats)
+            call, late = self.begin_call(weight, fused_with, needs_dx)
+            if matrix is not None and x is x_floats:
+                operand, groups = None, token_groups(call.layer, len(matrix), x.device, m_splits, weight.shape[0])
             else:
-                operand, groups = accept(call.layer, "input", x, needs[2]), x.groups
-            plan_call(call, groups, needs[0], needs[2])
-            schedule_call(call, None if quantized else weight, dtype)
+                operand, groups = accept(call.layer, "input", x, needs_dw), x.groups
+            plan_call(call, groups, needs_dx, needs_dw)
+            schedule_call(call, None, output_dtype(x.device, x_floats, weight_floats))
             out = apply_eagerly(Node(LINEAR, (call,), (late,), None), operand, matrix, None, weight_floats)
             self.end_call(call)
-            ends = None if groups.offsets is None or bias is None else groups.offsets[0, 1:-1]
+            return self._with_bias(out, x.shape, bias, _ends(groups, bias))
 
-        if bias is not None and ends is not None:
-            group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=device), right=True)
-            # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
-            bias = bias.float().index_select(0, group_of_rows)
+    def _with_bias(
+        self, out: Tensor, shape: Sequence[int], bias: Tensor | None, ends: Tensor | None, add: Any = Tensor.add_
+    ) -> Tensor:
+        """Return the result for an input of this `shape`. `ends` are those of all groups of rows but the last."""
         if bias is not None:
-            out = out + (bias if bias.dtype == dtype else bias.to(dtype))
-        shape = x.shape
-        if len(shape) == 1:
-            return out.view(-1)
-        return out if len(shape) == 2 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])
+            if ends is not None:
+                group_of_rows = torch.searchsorted(ends, torch.arange(out.shape[0], device=out.device), right=True)
+                # Selected in float32, since the gradient adds one row at a time and would stall in 16 bits.
+                bias = bias.float().index_select(0, group_of_rows)
+            out = add(out, bias if bias.dtype == out.dtype else bias.to(out.dtype))
+        if len(shape) == 2:
+            return out
+        return (
+            out.view(-1) if len(shape) == 1 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])
+        )
 
     @torch._disable_dynamo
     def operand(
@@ -244,13 +261,13 @@ class LinearCore:
             )
             started = layer.input.start(operand, schedule.input, draws.tokens, self._frozen_amax())
             layer.finish(started, None)
-        if self._observes() and started is not None and (amax := started.amax(False)) is not None:
-            self.input_scale.observe(amax)
+        if self._observes() and layer.measures_input and operand.amax is not None:
+            self.input_scale.observe(operand.amax)
         return operand
 
     @torch._disable_dynamo
     def hold_weight(self, weight: Tensor, fused_with: Sequence[Tensor] = ()) -> None:
-        """Quantize `weight` now, for all calls until `quantized_weight.is_held` is cleared. It must not change meanwhile."""
+        """Quantize `weight` now, for all calls while `quantized_weight.is_held`. It must not change meanwhile."""
         now, held = context.current(), self.quantized_weight
         layer = self._layer(now, weight.device)
         held.refresh(layer, weight, fused_with, self._noise(layer, now, weight.device)[0].weight)
@@ -297,7 +314,8 @@ class LinearCore:
         """Return what the passes of an eager call take of this layer, for checked arguments."""
         now, device, held = context.current(), weight.device, self.quantized_weight
         layer = self._layer(now, device)
-        draws, noise_tensor = self._noise(layer, now, device)
+        may_draw = layer.forward_is_random or layer.backend.has_graphs
+        draws, noise_tensor = self._noise(layer, now, device) if may_draw else (noise.NO_DRAWS, None)
         parameter: Any = weight
         if type(weight) is QuantizedOperand:
             parameter, layouts = weight.source, accept(layer, "weight", weight, needs_dx).with_source(None)
@@ -309,7 +327,7 @@ class LinearCore:
         # Kept only if needed, since a checkpoint could not drop a temporary weight that the call holds.
         parameter = parameter if self.fuse_main_grad or recorder is not None else None
         call = Call(layer, layouts, fused_with, draws, recorder, self._frozen_amax(), parameter)
-        return call, LateArguments(now.position, self.passes.count, noise_tensor, self.fuse_main_grad)
+        return call, make(LateArguments, (now.position, self.passes.count, noise_tensor, self.fuse_main_grad))
 
     def end_call(self, call: Call) -> None:
         """Record what the forward pass of `call` has found."""
@@ -321,7 +339,7 @@ class LinearCore:
         held, frozen_amax = self.quantized_weight, self._frozen_amax() if is_real else None
         backend = context.shared.backend or weight.device.type
         is_held = is_real and held.is_held and held.source is weight and self._held_on == backend
-        passes = self.passes.count if is_real else weight.new_zeros((), dtype=torch.int64)
+        passes = self.passes.count if is_real else weight.new_zeros(1, dtype=torch.int64)
         fuses = self.fuse_main_grad and needs_dw
         return TracedLinear(
             self._constants,
@@ -334,6 +352,10 @@ class LinearCore:
             weight.main_grad if fuses else None,  # type: ignore[attr-defined]
             fuses and hasattr(weight, "grad_added_to_main_grad"),
         )
+
+
+def _ends(groups: RowGroups, bias: Tensor | None) -> Tensor | None:
+    return None if groups.offsets is None or bias is None else groups.offsets[0, 1:-1]
 
 
 class Projection(NamedTuple):

@@ -1,6 +1,6 @@
 """The noise of one call of a layer: as numbers on the host, or for a graph as a small tensor on the device.
 
-That tensor is int64 [4]: the draws of the weight, the input and the gradient, and 1 if the backward pass is to be counted.
+That tensor is int64 [4]: the draws of the weight, the input and the gradient, and 1 if the backward pass is counted.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ def _count_at(identity: Identity, now: Context, passes: torch.Tensor) -> torch.T
 
 
 def noise_tensor(identity: Identity, now: Context, passes: torch.Tensor, recipe: Recipe) -> torch.Tensor:
-    """Return a call's noise on the device of `passes`. A graph's replay makes it anew, for the step around the replay."""
+    """Return a call's noise on the device of `passes`. A replay makes it anew, for the step around that replay."""
     device, position = passes.device, now.position
     offsets = identity.offset_in_step(), identity.offset_outside_step()
     if position is not None and position.table is not None:

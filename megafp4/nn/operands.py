@@ -14,7 +14,7 @@ from megafp4.backends.kernels import compare, decode_matrix
 from megafp4.backends.products import Products, multiplies_as_values
 from megafp4.clock import at_fixed_address
 from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
-from megafp4.format.layout import as_matrix
+from megafp4.format.layout import as_matrix, make
 from megafp4.nn.noise import Identity
 from megafp4.nn.plan import Plan, Role
 from megafp4.ops.groups import equal_groups
@@ -122,15 +122,22 @@ class Quantizer:
         draw: Draw,
         frozen_amax: torch.Tensor | None = None,
         into: Layouts[Layout] | None = None,
+        is_fused: bool = False,
     ) -> Encoding | None:
-        """Begin to make those layouts of `encoder` that `operand` lacks, if any. `finish` completes the work."""
-        rowwise, transposed = (None, None) if encoder is None else encoder.targets
-        if (rowwise and operand.rowwise) or (transposed and operand.transposed):
-            rowwise, transposed = None if operand.rowwise else rowwise, None if operand.transposed else transposed
-            encoder = self.encoder(rowwise, transposed)
+        """Begin to make those layouts of `encoder` that `operand` lacks. Return the rest of the work, if there is any.
+
+        There is some wherever an amax may yet be raised: by other ranks, or for a weight that `is_fused` with others.
+        """
+        if encoder is not None and (operand.rowwise or operand.transposed):
+            rowwise, transposed = encoder.targets
+            encoder = self.encoder(None if operand.rowwise else rowwise, None if operand.transposed else transposed)
         if encoder is None:
             return None
-        groups, given = operand.groups, NO_AMAXES
+        is_final = self.is_whole and not is_fused and frozen_amax is None and into is None
+        if is_final and encoder.is_one_step and operand.producer is None and (source := operand.source) is not None:
+            encoder.encode_drafted(operand, as_matrix(source).contiguous(), draw)
+            return None
+        groups, given, rowwise = operand.groups, NO_AMAXES, encoder.targets.rowwise
         x = operand.producer or (
             decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
         )
@@ -207,13 +214,15 @@ class ResolvedLayer:
         self.is_random, self.forward_is_random = bool(recipe.random_operands), recipe.has_random_forward_pass
         # What the backward pass gets of the input: the spec of a layout, or None for floats; and if that is transposed.
         self.saved_input = (recipe.input, False) if self.input.follows_forward else (recipe.input_t, True)
+        self.sums_output, self.sums_input_gradient = plan.exchanges("row"), plan.exchanges("column")
+        self.measures_input = recipe.input is not None and recipe.input.tensor_scale != "none"
         self._schedules: dict[tuple[Any, ...], Schedule] = {}
 
     def weight_groups(self, weight: torch.Tensor | QuantizedOperand) -> RowGroups:
         """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
         shape = weight.shape
         if len(shape) == 2:
-            return RowGroups(None, shape[0], shape[0])
+            return make(RowGroups, (None, shape[0], shape[0]))
         return equal_groups(shape[0], shape[1], self.backend.group_alignment(weight.device), weight.device)
 
     def finish(self, x: Encoding | None, weight: Encoding | None, gradient: Encoding | None = None) -> None:

@@ -113,8 +113,8 @@ _FORWARD = f"(Tensor x, Tensor[] fused_with, Tensor?[] frozen_amaxes, bool[] giv
 # An op that changes an argument cannot return a list. So it has room for the gradients of a whole MLP.
 _GRADIENTS = 5
 _BACKWARD = (
-    "(Tensor dy, Tensor[] saved, Tensor?[] draws, Tensor(a!)[] main_grads, bool[] has_main_grad, SymInt rows, ScalarType x_dtype, "
-    f"{_SHARED}) -> ({', '.join(['Tensor'] * _GRADIENTS)})"
+    "(Tensor dy, Tensor[] saved, Tensor?[] draws, Tensor(a!)[] main_grads, bool[] has_main_grad, SymInt rows, "
+    f"ScalarType x_dtype, {_SHARED}) -> ({', '.join(['Tensor'] * _GRADIENTS)})"
 )
 
 
@@ -246,7 +246,7 @@ class PassOps:
         shared, device = Shared(*rest), dy.device
         (calls, route), saved = self._begin(shared, rows, device), list(saved)
         for index, call in enumerate(calls):
-            call.gradient_draw = Draw(0, draws[index])
+            call.gradient_draw, call.is_fused = Draw(0, draws[index]), True  # it may be, for all that is known here
             call.main_grad = main_grads[sum(has_main_grad[:index])] if has_main_grad[index] else None
             keeps_amax, keeps_rows = _keeps_of_weight(call, shared.held[8 * index] is not None)
             if keeps_amax:

@@ -19,10 +19,11 @@ import torch
 from megafp4 import context
 from megafp4.format import NO_DRAW, Draw, Form, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.format.checks import check_memory
+from megafp4.format.layout import make
 from megafp4.nn.noise import Draws
 from megafp4.nn.operands import ResolvedLayer, Schedule
 from megafp4.nn.plan import Plan
-from megafp4.parallel import all_reduce, reduce_scatter_rows
+from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
 
 Tensors = Sequence[torch.Tensor]
@@ -57,6 +58,8 @@ class Call:
     saved_as: tuple[QuantSpec | None, bool] = (None, False)
     # Set by `schedule_call`.
     schedule: Schedule = None  # type: ignore[assignment]
+    #: Whether the weight's amax may have been raised to that of others.
+    is_fused: bool = False
     #: Set by the forward pass, if it measures its input.
     input_amax: torch.Tensor | None = None
 
@@ -102,26 +105,32 @@ def forward_pass(
     call: Call, x: QuantizedOperand, weight_floats: torch.Tensor | None
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Return x [tokens, in] times the weight's transpose, as [tokens, out], and what to save of `x`."""
-    layer, schedule, weight = call.layer, call.schedule, call.weight.with_source(weight_floats)
+    layer, schedule, weight, (weight_draw, draw) = call.layer, call.schedule, call.weight, call.draws
+    started_weight, had_rows = None, x.rowwise is not None
 
-    started_x = layer.input.start(x, schedule.input, call.draws.tokens, call.frozen_amax)
-    started_weight = layer.weight.start(weight, schedule.weight, call.draws.weight)
-    if call.fused_with:
-        layer.weight.share_scale(started_weight, call.fused_with)
-        call.fused_with = ()
-    layer.finish(started_x, started_weight)
-    wait_for_tokens = layer.input.gather(x, transposed=False)
-    call.input_amax = started_x and started_x.amax(False)
+    started_x = layer.input.start(x, schedule.input, draw, call.frozen_amax)
+    if makes_weight := weight.rowwise is None:
+        weight, call.is_fused = weight.with_source(weight_floats), bool(call.fused_with)
+        started_weight = layer.weight.start(weight, schedule.weight, weight_draw, is_fused=call.is_fused)
+        if call.is_fused:
+            layer.weight.share_scale(started_weight, call.fused_with)
+    call.fused_with = ()
+    if started_x or started_weight:
+        layer.finish(started_x, started_weight)
+    gathering = layer.input.gathered and layer.input.gather(x, transposed=False)
+    call.input_amax = x.amax if layer.measures_input and not had_rows else None
     if call.recorder is not None and not context.in_backward():
-        _record_forward(call, call.recorder, x, weight)
+        _record_forward(call, call.recorder, x, weight.with_source(weight_floats))
 
-    out = schedule.products.times_weight(wait_for_tokens(), weight, False, schedule.products.dtype)
+    out = schedule.products.times_weight(gathering() if gathering else x, weight, False, schedule.products.dtype)
 
-    if started_weight is not None:
+    if makes_weight:
         call.weight.amax = weight.amax
         if layer.weight.follows_forward and weight.rowwise is not None:
             call.weight.rowwise = weight.rowwise.in_four_bits()
-    return _sum_over_ranks(out, layer.plan, if_split="row")(), _saved_input(call, x) if call.saves_input else []
+    if layer.sums_output:
+        out = _sum_over_ranks(out, layer.plan).wait()
+    return out, _saved_input(call, x) if call.saves_input else []
 
 
 def _saved_input(call: Call, x: QuantizedOperand) -> list[torch.Tensor]:
@@ -137,14 +146,14 @@ def restore_input(call: Call, tensors: Tensors) -> QuantizedOperand:
     if spec is None:
         check_memory("x", tensors[0])
         return QuantizedOperand(shape, call.groups, tensors[0])
-    layout = Layout(spec, Packed(*tensors))
+    layout = make(Layout, (spec, Packed(*tensors), None))
     return QuantizedOperand(shape, call.groups, None, None if transposed else layout, layout if transposed else None)
 
 
 def gradient_operand(call: Call, dy: torch.Tensor) -> QuantizedOperand:
     """Return `dy` as an operand. Under sequence parallelism, it has other rows than the input had."""
     regrouped = call.layer.plan.sequence_parallel and call.groups.offsets is None
-    return QuantizedOperand(dy.shape, RowGroups.dense(dy.shape[0]) if regrouped else call.groups, dy.contiguous())
+    return QuantizedOperand(dy.shape, RowGroups.dense(len(dy)) if regrouped else call.groups, dy.contiguous())
 
 
 def backward_pass(
@@ -160,33 +169,45 @@ def backward_pass(
         check_memory("weight", weight_floats)
     # Without its floats, an operand's transposed layout comes from the values that the forward pass used.
     weight = call.weight.with_source(None if layer.weight.follows_forward else weight_floats)
-    started_weight = layer.weight.start(weight, schedule.late_weight, call.draws.weight)
-    started_x = None if x is None or x.transposed else layer.input.start(x, schedule.late_input, draw)
-    layer.finish(started_x, started_weight, layer.gradient.start(gradient, schedule.gradient, draw))
+    started_weight = layer.weight.start(weight, schedule.late_weight, call.draws[0], None, None, call.is_fused)
+    has_late_input = x is not None and x.transposed is None
+    started_x = layer.input.start(x, schedule.late_input, draw) if has_late_input else None  # type: ignore[arg-type]
+    started_gradient = layer.gradient.start(gradient, schedule.gradient, draw)
+    if started_x or started_weight or started_gradient:
+        layer.finish(started_x, started_weight, started_gradient)
 
     # The gathers start before the first GEMM, and the reduction of its result overlaps the second.
-    if needs_dx:
-        wait_for_rows = layer.gradient.gather(gradient, transposed=False)
-    if x is not None:
-        # A gradient that stays in high precision serves both GEMMs, and is gathered once.
-        same_floats = needs_dx and schedule.gradient is None
-        wait_for_columns = wait_for_rows if same_floats else layer.gradient.gather(gradient, transposed=True)
-        wait_for_x = layer.input.gather(x, transposed=True)
+    rows, columns, inputs = _gather(call, gradient, x) if layer.plan.sequence_parallel else (None, None, None)
     if call.recorder is not None:
         _record_backward(call, call.recorder, gradient, weight)
-        if x is not None and started_x is not None and layer.recipe.input is None:
+        if x is not None and has_late_input and schedule.late_input and layer.recipe.input is None:
             layer.input.record(call.recorder, x)  # its only layout was left to this pass
 
-    wait_for_dx = dw = None
+    dx = summing = dw = None
     if needs_dx:
-        partial = schedule.products.times_weight(wait_for_rows(), weight, True, dx_dtype)
-        wait_for_dx = _sum_over_ranks(partial, layer.plan, if_split="column")
+        dx = schedule.products.times_weight(rows() if rows else gradient, weight, True, dx_dtype)
+        summing = _sum_over_ranks(dx, layer.plan) if layer.sums_input_gradient else None
     if x is not None:
         assert weight_floats is not None
-        dw = schedule.products.weight_gradient(wait_for_columns(), wait_for_x(), weight_floats.dtype, call.main_grad)
-        if call.main_grad is not None and hasattr(call.parameter, "grad_added_to_main_grad"):
-            call.parameter.grad_added_to_main_grad = True
-    return None if wait_for_dx is None else wait_for_dx(), dw if call.main_grad is None else None
+        operands = columns() if columns else gradient, inputs() if inputs else x
+        dw = schedule.products.weight_gradient(*operands, weight_floats.dtype, call.main_grad)
+        if call.main_grad is not None:
+            dw = None
+            if hasattr(call.parameter, "grad_added_to_main_grad"):
+                call.parameter.grad_added_to_main_grad = True
+    return dx if summing is None else summing.wait(), dw
+
+
+def _gather(call: Call, gradient: QuantizedOperand, x: QuantizedOperand | None) -> tuple[Any, Any, Any]:
+    """Start to gather the gradient's rows, its columns and the input. Return what waits for each that is needed."""
+    layer = call.layer
+    rows = layer.gradient.gather(gradient, transposed=False) if call.needs_dx else None
+    if x is None:
+        return rows, None, None
+    # A gradient that stays in high precision serves both GEMMs, and is gathered once.
+    same_floats = call.needs_dx and call.schedule.gradient is None
+    columns = rows if same_floats else layer.gradient.gather(gradient, transposed=True)
+    return rows, columns, layer.input.gather(x, transposed=True)
 
 
 def _plan(calls: Sequence[Call], groups: RowGroups, needs: Sequence[bool], *_: Any) -> None:
@@ -211,11 +232,8 @@ def _backward(
 LINEAR = Passes(_plan, _forward, _backward)
 
 
-def _sum_over_ranks(partial: torch.Tensor, plan: Plan, if_split: str) -> Callable[[], torch.Tensor]:
-    """Start to add up the ranks' `partial` results if the layer is split so, and return what waits for the sum."""
-    if not plan.exchanges(if_split):
-        return lambda: partial
-    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group).wait
+def _sum_over_ranks(partial: torch.Tensor, plan: Plan) -> Pending[torch.Tensor]:
+    return (reduce_scatter_rows if plan.sequence_parallel else all_reduce)(partial, plan.group)
 
 
 def _record_forward(call: Call, recorder: Recorder, x: QuantizedOperand, weight: QuantizedOperand) -> None:

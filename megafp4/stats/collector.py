@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from megafp4 import context
+from megafp4 import clock, context
 from megafp4.context import Context
 from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
@@ -30,6 +30,7 @@ class _Period:
     ledger: Ledger = field(default_factory=Ledger)
     counted_weights: set[tuple[str, int | None]] = field(default_factory=set)
     expert_weights: dict[Key, ExpertWeights] = field(default_factory=dict)
+    has_calls: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def recorder_at(layer: str, now: Context) -> Recorder | None:
     collector = now.collector and now.collector()
     if collector is None:
         return None
-    step = None if now.position is None else now.position.step
+    step, collector._period.has_calls = None if now.position is None else now.position.step, True
     wanted: dict[str, set[str]] = {}
     for request in collector._requests_of(layer):
         if step is None or request.due(step):
@@ -223,6 +224,9 @@ class Collector:
             ("gradient", layer): f"{layer} has no {ZERO_GRADIENTS}: call reduce before its gradient is set to None"
             for layer in lost
         }
+        step = clock.state.latest_step
+        if clock.state.has_captured and not period.has_calls and (step is None or self.due(step)):
+            problems["graph", ""] = "layers in a CUDA graph record no statistics: run those steps without the graph"
         if self._chosen_by_user and (not dist.is_initialized() or dist.get_rank(group) == 0):
             problems |= self._selection_problems(total, {layer for _, layers in by_rank for layer in layers})
         for subject, message in problems.items():

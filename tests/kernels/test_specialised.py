@@ -63,7 +63,7 @@ def test_the_shipped_recipes_take_the_specialised_kernels(splits):
         groups, emulator = groups_of(x, splits, 64), get_backend(x.device, backend)._extension
         encoding = start(x, groups, specs, backend=backend)
         first = emulator.last_launch()
-        if any(encoding.encoder.drafted):
+        if encoding.encoder.drafted:
             measure(encoding.encoder.backend, x, groups, specs[0] or specs[1], transposed=specs[0] is None)
             return emulator.last_launch(), first
         encoding.finish()

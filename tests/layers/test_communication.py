@@ -54,18 +54,3 @@ def check_traffic():
 
 def test_collectives_and_their_sizes():
     run_ranks(2, check_traffic)
-
-
-def test_weights_are_quantized_once_a_step():
-    layer, x = mf.nn.Linear(32, 32, recipe="4over6"), torch.randn(16, 32, requires_grad=True)
-
-    def encodings():
-        traffic = observe(lambda: layer(x))
-        return names(traffic.forward + traffic.backward).count("encode")
-
-    counts = []
-    for step, microbatch in ((0, 0), (0, 1), (0, 2), (1, 0)):
-        with mf.step(step, microbatch):
-            counts.append(encodings())
-    assert counts == [3, 2, 2, 3]
-    assert encodings() == encodings() == 4

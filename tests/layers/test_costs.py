@@ -10,29 +10,30 @@ from megafp4.backends import products
 
 
 @pytest.mark.parametrize("experts", [None, 2, 40])
-def test_a_step_launches_nine_kernels_however_many_experts(experts):
+def test_a_microbatch_launches_seven_kernels_however_many_experts(experts):
     if experts:
         layer, splits = mf.nn.GroupedLinear(experts, 32, 32, recipe="4over6"), [[80 // experts] * experts]
     else:
         layer, splits = mf.nn.Linear(32, 32, bias=False, recipe="4over6"), []
     x, dy = torch.randn(80, 32, requires_grad=True), torch.randn(80, 32)
 
-    def run(step, microbatch=0):
-        with mf.step(step, microbatch):
-            torch.autograd.grad(layer(x, *splits), (x, layer.weight), dy)
+    def run():
+        torch.autograd.grad(layer(x, *splits), (x, layer.weight), dy)
 
-    run(0)
-    ours, theirs = count_launches(lambda: run(1))
-    assert (sorted(ours), theirs) == (["amax"] * 3 + ["encode"] * 3 + ["gemm"] * 3, [])
-    assert len(count_launches(lambda: run(1, microbatch=1))[0]) == 7
+    with mf.step(0), mf.hold_weights(layer):
+        run()
+        ours, theirs = count_launches(run)
+    assert (sorted(ours), theirs) == (["amax"] * 2 + ["encode"] * 2 + ["gemm"] * 3, [])
+    with mf.step(0):  # the weight's amax, and each of its layouts in the pass that needs it
+        assert len(count_launches(run)[0]) == 10
 
 
 def test_the_fast_recipe_reads_each_tensor_once_even_where_its_amax_is_recorded():
     layer, x = mf.nn.Linear(32, 32, bias=False, recipe="fast"), torch.randn(80, 32, requires_grad=True)
     layer.core.input_scale.tracking = True
-    with mf.step(0):
+    with mf.step(0), mf.hold_weights(layer):
         ours, _ = count_launches(lambda: layer(x).sum().backward())
-    assert sorted(ours) == ["encode"] * 3 + ["gemm"] * 3 + ["narrow_scales"] * 3
+    assert sorted(ours) == ["encode"] * 2 + ["gemm"] * 3 + ["narrow_scales"] * 2
     assert layer.core.input_scale.largest == x.abs().max()
 
 

@@ -141,8 +141,9 @@ def test_only_four_bits_are_kept_where_the_quantizer_writes_values():
         step, saved = Step("fast", False, "cpu"), []
         with torch.autograd.graph.saved_tensors_hooks(lambda part: saved.append(part) or part, lambda part: part):
             step.microbatch(0)
+        step.core.hold_weight(step.weight)
     assert sum(part.nbytes for part in saved if part is not step.weight) == step.x.numel() * 9 // 16 + 4
-    ((_, cached),) = step.core._cache._entry.values()
+    cached = step.core.quantized_weight.operand
     assert cached.source is cached.rowwise.values is cached.transposed.values is None
     parts = cached.rowwise.packed[:2] + cached.transposed.packed[:2]
     assert sum(part.nbytes for part in parts) == step.weight.numel() * 9 // 8

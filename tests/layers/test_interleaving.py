@@ -63,7 +63,7 @@ class Story:
         self.step += 1
 
     def change(self):
-        """Each way is one that the docs say is seen. No graph may be waiting for the old weight."""
+        """No graph may be waiting for the old weight."""
         while self.pending:
             self.backward()
         layer, weight = self.layer, self.layer.weight

@@ -1,7 +1,7 @@
 import contextlib
-import copy
 import dataclasses
 import functools
+import pickle
 
 import pytest
 import torch
@@ -138,7 +138,7 @@ def test_a_layer_built_on_the_meta_device(default_device):
 
 def test_an_evaluation_leaves_no_trace(default_device):
     layer, x = mf.nn.Linear(32, 16, recipe="nvidia"), torch.randn(20, 32)
-    fresh = copy.deepcopy(layer)
+    fresh = pickle.loads(pickle.dumps(layer))
     with torch.inference_mode():
         layer(x)
     assert all_equal(run(layer, x), run(fresh, x))

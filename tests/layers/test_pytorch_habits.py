@@ -1,23 +1,24 @@
 """The layers under torch.compile, autocast, checkpointing, DDP, FSDP2, copying and opcheck."""
 
 import copy
-import gc
 import pickle
-import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import megafp4 as mf
 from megafp4 import QuantSpec
 from megafp4.format import RowGroups
-from megafp4.moe import MoELayer, SwiGLUExperts
-
+from megafp4.moe import MoELayer
+from megafp4.nn.owners import projections_in
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -86,9 +87,32 @@ def results(model, run, steps=3, microbatches=1):
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_full_graph_gives_the_eager_numbers_and_follows_the_steps(kind, compiler):
     model = MODELS[kind](mf.load_recipe("4over6", ["high_precision_from=2"]))
-    run = torch.compile(model, fullgraph=True, backend=compiler)
+    run = torch.compile(model, fullgraph=True, backend=(counter := CompileCounterWithBackend(compiler)))
+    torch.testing.assert_close(results(model, run, steps=4), results(model, model, steps=4))
+    assert counter.frame_count == 2  # before the switch, and after
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("kind", ["linear", "moe"])
+def test_main_grad_statistics_and_amaxes_cost_no_break_and_no_recompile(kind, compiler):
+    def train(compiled):
+        torch.manual_seed(0)
+        model, found = MODELS[kind]("fast"), []
+        run = torch.compile(model, fullgraph=True, backend=compiler) if compiled else model
+        for core, weight, _ in (projections := projections_in(model)):
+            core.fuse_main_grad, core.input_scale.tracking, weight.main_grad = True, True, torch.zeros_like(weight)
+        for step, xs in enumerate(torch.randn(3, 2, 20, 32)):
+            with mf.stats.Collector(every=2) as collector, mf.hold_weights(model):
+                for index, x in enumerate(xs):
+                    with mf.step(step, index):
+                        run(x.requires_grad_()).square().sum().backward()
+            found += [collector.reduce(), *(each.core.input_scale.largest for each in projections)]
+            found += [each.weight.main_grad.clone() for each in projections]
+        assert found[0] and found[-1].any() and all(each.weight.grad is None for each in projections)
+        return found
+
     with torch._dynamo.config.patch(error_on_recompile=True):
-        torch.testing.assert_close(results(model, run), results(model, model))
+        torch.testing.assert_close(train(True), train(False))
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -105,9 +129,7 @@ def test_compiled_recompute_repeats_each_microbatchs_noise(inside, compiler):
 
 
 def test_equal_layers_and_new_sizes_share_a_graph():
-    first = mf.nn.GroupedLinear(2, 32, 16, recipe="qat")
-    second = copy.deepcopy(first)
-    second.recipe = "nvidia"
+    first, second = (mf.nn.GroupedLinear(2, 32, 16, recipe="fast", name=name) for name in "ab")
     run = torch.compile(lambda layer, x, splits: layer(x, splits), fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for layer, splits in ((first, [20, 5]), (second, [0, 40])):
@@ -115,20 +137,11 @@ def test_equal_layers_and_new_sizes_share_a_graph():
             assert torch.equal(run(layer, x, torch.tensor(splits)), layer(x, splits))
 
 
-def test_a_compiled_call_keeps_its_operands_no_longer_than_its_graph(monkeypatch):
-    kept = []
-
-    def watched(*arguments):
-        result = function.forward_pass(*arguments)
-        kept.append(weakref.ref(result[2][0]))
-        return result
-
-    monkeypatch.setattr(autograd, "forward_pass", watched)
-    y = torch.compile(MODELS["linear"]("4over6"), fullgraph=True, backend="aot_eager")(torch.randn(20, 32))
-    assert kept[0]().dtype == torch.uint8
-    del y
-    gc.collect()
-    assert kept[0]() is None
+def test_a_compiled_call_saves_its_input_in_four_bits():
+    layer, x, saved = MODELS["linear"]("4over6"), torch.randn(64, 32), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda part: saved.append(part) or part, lambda part: part):
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    assert sum(part.nbytes for part in saved if part is not layer.weight) == x.numel() * 9 // 16 + 4
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -171,7 +184,7 @@ def train_data_parallel():
     for model in (ddp, by_block, by_layer):
         torch.testing.assert_close(gradients(model, dist.get_rank(), model), expected)
 
-    # FSDP2 frees and refills the memory of a frozen weight, which the weight cache watches.
+    # FSDP2 frees and refills the memory of a frozen weight.
     alone, sharded = build(), build()
     for model in (alone, sharded):
         model[0].down_proj.requires_grad_(False)
@@ -204,33 +217,66 @@ def op_arguments():
     x, spec, groups = torch.randn(20, 32), QuantSpec("4over6"), RowGroups.of_sizes([17, 3], 16, torch.device("cpu"))
     random = QuantSpec(rounding="unbiased_fast", hadamard=True, tensor_scale="pow2")
     packed = mf.quantize(x, spec).packed().tensors()
-    layer = mf.nn.Linear(32, 16, recipe=mf.load_recipe("qat"))
-    wanted = x.clone().requires_grad_()
-    experts = SwiGLUExperts(2, 32, 16, recipe="qat", name="experts")
-    handles, weights = [linear.core._handle for linear in experts.children()], torch.rand(20, requires_grad=True)
-    stacks, splits = list(experts.parameters()), torch.tensor([17, 3])
-    orders = [torch.arange(20).flip(0).int().view(shape) for shape in ([20], [20, 1])]
-    return (layer, experts), {
-        "swiglu_forward": (handles, wanted, weights, stacks, [], splits, orders, 20, x.dtype, [True] * 5),
+    return {
         "amax": (x, groups.offsets, 48, spec.code, False),
         "encode": (x, groups.offsets, 48, random.code, True, None, -(2**40)),
         "statistics": (x, spec.code, packed),
         "dequantize": (*packed, 30, torch.bfloat16),
         "gemm": (packed, packed, None, 20, 20, False, torch.float32),
-        "pad_rows": (wanted, *groups, True, ""),
+        "pad_rows": (x.clone().requires_grad_(), *groups, True, ""),
         "group_offsets": (torch.tensor([17, 3]), 20, 48, 16),
-        "linear_forward": (layer.core._handle, wanted, layer.weight, [x], None, 20, torch.float32, [True] * 3),
     }
 
 
 @pytest.mark.emulator
-def test_every_op_passes_opcheck():
-    _layer, arguments = op_arguments()
-    names = {name.removeprefix("megafp4::") for name in torch._C._dispatch_get_all_op_names() if "megafp4::" in name}
-    # opcheck copies an op's arguments, and the state of those two cannot be. They run as the others' gradients.
-    assert names == {*arguments, "linear_backward", "swiglu_backward"}
-    for name, values in arguments.items():
+def test_the_functions_ops_pass_opcheck():
+    for name, values in op_arguments().items():
         assert set(torch.library.opcheck(getattr(torch.ops.megafp4, name).default, values).values()) == {"SUCCESS"}
+
+
+class OpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    @classmethod
+    def is_infra_mode(cls):
+        return True  # as a tracer is, so that the layers call their ops
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "megafp4":
+            self.calls.append((op, tree_map_only(torch.Tensor, lambda each: each.detach().clone(), args)))
+        return op(*args, **kwargs or {})
+
+
+LOPSIDED = mf.load_recipe("4over6", ["weight=null", "input_t=null", "gradient_t=null", "input.tensor_scale=row"])
+REQUANTIZING = mf.load_recipe("nvidia", ["backward_from=forward"])
+
+
+@pytest.mark.parametrize("kind", ["linear", "sigmoid moe"])
+@pytest.mark.parametrize(
+    ("recipe", "backend", "held"),
+    [
+        ("fast", "cpu", True),
+        (REQUANTIZING, "cpu", False),
+        *(pytest.param(each, "cpu", False, marks=pytest.mark.slow) for each in ("fast", "qat", "none", LOPSIDED)),
+        *(
+            pytest.param(each, f"cuda_emulated:sm_{sm}", False, marks=[pytest.mark.slow, pytest.mark.emulator])
+            for each in ("fast", REQUANTIZING)
+            for sm in (90, 100)
+        ),
+    ],
+)
+def test_the_layers_ops_declare_what_they_write_and_return(kind, recipe, backend, held):
+    model, x = MODELS[kind](recipe), torch.randn(20, 32, requires_grad=True)
+    for core, weight, _ in projections_in(model):
+        core.fuse_main_grad, core.input_scale.tracking, weight.main_grad = held, True, torch.zeros_like(weight)
+    with mf.use_backend(backend), mf.step(0), mf.hold_weights(model if held else nn.Identity()):
+        with OpCalls() as seen:
+            model(x).sum().backward()
+        assert {op.__name__.rpartition("_")[2] for op, _ in seen.calls} >= {"forward.default", "backward.default"}
+        for op, arguments in seen.calls:
+            torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 class Tagged(torch.Tensor):

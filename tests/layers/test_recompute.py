@@ -1,4 +1,4 @@
-"""A recompute draws its original call's noise, or raises."""
+"""A recompute draws its original call's noise."""
 
 import contextlib
 import functools
@@ -12,7 +12,6 @@ import megafp4 as mf
 from megafp4.moe import MoELayer
 
 RANDOM = mf.load_recipe("fast", [f"{name}.rounding=unbiased_fast" for name in ("input", "weight", "input_t")])
-UNKNOWN = "cannot tell which of its calls"
 
 
 def run_again(ctx, x, gradient):
@@ -36,8 +35,6 @@ class Recompute(torch.autograd.Function):
 
 
 class WithoutContext(torch.autograd.Function):
-    """Its forward pass cannot be connected with its node."""
-
     forward = staticmethod(lambda function, x: function(x))
     backward = staticmethod(Recompute.backward)
 
@@ -81,6 +78,8 @@ CHECKPOINTS = {
     "non-reentrant": non_reentrant,
     "another name": Recompute.apply,
     "a misleading name": lambda f, x: non_reentrant(lambda x: NotACheckpoint.apply(f(x)), x),
+    "no ctx": WithoutContext.apply,
+    "own hooks": own_hooks,
     "offloading inside": lambda f, x: non_reentrant(lambda x: offloaded(f, x).sin().asin(), x),
 }
 
@@ -171,21 +170,6 @@ def test_a_block_that_enters_its_own_steps(wrap):
     assert_equal(gradients(layer, functools.partial(wrap, block)), gradients(layer, block))
 
 
-@pytest.mark.parametrize("wrap", [WithoutContext.apply, own_hooks])
-def test_another_kind_of_checkpoint_is_exact_or_refused(wrap):
-    layer = mf.nn.Linear(16, 16, bias=False, recipe=RANDOM)
-    assert_equal(gradients(layer, functools.partial(wrap, layer), 1), gradients(layer, layer, 1))
-    with pytest.raises(RuntimeError, match=UNKNOWN):
-        gradients(layer, functools.partial(wrap, layer))
-
-
-def test_an_unknown_call_is_refused_only_where_noise_depends_on_it():
-    layer = mf.nn.Linear(16, 16, bias=False, recipe="fast")
-    assert_equal(gradients(layer, functools.partial(own_hooks, layer)), gradients(layer, layer))
-    with pytest.raises(RuntimeError, match=UNKNOWN):
-        gradients(layer, functools.partial(WithoutContext.apply, layer))
-
-
 def test_a_recompute_runs_on_its_calls_backend():
     layer, x = mf.nn.GroupedLinear(2, 16, 16, recipe="fast"), torch.randn(20, 16, requires_grad=True)
     with mf.use_backend("reference"), mf.step(0):
@@ -234,41 +218,6 @@ def test_a_policy_that_saves_our_ops_saves_their_work(monkeypatch):
         outputs = layer(x), selective(POLICIES["our ops"](), layer, x)
     monkeypatch.setattr("megafp4.moe.swiglu_passes.forward_pass", None)
     assert_equal(*(torch.autograd.grad(y.sum(), (x, *layer.parameters())) for y in outputs))
-
-
-class WithoutCtx(torch.autograd.Function):
-    """A reentrant checkpoint whose `forward` has no `ctx`, so that its calls cannot be filed under it."""
-
-    @staticmethod
-    def forward(block, x):
-        return block(x)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.block, ctx.x = inputs
-
-    @staticmethod
-    def backward(ctx, dy):
-        x = ctx.x.detach().requires_grad_()
-        with torch.enable_grad():
-            ctx.block(x).backward(dy)
-        return None, x.grad
-
-
-def test_later_calls_with_equal_noise_do_not_hide_an_earlier_one():
-    layer, x = mf.nn.Linear(32, 32, recipe="nvidia"), torch.randn(16, 32, requires_grad=True)
-
-    def loss(microbatch, wrap=WithoutCtx.apply):
-        with mf.step(0, microbatch):
-            return wrap(lambda x: layer(layer(x)), x).square().sum()
-
-    for microbatch in range(3):
-        x.grad = None
-        loss(microbatch).backward()
-        assert torch.equal(x.grad, torch.autograd.grad(loss(microbatch, lambda block, x: block(x)), x)[0])
-    first, _second = loss(0), loss(1)
-    with pytest.raises(RuntimeError, match="cannot tell which"):
-        first.backward()
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import itertools
+import operator
 
 import pytest
 import torch
@@ -13,8 +14,11 @@ from megatron_adapter import small_gpt as gpt
 from ranks import run_ranks
 
 import megafp4 as mf
+from megafp4 import context
+from megafp4.backends.cuda.emulated_graph import EmulatedGraph
 from megafp4.megatron import apply_recipe, enable
 from megafp4.megatron.compat import InProcessSaveStrategy
+from megafp4.nn.operands import Quantizer
 
 NOISY = mf.QuantSpec(rounding="stochastic")
 OPERANDS = ("input", "weight", "gradient", "weight_t", "gradient_t", "input_t")
@@ -32,7 +36,6 @@ def tell_steps_by_hand(chunks):
 
         def forward(*args, chunk=chunk, plain=chunk.forward, **kwargs):
             with mf.step(now["step"], microbatch=next(now[chunk])):
-                mf.nn.drop_cached_weights(chunk)
                 return plain(*args, **kwargs)
 
         chunk.forward = forward
@@ -150,8 +153,8 @@ def new_model(recipe=RECIPE, **options):
 
 
 def positions_seen(model):
-    seen = []
-    model.decoder.layers[0].register_forward_pre_hook(lambda *_: seen.append(mf.clock.state.position.get()[1:3]))
+    seen, position = [], operator.attrgetter("step", "microbatch")
+    model.decoder.layers[0].register_forward_pre_hook(lambda *_: seen.append(position(context.value_of("position"))))
     return seen
 
 
@@ -186,7 +189,7 @@ def check_counting():
         loss_of(model)
     with pytest.raises(ValueError, match="attention bias"):
         model.decoder(torch.ones(32, 1, 64), None, attention_bias=torch.ones(1))
-    assert mf.clock.state.position.get() is None
+    assert context.value_of("position") is None
     assert seen == [(1, rank), (1, 2 + rank), (1, rank - 2), (70, 7), (2, rank)]
 
     saved = io.BytesIO()
@@ -213,8 +216,8 @@ def check_bad_calls():
     with pytest.raises(TypeError, match="steps_done must be a function"):
         new_model(steps_done=3)
     (model,) = gpt.build_chunks(config)
-    config.cuda_graph_impl = "local"
-    with pytest.raises(ValueError, match="cuda_graph_impl"):
+    config.cuda_graph_impl, config.cuda_graph_scope = "local", ["full_iteration"]
+    with pytest.raises(ValueError, match="full_iteration"):
         enable(model, RECIPE)
     chunks = gpt.build_chunks(gpt.start(**DEEPSEEK | INTERLEAVED))
     with pytest.raises(ValueError, match="all 2 virtual stages in order"):
@@ -234,3 +237,100 @@ def check_plain_loops():
 
 def test_steps_and_microbatches_are_followed_in_a_plain_pytorch_loop():
     run_ranks(2, check_plain_loops)
+
+
+def weights_quantized_by(run):
+    """The layers' names, once for each time that a weight's layouts are begun."""
+    names, start = [], Quantizer.start
+
+    def recording(self, operand, encoder, *args, **options):
+        if self.role == "weight" and encoder and not (operand.rowwise and operand.transposed):
+            names.append(self.name)
+        return start(self, operand, encoder, *args, **options)
+
+    Quantizer.start = recording
+    run()
+    Quantizer.start = start
+    return names
+
+
+def check_weights_are_refreshed_once_a_step():
+    for options, wrapper_options in (({}, OVERLAP), (INTERLEAVED | FULL, {}), (selective("mlp", "moe"), {})):
+        chunks = enable(gpt.build_chunks(gpt.start(**DEEPSEEK | options)), "fast")
+        model = gpt.wrap(chunks, **wrapper_options)
+        names = weights_quantized_by(lambda model=model: train(model, [1, 2]))
+        assert names and {names.count(name) for name in names} == {2}
+
+    (chunk,) = enable(gpt.build_chunks(gpt.start()), "fast")
+    model, mlp, hidden = gpt.wrap([chunk]), chunk.decoder.layers[0].mlp, torch.randn(16, 1, 64)
+    (plain,) = gpt.build_chunks(gpt.make_config())
+    apply_recipe(plain, mf.load_recipe("fast"))
+    uses = (
+        lambda gpt_model: loss_of(gpt_model),
+        lambda gpt_model: gpt_model.decoder.layers[0].mlp(hidden)[0],
+        lambda gpt_model: gpt.run_microbatches([gpt_model], batch(1), forward_only=True),
+    )
+    for use in uses:
+        gpt.run_microbatches(model, batch(1))
+        for parameter in mlp.parameters():  # as a moving average is swapped in
+            parameter.data.normal_(std=0.1)
+        plain.load_state_dict(chunk.state_dict())
+        assert_equal(use(chunk), use(plain))
+
+
+def test_a_schedule_quantizes_each_weight_once_and_leaves_none_stale():
+    run_ranks(2, check_weights_are_refreshed_once_a_step)
+
+
+class Replayed(torch.autograd.Function):
+    """A layer as Megatron captures it, between two passes of the model: one graph forward, and one backward."""
+
+    @staticmethod
+    def capture(layer, x, options):
+        graphs, x, weights = (EmulatedGraph(), EmulatedGraph()), x.detach().requires_grad_(), list(layer.parameters())
+        with graphs[0].capture():
+            y = layer(x, **options)[0]
+        dy = torch.zeros_like(y)
+        with graphs[1].capture():
+            gradients = torch.autograd.grad(y, (x, *weights), dy)
+        buffers = graphs, x, y, dy, gradients
+        layer.forward = lambda hidden_states, **_: (Replayed.apply(buffers, hidden_states, *weights), None)
+
+    @staticmethod
+    def forward(ctx, buffers, hidden, *weights):
+        graphs, x, y, *_ = ctx.buffers = buffers
+        x.data.copy_(hidden)
+        graphs[0].replay()
+        return y.detach().clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        graphs, _, _, dy, gradients = ctx.buffers
+        dy.copy_(gradient)
+        graphs[1].replay()
+        return None, *(each.clone() for each in gradients)
+
+
+def losses_with_a_layer(captured):
+    (chunk,) = gpt.build_chunks(config := gpt.start(num_layers=1))
+    config.cuda_graph_impl = "local" if captured else "none"
+    model, layer, calls = gpt.wrap([enable(chunk, "fast")]), chunk.decoder.layers[0], []
+    config.cuda_graph_impl = "none"  # Megatron's own capture needs a GPU
+    layer.register_forward_pre_hook(lambda _, args, options: calls.append(dict(options)), with_kwargs=True)
+    with mf.use_backend("cuda_emulated"):
+        losses = train(model, [1])
+        if captured:
+            Replayed.capture(layer, calls[0].pop("hidden_states"), calls[0])
+        names = weights_quantized_by(lambda: losses.extend(train(model, [2, 3])))
+    assert len(names) == 2 * 4
+    return losses
+
+
+def check_captured_layers():
+    assert_equal(losses_with_a_layer(captured=True), losses_with_a_layer(captured=False))
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+def test_a_captured_layer_follows_the_steps_and_the_weights():
+    run_ranks(1, check_captured_layers)

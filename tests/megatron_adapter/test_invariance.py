@@ -49,10 +49,10 @@ def run_module(case, layout_overrides, recipe):
     dy = own(torch.randn(32, 2, width, generator=generator), -1 if case == "qkv" else 0)
     operands, start = {}, Quantizer.start
 
-    def recording(self, operand, *args):
-        if encoding := start(self, operand, *args):
-            operands[self.name.rpartition(".")[2], self.role] = operand
-        return encoding
+    def recording(self, operand, encoder, *args, **options):
+        if encoder:
+            operands.setdefault((self.name.rpartition(".")[2], self.role), []).append(operand)
+        return start(self, operand, encoder, *args, **options)
 
     Quantizer.start = recording
     with mf.step(5):
@@ -60,7 +60,7 @@ def run_module(case, layout_overrides, recipe):
     y.backward(dy)
     Quantizer.start = start
     operands = {
-        key: [each and each.packed for each in (made.rowwise, made.transposed)] for key, made in operands.items()
+        key: [each and each.packed for each in (made[0].rowwise, made[-1].transposed)] for key, made in operands.items()
     }
     gradients = {name: value.grad for name, value in module.named_parameters() if "router" not in name}
     return {"y": y.detach(), "dx": x.grad, "operands": operands, **gradients}

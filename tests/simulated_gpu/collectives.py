@@ -20,6 +20,9 @@ _COLLECTIVES = (
     *("isend", "irecv"),
 )
 
+_IN_GRAPHS = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
+
+_library = torch.library.Library("_c10d_functional", "IMPL")
 _real = dist.distributed_c10d
 _gloo_groups: set[dist.ProcessGroup] = set()
 
@@ -63,6 +66,8 @@ def _on_gloo(collective: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(collective)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it becomes one of `_IN_GRAPHS`
+            return collective(*args, **kwargs)
         if signature.bind(*args, **kwargs).arguments.get("group") in _gloo_groups:
             if any(map(memory.on_device, tree_leaves((args, kwargs)))):
                 syncs.note("read")
@@ -86,7 +91,14 @@ def _p2p_operation(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return _real.P2POp(getattr(_real, operation.__name__), *args, **kwargs)
 
 
+def _to_its_end(name: str, *args: Any) -> torch.Tensor:
+    functional = torch.ops._c10d_functional
+    return functional.wait_tensor(getattr(functional, name)(*args))
+
+
 def install() -> None:
+    for name in _IN_GRAPHS:
+        _library.impl(name, functools.partial(memory.run_on_host, _to_its_end, name), "PrivateUse1")
     dist.init_process_group, dist.new_group, dist.get_backend = _init_process_group, _new_group, _get_backend
     dist.barrier, dist.batch_isend_irecv, dist.P2POp = _barrier, _batch_isend_irecv, _p2p_operation
     for name in _COLLECTIVES:

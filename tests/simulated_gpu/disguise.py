@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Self
 
 import torch
+from torch._subclasses import FakeTensor
 
 from simulated_gpu import memory, syncs
 from simulated_gpu.memory import on_device
@@ -168,6 +169,12 @@ def _disguise_for_the_compiler() -> None:
         is_simulated = tensor.device.type == memory.DEVICE.type
         return ConstantVariable.create(torch.device("cuda", torch.cuda._current) if is_simulated else tensor.device)
 
+    def fake_device(tensor: FakeTensor) -> torch.device:
+        found = true_fake_device(tensor)
+        is_disguised = found.type == memory.DEVICE.type and not caller_is_pytorch()
+        return torch.device("cuda", torch.cuda.current_device()) if is_disguised else found
+
+    true_fake_device, FakeTensor.device = FakeTensor.device.fget, property(fake_device)
     TensorVariable.method_attr_device = device
     TensorVariable.method_attr_is_cuda = lambda tensor, _: ConstantVariable.create(tensor.device.type != "cpu")
     torch.compile = functools.partial(torch.compile, backend="aot_eager")

@@ -67,7 +67,6 @@ def _only_on_device(address_of: Callable[[torch.Tensor], int]) -> Callable[[torc
 
 def install(sm: int) -> None:
     # Imported late, since megafp4 keeps references to the collectives that it finds at import.
-    from megafp4 import backends
     from megafp4.backends.cuda.emulated import EmulatedBackend
     from megafp4.backends.cuda.gpu import GpuBackend
     from megafp4.backends.cuda.paths import binary_for
@@ -81,8 +80,3 @@ def install(sm: int) -> None:
             setattr(GpuBackend, name, _on_device(name, getattr(emulated, name)))
     torch.Tensor.data_ptr = _only_on_device(torch._C.TensorBase.data_ptr)
     torch._C._data_address = _only_on_device(torch._C._data_address)
-    # The compiler's fake tensors wear no disguise.
-    checked = backends._checked_backend
-    backends._checked_backend = lambda device, name: checked(
-        torch.device("cuda", torch.cuda.current_device()) if device.type == memory.DEVICE.type else device, name
-    )

@@ -17,7 +17,7 @@ from megafp4.paths import config_dir
 
 pytestmark = pytest.mark.emulator
 
-# Step 1 sets up, step 2 only trains, step 3 also saves, and step 4 also collects statistics.
+# Step 1 sets up, step 2 only trains, step 3 is captured and saves, step 4 collects statistics, and step 5 is replayed.
 SHRUNK = [
     *("model=tiny_moe", "model.num_layers=2", "data.sequence_length=16", "train.global_batch_size=2"),
     *("train.steps=5", "checkpoint.every=3", "stats.every=4", "validation.batches=1", "wandb.mode=disabled"),
@@ -25,11 +25,10 @@ SHRUNK = [
 PLAIN_STEP, STATISTICS_STEP = 2, 4
 slow = pytest.mark.slow
 
-# The host decides from the loss whether to update the weights.
-EACH_STEP = {"megafp4.train.step.run_batch: read": 1}
+# The wait for a step's numbers, after its last launch.
+ROW = "megafp4.train.row.LateRow._read: synchronize"
 # The host needs each rank's number of tokens for an all-to-all, as it does under Megatron's own dispatcher.
 EXCHANGE = "megafp4.moe.dispatch.Dispatch._plan_exchange: read"
-STATISTICS = {"megafp4.stats.ledger.Ledger.to_host: read": 1}
 
 
 def simulate(*arguments, ranks=1, status=0):
@@ -69,10 +68,9 @@ class Run(NamedTuple):
     output: str
     reports: list
 
-    def our_syncs(self, step):
-        """For each rank, all that Megatron's code does not account for."""
-        by_rank = (report[step]["syncs"] for report in self.reports)
-        return [{place: n for place, n in syncs.items() if not place.startswith("megatron.")} for syncs in by_rank]
+    def syncs(self, step):
+        """For each rank, the waits while it launches the step."""
+        return [report[step]["syncs"] for report in self.reports]
 
 
 DEEPSEEK = "model=tiny_deepseek data.document_masks=true"
@@ -122,10 +120,36 @@ def test_the_default_recipe_trains_saves_and_resumes_with_few_syncs(job, tmp_pat
     launches = run.reports[0][PLAIN_STEP]["launches"]
     assert any("scaled_mm" in name for name in launches) == (job.sm == 100) and launches
 
-    exchanges = {EXCHANGE: 2} if "parallel.tp=2" in job.overrides else {}  # one for each layer
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP | exchanges] * job.ranks
-    assert run.our_syncs(STATISTICS_STEP) == [EACH_STEP | exchanges | STATISTICS] * job.ranks
+    assert "compile        each layer" in run.output and all(report[1]["graphs"] for report in run.reports)
+    assert not any(report[step]["graphs"] for report in run.reports for step in (2, 3, 4, 5))
+    is_replayed = not any(word in job.overrides for word in ("ep=2", "pp=2", "document_masks"))
+    assert ("CUDA graphs    each step" in run.output) == is_replayed == (not run.reports[0][5]["launches"])
+    exchanges = {EXCHANGE: 2} if "parallel.ep=2" in job.overrides else {}  # one for each layer
+    for step in (PLAIN_STEP, STATISTICS_STEP, 5):
+        assert run.syncs(step) == [exchanges] * job.ranks
     assert_resumes(run, tmp_path / "resumed")
+
+
+LATE = "model=tiny_dense model.num_layers=1 train.steps=7 checkpoint.every=0 stats.every=0 validation.every=0"
+
+
+def test_replayed_steps_give_the_rows_of_eager_ones_and_are_read_a_step_late(tmp_path):
+    replayed = Job(f"{LATE} train.micro_batch_size=1 train.compile=false").run(tmp_path / "replayed")
+    eager = Job(f"{replayed.job.overrides} train.cuda_graphs=false").run(tmp_path / "eager")
+    assert read_rows(replayed.folder) == read_rows(eager.folder)
+    for run in (replayed, eager):
+        assert [run.syncs(step) for step in (2, 4, 5, 6)] == [[{}]] * 4
+        # Nothing is read between steps 2 and 3. From then on, each step is followed by a read of the one before.
+        assert [run.reports[0][step]["syncs_before"] for step in (3, 4, 5)] == [{}, {ROW: 1}, {ROW: 1}]
+
+
+@slow
+def test_a_skipped_step_that_is_read_late_gives_the_rows_of_one_that_is_read_at_once(tmp_path):
+    settings = f"{LATE} model=tiny_deepseek model.num_layers=2 train.compile=false --spoil-step=3"
+    late, at_once = (Job(f"{settings} {more}").run(tmp_path / more) for more in ("train.seed=0", "checkpoint.every=1"))
+    rows = read_rows(late.folder)
+    assert rows == read_rows(at_once.folder) and [row["step"] for row in rows if "skipped" in row] == [3]
+    assert late.reports[0][4]["runs"] == 2 and at_once.reports[0][4]["runs"] == 1
 
 
 @slow
@@ -134,13 +158,13 @@ def test_the_syncs_of_a_last_layer_in_high_precision(sm, tmp_path):
     run = Job("recipe.exclude_last=1 train.steps=3 validation.every=0 checkpoint.every=0", sm).run(tmp_path)
     quantized, _, others = run.output.partition("high precision")
     assert "layers.{0}.mlp.experts" in quantized and "layers.{1}.mlp.experts" in others
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP]
+    assert run.syncs(PLAIN_STEP) == [{}]
 
 
 @slow
 def test_high_precision_trains_as_on_the_cpu_and_resumes(tmp_path, monkeypatch):
     run = Job("recipe=none").run(tmp_path / "straight")
-    assert run.our_syncs(PLAIN_STEP) == [EACH_STEP]
+    assert run.syncs(PLAIN_STEP) == [{}]
     assert_resumes(run, tmp_path / "resumed")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -169,7 +193,7 @@ PLANTED = """
 import json, simulated_gpu
 simulated_gpu.install()
 import torch, torch.distributed as dist
-from megafp4.backends.native import _matrix, _source
+from megafp4.backends.native import _matrix
 from simulated_gpu import syncs
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -203,9 +227,8 @@ def test_the_device_notices_what_a_gpu_would():
         "m = torch.nn.RMSNorm(2); weight = m.weight; assert m.to('cuda').weight is weight": "copy to the device",
         "x + host": "refused",
         "host.to('cuda:1')": "refused",
-        "_matrix(x), _source(x)": "no wait",
+        "_matrix(x)": "no wait",
         "_matrix(host)": "refused",
-        "_source(host)": "refused",
     }
     outcomes = simulate("-c", PLANTED.format(statements=json.dumps(list(expected)))).splitlines()
     assert dict(zip(expected, outcomes, strict=True)) == expected

@@ -101,6 +101,8 @@ def as_graph_work(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, graph: EmulatedGraph) -> None:
         super().__init__()
         self._graph = graph
@@ -111,9 +113,13 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "megafp4":  # its Python must not run again
+        # What these launch is recorded, since their Python must not run again.
+        if isinstance(func, torch._ops.HigherOrderOperator):
             with self:
-                return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+                return func.dispatch(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if func.namespace == "megafp4":
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         if any(tag in _READS for tag in func.tags) and _waits(func, args, kwargs):
             raise RuntimeError(f"{func} would wait for the device, which is not permitted when a stream is capturing")
         if func.is_view or func.namespace == "profiler" or torch.Tag.inplace_view in func.tags:

@@ -10,7 +10,7 @@ class BalancingLoss:
     """Adds up, on `device`, the losses of the routers in this rank's `chunks` of a `model` with experts."""
 
     def __init__(self, chunks: torch.nn.Module, model: ModelConfig, device: torch.device) -> None:
-        self._total = torch.zeros((), dtype=torch.float64, device=device)
+        self._total = torch.zeros(1, dtype=torch.float64, device=device)
         self._layers = model.num_layers - model.dense_layers
         for router in (module for module in chunks.modules() if isinstance(module, TraceableRouter)):
             router.loss_total = self._total
@@ -21,4 +21,4 @@ class BalancingLoss:
 
     def per_layer(self) -> torch.Tensor:
         """Return this rank's share of the mean loss a layer, summed over microbatches. An even load gives 1 each."""
-        return self._total / self._layers
+        return self._total[0] / self._layers

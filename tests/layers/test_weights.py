@@ -1,6 +1,6 @@
-"""The quantized copy of a weight: always its own, never stale, and gone when it is of no use."""
+"""A layer's 4-bit weight: never stale, made once while it is held, and gone when it is of no use."""
 
-import copy
+import contextlib
 import gc
 
 import numpy as np
@@ -11,6 +11,8 @@ from ranks import run_ranks
 from traffic import count_launches
 
 import megafp4 as mf
+from megafp4.moe import MoELayer
+from megafp4.nn.owners import cores_in
 
 X = torch.randn(32, 32, generator=torch.Generator().manual_seed(1))
 
@@ -75,14 +77,16 @@ def fused_adam(model, layer):
     torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
 
 
-def swap_and_switch(model, layer):
+def through_data(model, layer):
     layer.weight.data.copy_(torch.randn(16, 32))
-    model.eval()
 
 
-def swap_and_drop(model, layer):
-    layer.weight.data.copy_(torch.randn(16, 32))
-    mf.drop_cached_weights(model)
+def through_numpy(model, layer):
+    layer.weight.detach().numpy()[:] *= 3
+
+
+def loaded(model, layer):
+    model.load_state_dict({"0.weight": torch.randn(16, 32)})
 
 
 def new_memory(model, layer):
@@ -90,7 +94,7 @@ def new_memory(model, layer):
         layer.weight.data = torch.randn(16, 32)
 
 
-@pytest.mark.parametrize("change", [fused_adam, swap_and_switch, swap_and_drop, new_memory])
+@pytest.mark.parametrize("change", [fused_adam, through_data, through_numpy, loaded, new_memory])
 @pytest.mark.parametrize("converted", [False, True])
 def test_a_change_within_a_step_is_seen(change, converted):
     model = torch.nn.Sequential(
@@ -102,15 +106,6 @@ def test_a_change_within_a_step_is_seen(change, converted):
         before.sum().backward()
         change(model, layer)
         assert torch.equal(model(X), fresh(layer.weight)) and not torch.equal(model(X), before)
-
-
-def test_a_bare_core_sees_an_evaluation_begin_and_end():
-    core, weight = mf.nn.LinearCore("layer", "nvidia"), torch.randn(16, 32, requires_grad=True)
-    with mf.step(0):
-        for gradients in (True, False, True):
-            weight.data.copy_(torch.randn(16, 32))
-            with torch.set_grad_enabled(gradients):
-                assert torch.equal(core(X, weight), fresh(weight))
 
 
 @pytest.mark.parametrize("recipe", ["fast", "qat"])
@@ -129,21 +124,15 @@ def test_a_running_total_of_losses_keeps_no_copies(recipe, stepped):
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.parametrize("end", ["weight", "dtype", "drop", "outside"])
-def test_the_copy_goes(end):
+def test_only_holding_keeps_a_copy_and_dropping_frees_it():
     layer, start = mf.nn.Linear(32, 256, recipe="fast"), quantized_bytes()
     with mf.step(0):
         layer(X.clone().requires_grad_()).sum().backward()
+    assert quantized_bytes() == start
+    with mf.hold_weights(layer):
+        layer(X)
     assert quantized_bytes() - start == layer.weight.numel() * 9 // 8
-    match end:
-        case "weight":
-            layer.weight = torch.nn.Parameter(torch.zeros(256, 32))
-        case "dtype":
-            layer.bfloat16()
-        case "drop":
-            mf.drop_cached_weights(layer)
-        case "outside":
-            layer(X)
+    mf.drop_cached_weights(layer)
     assert quantized_bytes() == start
 
 
@@ -166,46 +155,62 @@ class Gated(torch.nn.Module):
         return self.gate_proj(x) * self.up_proj(x)
 
 
-@pytest.mark.parametrize("recipe", ["fast", "nvidia"])
-def test_a_frozen_weight_is_quantized_once_until_it_is_written_to(recipe):
-    model, x = mf.convert(Gated(), recipe).requires_grad_(False), X.clone().requires_grad_()
-    adapter = torch.optim.SGD([x], lr=0)
+REQUANTIZING = mf.load_recipe("nvidia", ["backward_from=forward"])
+RANDOM_WEIGHT = mf.load_recipe("nvidia", ["weight.rounding=stochastic"])
 
-    def train(step, model=model):
-        with mf.step(step):
+
+@pytest.mark.parametrize("recipe", ["fast", "nvidia", "qat", "none", REQUANTIZING, RANDOM_WEIGHT])
+@pytest.mark.parametrize("kind", ["converted", "moe"])
+def test_held_weights_give_the_same_bytes_in_the_same_buffers(kind, recipe):
+    model = mf.convert(Gated(), recipe) if kind == "converted" else MoELayer(32, 16, 3, 2, recipe=recipe)
+    x, addresses = X.clone().requires_grad_(), []
+
+    def microbatch(step, index):
+        with mf.step(step, index):
             y = model(x)
-        adapter.step()
-        return y, *torch.autograd.grad(y.sum(), x)
+        return y, *torch.autograd.grad(y.square().sum(), (x, *model.parameters()))
 
-    assert [encodings(lambda step=step: train(step)) for step in range(3)] == [6, 4, 4]
-    # As a teacher's moving average is updated. The shared tensor scale changes the other layer too.
-    model.up_proj.weight.data.mul_(3)
-    torch.testing.assert_close(train(3), train(3, copy.deepcopy(model)), rtol=0, atol=0)
-
-
-def test_a_frozen_weight_that_numpy_can_write_to_is_quantized_at_each_step():
-    layer = mf.nn.Linear(32, 16, bias=False, recipe="nvidia").requires_grad_(False)
-    view = layer.weight.numpy()
-    for step in range(3):
-        view *= 3
-        with mf.step(step):
-            assert torch.equal(layer(X), fresh(layer.weight))
-
-
-def test_frozen_weights_in_one_buffer_all_see_a_write_to_it():
-    buffer, cores = torch.randn(2, 16, 32), [mf.nn.LinearCore("layer", "nvidia") for _ in range(2)]
     for step in range(2):
-        with mf.step(step):
-            assert all(torch.equal(core(X, weight), fresh(weight)) for core, weight in zip(cores, buffer, strict=True))
-        buffer.data.normal_()
+        expected = [microbatch(step, index) for index in range(2)]
+        with mf.step(step), mf.hold_weights(model):
+            torch.testing.assert_close([microbatch(step, index) for index in range(2)], expected, rtol=0, atol=0)
+            held = [tensor for core in cores_in(model) for tensor in core.quantized_weight.tensors]
+        addresses.append([tensor.data_ptr() for tensor in held if tensor is not None])
+        for parameter in model.parameters():
+            parameter.data.normal_()
+    assert addresses[0] == addresses[1] and bool(addresses[0]) == (recipe != "none")
 
 
-def test_a_frozen_weight_with_random_rounding_gets_each_steps_noise():
-    recipe = mf.load_recipe("nvidia", ["weight.rounding=stochastic"])
-    core, weight = mf.nn.LinearCore("layer", recipe), torch.randn(16, 32)
-    for step in range(2):
-        with mf.step(step):
-            assert torch.equal(core(X, weight), fresh(weight, recipe))
+def test_a_held_weight_is_quantized_at_no_call():
+    model, x = mf.convert(Gated(), "fast"), X.clone().requires_grad_()
+    assert encodings(lambda: model(x).sum().backward()) == 8
+    with mf.hold_weights(model):
+        assert encodings(lambda: model(x).sum().backward()) == 4
+    assert encodings(lambda: model(x).sum().backward()) == 8
+
+
+def test_a_change_to_a_held_weight_is_an_error_and_a_load_is_seen():
+    layer = mf.nn.Linear(32, 16, bias=False, recipe="nvidia")
+    layer(X).sum().backward()
+    before = layer.weight.detach().clone()
+    with pytest.raises(RuntimeError, match="end the block first"), mf.hold_weights(layer):
+        fused_adam(layer, layer)
+    assert torch.equal(layer.weight, before)
+    with pytest.raises(RuntimeError, match=r"changed inside mf\.hold_weights"), mf.hold_weights(layer), torch.no_grad():
+        layer.weight.mul_(2)
+    with contextlib.suppress(RuntimeError), mf.hold_weights(layer):
+        layer.load_state_dict({"weight": before})
+        found = layer(X)
+    assert torch.equal(found, fresh(before))
+
+
+def test_no_tensor_of_the_users_is_marked():
+    layer, x = mf.nn.Linear(32, 16, recipe="fast").requires_grad_(False), X.clone().requires_grad_()
+    address = layer.weight.data_ptr()
+    with mf.step(0), mf.hold_weights(layer):
+        layer(x).sum().backward()
+    assert not vars(layer.weight) and not vars(x) and not torch._C._is_cow_tensor(layer.weight)
+    assert layer.weight.data_ptr() == address
 
 
 def frozen_shards():
