@@ -158,7 +158,7 @@ class at(contextlib.ContextDecorator):
         if state.tables and position.table is None and any(map(is_capturing, state.tables)):
             raise RuntimeError("enter mf.step before capturing a CUDA graph, or its replays would draw the same noise")
         state.latest_step = position.step
-        if state.switching.data:
+        if state.switching:
             for layer in list(state.switching):
                 layer.reach_step(position.step)
         self._handles.append(context.enter("position", position))

@@ -110,7 +110,9 @@ def value_of(setting: Setting) -> Any:
 
 
 def _open_values() -> dict[Setting, Any]:
-    thread, of_any, own = threading.get_ident(), {}, {}
+    thread = threading.get_ident()
+    of_any: dict[Setting, Any] = {}
+    own: dict[Setting, Any] = {}
     for block in list(shared.blocks.values()):
         (own if block.thread == thread else of_any)[block.setting] = block.value
     return of_any | own

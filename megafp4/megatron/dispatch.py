@@ -29,7 +29,8 @@ class FourBitDispatcher(MoETokenDispatcher):
         self.__dict__.update(vars(replaced))
         self._experts = moe.experts
         # What a CUDA graph of Megatron's must keep if it ends after `dispatch_preprocess`.
-        self.cudagraph_attrs, self.chosen = ["chosen"], None
+        self.cudagraph_attrs = ["chosen"]
+        self.chosen: Any = None
         # Only the ranks that split one sequence are sure to bring equal numbers of tokens.
         shards, splitters = (set(dist.get_process_group_ranks(each)) for each in (self.tp_group, moe.attn_tp_group))
         self._counting_group = None if self.ep_group.size() == 1 and shards <= splitters else self.ep_group

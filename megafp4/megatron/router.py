@@ -5,7 +5,7 @@ Megatron logs that loss in a global table and scales its gradient by a global te
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
@@ -83,5 +83,5 @@ def make_routers_traceable(layer: torch.nn.Module) -> None:
     """Give the stock routers in `layer` that class."""
     for module in layer.modules():
         if type(module) is TopKRouter:
-            module.__class__, number = TraceableRouter, next(_numbers)
-            _routers[number], module.number = module, DynamicInt(number)
+            router, number = cast(TraceableRouter, module), next(_numbers)
+            router.__class__, router.number, _routers[number] = TraceableRouter, DynamicInt(number), router

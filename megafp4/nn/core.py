@@ -96,7 +96,7 @@ class LinearCore:
     def _configure(self) -> None:
         """Work out what follows from the name, the recipe and the plan."""
         recipe, plan = self.recipe, self.plan
-        first_rank = noise.note_shards(plan.group) if plan.ranks > 1 else None
+        first_rank = noise.note_shards(plan.group) if plan.group is not None and plan.ranks > 1 else None
         self._identity = noise.Identity(self.name, self._copy, self.replica, first_rank)
         self._number, self.is_quantized = number_of(self._identity), recipe.enabled
         self._layers: dict[Any, ResolvedLayer] = {}

@@ -149,8 +149,8 @@ class PassOps:
         for index, layer in enumerate(_layers(shared, device, is_fake=False)):
             weight, held = shared.weights[index], shared.held[8 * index : 8 * index + 8]
             parts = zip(layer.weight.specs, (held[:4], held[4:]), strict=True)
-            layouts = (None if packed[0] is None else Layout(spec, Packed(*packed)) for spec, packed in parts)  # type: ignore[arg-type]
-            operand = QuantizedOperand(weight.shape, layer.weight_groups(weight), None, *layouts)
+            rowwise, transposed = (None if p[0] is None else Layout(spec, Packed(*p)) for spec, p in parts)  # type: ignore[arg-type]
+            operand = QuantizedOperand(weight.shape, layer.weight_groups(weight), None, rowwise, transposed)
             draws = noise.forward_draws_in(shared.noise[index] if layer.forward_is_random else None)
             recorder = None if is_captured else recorder_at(layer.name, now)
             calls.append(Call(layer, operand, (), draws, recorder, None, weight))

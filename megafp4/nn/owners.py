@@ -67,8 +67,9 @@ class CoreOwner:
         if hasattr(destination, "_metadata") and (cores := self.own_cores()):
             destination._metadata[prefix[:-1]][_PASSES] = [int(core.passes.count) for core in cores]
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: dict[str, Any], *args: Any, **kw: Any) -> None:
-        super()._load_from_state_dict(state, prefix, metadata, *args, **kw)  # type: ignore[misc]
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
+        metadata = args[2] if len(args) > 2 else kwargs["local_metadata"]
         for core, count in zip(self.own_cores(), metadata.get(_PASSES, ()), strict=False):
             core.passes.restart(count)
         for core in self.own_cores():

@@ -17,14 +17,12 @@ from megafp4.moe import MoELayer
 TOKENS, HIDDEN, FFN, EXPERTS = 2048, 512, 1024, 8
 
 
-def second_microbatch(build: Callable[..., torch.nn.Module], recipe: mf.Recipe, shape: Any, *args: Any) -> Traffic:
-    """A step's first microbatch also quantizes the weights, so a later one is the typical one."""
+def one_microbatch(build: Callable[..., torch.nn.Module], recipe: mf.Recipe, shape: Any, *args: Any) -> Traffic:
+    """The weights are quantized once a step, and so count for no microbatch."""
     torch.manual_seed(0)
     layer = build(recipe=recipe, dtype=torch.bfloat16)
     x = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
-    with mf.step(0):
-        layer(x, *args)
-    with mf.step(0, microbatch=1):
+    with mf.step(0, microbatch=1), mf.hold_weights(layer):
         return observe(lambda: layer(x, *args))
 
 
@@ -50,7 +48,7 @@ def main() -> None:
         "|---|--:|--:|--:|--:|--:|",
     ]
     for name, (build, *inputs) in layers.items():
-        plain, ours, quick = (second_microbatch(build, recipe, *inputs) for recipe in recipes)
+        plain, ours, quick = (one_microbatch(build, recipe, *inputs) for recipe in recipes)
         sizes = [[sum(e.bytes for e in run.collectives(kind)) for run in (ours, plain)] for kind in ("allgather", "")]
         sizes.append([ours.saved_bytes, plain.saved_bytes])
         cells = [

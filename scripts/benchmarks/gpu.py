@@ -127,7 +127,7 @@ def compare_steps(
     forwards: tuple[Forward, Forward],
     baseline_in_graph: bool = True,
 ) -> Iterator[Result]:
-    """Forward and all gradients, of ours and then the baseline. Outside `mf.step`, each call quantizes the weights."""
+    """Forward and all gradients, of ours and then the baseline. Each call quantizes the weights."""
     batches = [
         (bench.random(*shape).requires_grad_(), bench.random(*shape)) for _ in bench.copies(4 * math.prod(shape))
     ]

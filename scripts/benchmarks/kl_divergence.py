@@ -58,7 +58,7 @@ def divergences(
 ) -> tuple[torch.Tensor, int]:
     """Each sequence's KL divergence under `recipe`, and how many linears were quantized."""
     layers = len(mf.conversion_report(mf.convert(model, recipe)).converted)
-    with mf.step(0):
+    with mf.step(0), mf.hold_weights(model):
         values = divergences_of(model, tokens, expected)
     mf.unconvert(model)
     return values, layers

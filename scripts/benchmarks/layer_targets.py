@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 from timing import Row, best_ms, uneven_splits
@@ -46,14 +45,27 @@ def linear() -> Iterator[Row]:
     yield Row(f"{work}, `fast`", fast, search, "as fast as `search`", 1.15, at_least=True)
 
 
+def _in_own_loops(*steps: Callable[[], object]) -> list[float]:
+    """The microseconds a step, in the best of 25 loops of 200. Taking turns at each step would cool the caches."""
+
+    def loop(step: Callable[[], object]) -> None:
+        for _ in range(200):
+            step()
+
+    return [5 * time for time in best_ms(*(partial(loop, step) for step in steps), rounds=25)]
+
+
+def _plain_step(layer: torch.nn.Module, tokens: int, *splits: list[int]) -> Callable[[], object]:
+    x, dy = torch.randn(tokens, 16, requires_grad=True), torch.randn(tokens, 16)
+    return lambda: layer(x, *splits).backward(dy)
+
+
 def host_time() -> Iterator[Row]:
     """Layers so small that their kernels take no time."""
-    layers = [mf.nn.Linear(16, 16, recipe=recipe) for recipe in ("fast", "nvidia")]
-    steps = (_layer_step(layer, 16) for layer in (*layers, torch.nn.Linear(16, 16)))
-    fast, nvidia, plain = best_ms(*steps, rounds=2000)
-    for recipe, time in (("fast", fast), ("nvidia", nvidia)):
-        work = f"Host time: `Linear` forward and backward, 16³, `{recipe}`"
-        yield Row(work, time * 1e3, plain * 1e3, "`torch.nn.Linear`'s", 3, unit="µs")
+    layers = mf.nn.Linear(16, 16, recipe="fast"), torch.nn.Linear(16, 16)
+    ours, plain = _in_own_loops(*(_plain_step(layer, 16) for layer in layers))
+    work = "Host time: `Linear` forward and backward, 16³, `fast`"
+    yield Row(work, ours, plain, "`torch.nn.Linear`'s", 3, unit="µs")
 
 
 def training() -> Iterator[Row]:
@@ -115,16 +127,28 @@ def growth() -> Iterator[Row]:
 
 def overhead_table() -> Iterator[str]:
     """Layers so small that the kernels take no time."""
-    layers: dict[str, tuple[Any, ...]] = {
-        "`torch.nn.Linear`": (torch.nn.Linear(16, 16, bias=False), 16),
-        "`Linear`": (mf.nn.Linear(16, 16, bias=False, recipe="fast"), 16),
-        "`GroupedLinear`, 4 experts": (mf.nn.GroupedLinear(4, 16, 16, recipe="fast"), 16, [4] * 4),
-        "`GroupedLinear`, 40 experts": (mf.nn.GroupedLinear(40, 16, 16, recipe="fast"), 160, [4] * 40),
+    linear, grouped = (partial(kind, recipe="fast") for kind in (mf.nn.Linear, mf.nn.GroupedLinear))
+    stepped, held, steps = _plain_step(linear(16, 16), 16), linear(16, 16), itertools.count()
+    held.core.hold_weight(held.weight)
+
+    def in_step() -> None:
+        with mf.step(next(steps)):
+            stepped()
+
+    layers = {
+        "`torch.nn.Linear`": _plain_step(torch.nn.Linear(16, 16), 16),
+        "`Linear`": _plain_step(linear(16, 16), 16),
+        "`Linear`, entering `mf.step` each time": in_step,
+        "`Linear`, with its weight held": _plain_step(held, 16),
+        "`torch.nn.Linear` without a bias": _plain_step(torch.nn.Linear(16, 16, bias=False), 16),
+        "`Linear` without a bias": _plain_step(linear(16, 16, bias=False), 16),
+        "`GroupedLinear`, 4 experts": _plain_step(grouped(4, 16, 16), 16, [4] * 4),
+        "`GroupedLinear`, 40 experts": _plain_step(grouped(40, 16, 16), 160, [4] * 40),
     }
-    runs = [_layer_step(*arguments) for arguments in layers.values()]
+    runs = list(layers.values())
     yield "| Forward and backward | µs | Python calls | Our kernels | PyTorch's kernels |\n|---|--:|--:|--:|--:|"
-    for name, run, time in zip(layers, runs, best_ms(*runs, rounds=2000), strict=True):
+    for name, run, time in zip(layers, runs, _in_own_loops(*runs), strict=True):
         profile = cProfile.Profile()
         profile.runcall(run)
         calls, (ours, theirs) = pstats.Stats(profile).total_calls, count_launches(run)
-        yield f"| {name} | {time * 1e3:.0f} | {calls} | {len(ours)} | {len(theirs)} |"
+        yield f"| {name} | {time:.0f} | {calls} | {len(ours)} | {len(theirs)} |"

@@ -70,7 +70,7 @@ class EmulatedGraph:
             for work, results in self._work:
                 news = [each for each in tree_leaves(work()) if isinstance(each, torch.Tensor)]
                 for result, new in zip(results, news, strict=True):
-                    if not torch._C._is_alias_of(result, new):
+                    if not torch._C._is_alias_of(result, new):  # type: ignore[attr-defined]
                         result.data.copy_(new)
 
 
