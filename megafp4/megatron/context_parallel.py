@@ -13,7 +13,6 @@ import torch
 from megafp4.parallel import Group, all_gather_rows, all_to_all, rank_in, size_of
 
 
-@functools.lru_cache(maxsize=16)
 def zigzag_order(spans: tuple[int, ...], ranks: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each token's place in the sequence, listed rank after rank, and the inverse of that permutation.
 
@@ -23,10 +22,17 @@ def zigzag_order(spans: tuple[int, ...], ranks: int, device: torch.device) -> tu
         raise ValueError(
             f"context_parallel_size={ranks} needs sequence lengths that are multiples of {2 * ranks}, got {uneven[0]}"
         )
-    with torch.inference_mode(False):
-        chunks = [span.view(2 * ranks, -1) for span in torch.arange(sum(spans), device="cpu").split(list(spans))]
-        places = torch.cat([span[chunk] for rank in range(ranks) for span in chunks for chunk in (rank, -1 - rank)])
-        return places.to(device), places.argsort().to(device)
+    return (_zigzag if torch.compiler.is_compiling() else _remembered_zigzag)(spans, ranks, device)
+
+
+def _zigzag(spans: tuple[int, ...], ranks: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    in_order = torch.arange(sum(spans), device=device)
+    chunks = [span.view(2 * ranks, -1) for span in in_order.split(list(spans))]
+    places = torch.cat([span[chunk] for rank in range(ranks) for span in chunks for chunk in (rank, -1 - rank)])
+    return places, in_order.scatter(0, places, in_order)
+
+
+_remembered_zigzag = functools.lru_cache(maxsize=16)(torch.inference_mode(False)(_zigzag))
 
 
 def own_places(length: int, group: Group, device: torch.device) -> torch.Tensor:
