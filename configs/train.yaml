@@ -39,9 +39,10 @@ run:
   dir: null            # null: runs/<model>-<recipe>-<digest of the settings>
   print_every: 10      # steps between progress lines
   profile_steps: null  # steps to record a PyTorch profiler trace of, as in [10,11]
+  accept_data: null    # to resume although the corpus's files have changed: the number that the refusal gives
 
 wandb:
-  mode: auto             # auto: online with a login, else offline. Or online, offline, disabled
+  mode: auto             # auto: offline, unless WANDB_MODE says otherwise. Or online, offline, disabled
   project: megafp4       # the project to log to
   entity: null           # the user or team; null: your default
   statistics: dashboard  # summaries, a section for each statistic, and histograms. all: also each stats/ key

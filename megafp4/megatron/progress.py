@@ -1,25 +1,49 @@
 """Follows the steps and microbatches of a training loop that never calls `mf.step`."""
 
+import functools
+import gc
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from megafp4 import clock, context
 
 _optimizer_calls = 0
+#: For each optimizer that has made a step, whether a state has been loaded into it since.
+_was_loaded: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+_MARK = "megafp4_has_stepped"
 
 
-# Every optimizer of Megatron's ends in one of PyTorch's. A compiled step must not trace this.
-@register_optimizer_step_post_hook
-@torch._disable_dynamo
-def _count_optimizer_call(*_: Any) -> None:
+@functools.cache
+def _watch_optimizers() -> None:
+    # Every optimizer of Megatron's ends in one of PyTorch's. A compiled step must not trace this.
+    register_optimizer_step_post_hook(torch._disable_dynamo(_count_optimizer_call))
+
+
+def _count_optimizer_call(optimizer: Optimizer, *_: Any) -> None:
     global _optimizer_calls
     _optimizer_calls += 1
+    if optimizer not in _was_loaded:
+        optimizer.register_load_state_dict_post_hook(lambda loaded: _was_loaded.update({loaded: True}))
+    _was_loaded[optimizer] = False
+    if not optimizer.state and optimizer.param_groups:  # as plain SGD has none, its checkpoint would look unused
+        optimizer.param_groups[0][_MARK] = True
+
+
+def _starts_new_run() -> bool:
+    """Return whether an optimizer is about to make its very first step, and none has been loaded from a checkpoint."""
+    # `enable` is not given the optimizer, and PyTorch keeps no list of them.
+    waiting = [each for each in gc.get_objects() if issubclass(type(each), Optimizer) and _was_loaded.get(each, True)]
+    return bool(waiting) and not any(
+        getattr(each, "state", None) or any(group.get(_MARK) for group in getattr(each, "param_groups", ()))
+        for each in waiting
+    )
 
 
 @dataclass
@@ -31,12 +55,14 @@ class Progress:
         microbatches: How many training passes the chunk has run since then.
         evaluations: How many other passes it has run since then.
         calls_at_gradient: The count of optimizer calls at this step's latest pass with gradients, if it had one.
+        has_trained: Whether the chunk has run a training pass in this process.
     """
 
     steps: int = 0
     microbatches: int = 0
     evaluations: int = 0
     calls_at_gradient: int | None = None
+    has_trained: bool = False
 
     def move_to(self, steps: int, microbatches: int = 0) -> None:
         """Start the step that follows `steps` finished ones."""
@@ -90,6 +116,7 @@ class StepFollower:
         self.progress, self.steps_done = progress, steps_done
         self.data_rank, self.data_ranks = data_rank, data_ranks
         self._open_step = ExitStack()
+        _watch_optimizers()
         self._hooks = (
             block.register_forward_pre_hook(self._enter),
             block.register_forward_hook(self._leave, always_call=True),
@@ -107,15 +134,19 @@ class StepFollower:
         if context.in_backward() or context.value_of("position") is not None:
             return
         progress = self.progress
+        has_gradients = torch.is_grad_enabled() or context.in_function_forward()
         if (steps := self.steps_done()) is None:
+            # A count that came with the weights belongs to the run that made them.
+            if has_gradients and block.training and not progress.has_trained and progress.steps and _starts_new_run():
+                progress.move_to(0)
             progress.count_update()
         elif steps != progress.steps:
             progress.move_to(steps)
 
-        has_gradients = torch.is_grad_enabled() or context.in_function_forward()
         if has_gradients:
             progress.calls_at_gradient = _optimizer_calls
         if has_gradients and block.training:
+            progress.has_trained = True
             index, progress.microbatches = progress.microbatches, progress.microbatches + 1
         else:  # counted apart, so that evaluating changes none of training's noise
             index, progress.evaluations = -1 - progress.evaluations, progress.evaluations + 1

@@ -8,12 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megafp4.backends import Backend
+from megafp4.backends import SUMS, Backend
 from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
 from megafp4.backends.kernels import compare, decode_matrix
 from megafp4.backends.products import Products, multiplies_as_values
 from megafp4.clock import at_fixed_address
-from megafp4.format import BLOCK, UNSHARDED, Draw, Form, Layout, Layouts, QuantizedOperand, QuantSpec, RowGroups
+from megafp4.format import (
+    BLOCK,
+    UNSHARDED,
+    Draw,
+    Form,
+    Layout,
+    Layouts,
+    QuantizedOperand,
+    QuantSpec,
+    RowGroups,
+    block_count,
+)
 from megafp4.format.layout import as_matrix, make
 from megafp4.nn.noise import Identity
 from megafp4.nn.plan import Plan, Role
@@ -188,7 +199,27 @@ class Quantizer:
             recorder.note_unquantized(tensor)
         if layout is not None and operand.source is not None and not self.is_replica:
             sums = compare(self.backend, operand.matrix(), operand.groups, layout, operand.rowwise is None)
+            if recorder.collector.skips_zero_rows and self.role != "weight":
+                sums = _without_zero_rows(sums, operand, layout)
             recorder.add(tensor, sums, None if operand.groups.offsets is None else self.plan.first_expert)
+
+
+def zero_rows(operand: QuantizedOperand) -> torch.Tensor:
+    """Return how many rows of each group of `operand` are all zeros."""
+    is_zero, groups = ~operand.matrix().any(1), operand.groups
+    if groups.offsets is None:
+        return is_zero.sum().view(1)
+    return groups.offsets.new_zeros(groups.size).index_add_(0, groups.group_of_rows(padded=False), is_zero.long())
+
+
+def _without_zero_rows(sums: torch.Tensor, operand: QuantizedOperand, layout: Layout) -> torch.Tensor:
+    """Take them out of the `sums`. Blocks that span several rows stay as they were counted."""
+    rows, cols = zero_rows(operand), operand.shape[-1]
+    sums[:, SUMS.index("elements")] -= rows * cols
+    if layout is operand.rowwise and not layout.spec.tiled:
+        for name in ("blocks", "zero_scale_blocks"):
+            sums[:, SUMS.index(name)] -= rows * block_count(cols)
+    return sums
 
 
 class Schedule(NamedTuple):

@@ -21,7 +21,7 @@ from megafp4.format import NO_DRAW, Draw, Form, Layout, Packed, QuantizedOperand
 from megafp4.format.checks import check_memory
 from megafp4.format.layout import make
 from megafp4.nn.noise import Draws
-from megafp4.nn.operands import ResolvedLayer, Schedule
+from megafp4.nn.operands import ResolvedLayer, Schedule, zero_rows
 from megafp4.nn.plan import Plan
 from megafp4.parallel import Pending, all_reduce, reduce_scatter_rows
 from megafp4.stats.collector import Recorder
@@ -241,7 +241,8 @@ def _record_forward(call: Call, recorder: Recorder, x: QuantizedOperand, weight:
     layer.input.record(recorder, x)
     layer.weight.record(recorder, weight)
     if x.groups.offsets is not None and layer.plan.is_first_rank:
-        recorder.add_tokens(x.groups.offsets[0].diff(), layer.plan.first_expert)
+        padding = zero_rows(x) if recorder.collector.skips_zero_rows and x.source is not None else 0
+        recorder.add_tokens(x.groups.offsets[0].diff() - padding, layer.plan.first_expert)
 
 
 def _record_backward(call: Call, recorder: Recorder, gradient: QuantizedOperand, weight: QuantizedOperand) -> None:

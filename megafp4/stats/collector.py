@@ -127,6 +127,8 @@ class Collector:
         every = as_integer("every", every, minimum=0)
         check_type("per_expert", per_expert, bool)
         self.per_expert = per_expert
+        #: Whether a row of zeros in an activation or a gradient is padding, which does not count.
+        self.skips_zero_rows = False
         requests = tuple(Request(tensor, STATISTICS, every) for tensor in TENSORS if every)
         self._sections: tuple[Section, ...] = (Section("all layers", requests, pattern=""),)
         self._chosen_by_user = False

@@ -1,15 +1,18 @@
 """Where rows of metrics go: a JSON Lines file, and wandb. A row is a flat mapping with a `step`."""
 
 import abc
+import atexit
 import contextlib
 import json
 import math
 import mmap
 import netrc
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import IO, Any, Self
 from urllib.parse import urlparse
@@ -158,10 +161,10 @@ class WandbSink(Sink):
         options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
         while self._run is None and self.mode != "disabled":
             try:
-                with _deadline(4 * _WANDB_CALL_SECONDS):
-                    self._run = self._start(options)
+                self._run = _within(4 * _WANDB_CALL_SECONDS, self._start, options)
             except Exception as error:
-                self._fall_back("offline" if self.mode == "online" else "disabled", error)
+                may_work_offline = self.mode == "online" and not isinstance(error, _Hung)
+                self._fall_back("offline" if may_work_offline else "disabled", error)
         if history is not None and self._run is not None:
             for row in history(self._first_new_step) if callable(history) else history:
                 self.write(row)
@@ -192,11 +195,10 @@ class WandbSink(Sink):
         if self._run is None or row["step"] < self._first_new_step:
             return
         try:
-            with _deadline(_WANDB_CALL_SECONDS):
-                values = {key: value for key, value in row.items() if key != "step"}
-                if self._statistics != "plain":
-                    values = dashboard_row(values) | (values if self._statistics == "all" else {})
-                self._run.log(values, step=row["step"], commit=True)
+            values = {key: value for key, value in row.items() if key != "step"}
+            if self._statistics != "plain":
+                values = dashboard_row(values) | (values if self._statistics == "all" else {})
+            _within(_WANDB_CALL_SECONDS, self._run.log, values, step=row["step"], commit=True)
         except Exception as error:
             self._fall_back("disabled", error)
 
@@ -205,8 +207,8 @@ class WandbSink(Sink):
         if self._run is None:
             return
         try:
-            with _deadline(_WANDB_UPLOAD_SECONDS if self.mode == "online" else _WANDB_CALL_SECONDS):
-                self._run.finish(exit_code=int(failed))
+            seconds = _WANDB_UPLOAD_SECONDS if self.mode == "online" else _WANDB_CALL_SECONDS
+            _within(seconds, self._run.finish, exit_code=int(failed))
             self._run = None
         except Exception as error:
             self._fall_back("disabled", error)
@@ -215,38 +217,48 @@ class WandbSink(Sink):
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
 
 
-@contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """End wandb's helper process if the block takes more than `seconds`, which turns a hang into an error.
+class _Hung(TimeoutError):
+    pass
 
-    wandb itself waits for that process without limit.
+
+def _within(seconds: float, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return what `call` does, or give up on it after `seconds`. wandb waits for its helper process without limit.
+
+    That process is left alone, since it also serves any wandb run of the user's own.
     """
+    outcome: Future[Any] = Future()
 
-    def end_helper() -> None:
-        import psutil
+    def run() -> None:
+        try:
+            outcome.set_result(call(*args, **kwargs))
+        except BaseException as error:
+            outcome.set_exception(error)
 
-        for child in psutil.Process().children():
-            with contextlib.suppress(psutil.Error):
-                if child.name() == "wandb-core":
-                    child.kill()
+    threading.Thread(target=run, daemon=True).start()
+    # In short waits, so that the trainer's watchdog sees that this thread is alive.
+    if not any(wait([outcome], min(seconds, 0.25)).done for _ in range(math.ceil(4 * seconds))):
+        atexit.unregister(_end_wandb)
+        atexit.register(_end_wandb)
+        raise _Hung(f"it gave no answer in {seconds} s")
+    return outcome.result()
 
-    watchdog = threading.Timer(seconds, end_helper)
-    watchdog.daemon = True
-    watchdog.start()
-    try:
-        yield
-    finally:
-        watchdog.cancel()
+
+def _end_wandb() -> None:
+    """Do what wandb does as the program exits, but with a limit."""
+    if wandb := sys.modules.get("wandb"):
+        seconds = _WANDB_CALL_SECONDS if wandb.run is None else _WANDB_UPLOAD_SECONDS
+        with contextlib.suppress(Exception):
+            _within(seconds, wandb.teardown)
 
 
 def choose_wandb_mode(mode: str) -> str:
     """Return "online", "offline" or "disabled" for the requested `mode`, which may also be "auto".
 
-    "auto" is online if there is a login and offline if not, unless WANDB_MODE asks for less. An explicit "online"
-    without a login raises a ValueError.
+    "auto" sends nothing away unasked: it is offline, unless WANDB_MODE is "disabled", or "online" with a login. An
+    explicit "online" without a login raises a ValueError.
     """
     if mode == "auto":
-        requested = os.environ.get("WANDB_MODE") or "online"
+        requested = os.environ.get("WANDB_MODE")
         # A stray variable must not cost a run, and the mode that comes of it is printed.
         online = requested in ("online", "run") and has_wandb_login()
         return "online" if online else "disabled" if requested == "disabled" else "offline"

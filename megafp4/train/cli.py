@@ -65,9 +65,10 @@ def train_as_one_rank(overrides: list[str]) -> int:
     """Do this rank's part of the run that the Hydra `overrides` describe, and return its exit status."""
     _end_with_torchrun()
     try:
-        config, notice = load_config_and_notice(overrides)
+        ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        config, notice = load_config_and_notice(overrides, ranks)
         recipe = recipe_from_dict(config.recipe)
-        layout = plan_layout(config, int(os.environ.get("WORLD_SIZE", "1")), nvfp4=recipe.enabled)
+        layout = plan_layout(config, ranks, nvfp4=recipe.enabled)
         if os.environ.get("RANK", "0") == "0":
             choose_wandb_mode(config.wandb.mode)
             if notice:

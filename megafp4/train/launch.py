@@ -14,8 +14,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from megafp4.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.train.cli import run_jobs
+from megafp4.train.config.composing import CONFIG_DIR_KEY, CONFIG_NAME_KEY
 from megafp4.train.config.layout import plan_layout, ranks_needed
-from megafp4.train.config.loading import CONFIG_DIR_KEY, CONFIG_NAME_KEY, load_config
+from megafp4.train.config.loading import load_config, load_config_and_notice
 
 _THREADS_ASKED_FOR = os.environ.get("OMP_NUM_THREADS")  # read once, since each run of a sweep sets it
 _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp", "preset"}
@@ -32,7 +33,9 @@ def asks_for_layout(overrides: Sequence[str]) -> bool:
 
 
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
-    """Choose how many ranks to start: two tensor-parallel ones, unless a layout is asked for or there is one GPU.
+    """Choose how many ranks to start: two tensor-parallel ones, unless the command or its run has a layout.
+
+    A machine with one GPU gets one rank.
 
     Args:
         overrides: The user's Hydra overrides.
@@ -41,7 +44,9 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     Returns:
         The number of ranks, and the overrides to give each of them.
     """
-    overrides = list(overrides) if asks_for_layout(overrides) or gpus == 1 else ["parallel.tp=2", *overrides]
+    names_folder = any(each.lstrip("+").startswith("run.dir=") for each in overrides)
+    has_layout = asks_for_layout(overrides) or gpus == 1 or (names_folder and load_config_and_notice(overrides)[1])
+    overrides = list(overrides) if has_layout else ["parallel.tp=2", *overrides]
     config = load_config(overrides)
     ranks = ranks_needed(config)
     plan_layout(config, ranks, nvfp4=recipe_from_dict(config.recipe).enabled)

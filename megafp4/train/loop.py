@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import shlex
 import signal
 import time
 from collections.abc import Callable, Mapping
@@ -18,13 +19,15 @@ from megafp4.nn.owners import cores_in
 from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
-from megafp4.train.checkpoint.manifest import Progress, list_checkpoints, step_of
+from megafp4.train.checkpoint.data_changes import files_checksum, has_other_data
+from megafp4.train.checkpoint.manifest import Progress, list_checkpoints, read_manifest, step_of
 from megafp4.train.checkpoint.saving import (
     load_checkpoint,
     newest_sound_checkpoint,
     remove_old_checkpoints,
     save_checkpoint,
 )
+from megafp4.train.config.composing import path_override
 from megafp4.train.config.layout import Layout
 from megafp4.train.config.loading import run_directory
 from megafp4.train.config.schema import Config
@@ -43,6 +46,7 @@ from megafp4.train.model.calibration import balanced_copy
 from megafp4.train.model.compiling import choose_compile, compile_layers
 from megafp4.train.model.megatron_config import describe_fusions, transformer_config
 from megafp4.train.model.optimizer import build_optimizer, build_scheduler, set_learning_rate, update_weights
+from megafp4.train.model.padding import ignore_padding
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.model.router_bias import remember_biases
 from megafp4.train.model.teacher import Teacher
@@ -53,6 +57,7 @@ from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
 from megafp4.train.runtime.process_groups import choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
+from megafp4.train.runtime.watchdog import ending_if_stuck
 from megafp4.train.step import Microbatch, launch_microbatches, own_microbatches, run_batch
 
 
@@ -79,8 +84,12 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | No
             raise ValueError(str(error) if config.train.backend is None else f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
-        if any(other != config.recipe for other in gather_objects(config.recipe)):
-            raise ValueError(f"the ranks have different recipes: name one with recipe=, or let every node see {folder}")
+        if dist.get_rank() == 0:
+            files.enter_context(ending_if_stuck(config.parallel.timeout_seconds))
+        shared = {"recipes": config.recipe, "settings": (config.optimizer, config.train.steps, config.parallel)}
+        for kind, own in shared.items():
+            if any(other != own for other in gather_objects(own)):
+                raise ValueError(f"the ranks have different {kind}: let every node see {folder}")
         # A folder in use is refused before this job takes memory. A new one is made once the model and data are good.
         is_first_rank, existed = dist.get_rank() == 0, folder.exists()
         with unhurried():
@@ -94,7 +103,9 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | No
             if is_first_rank:
                 files.callback(finish_logs, folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
-            console.say(f"{reached} To continue it, raise train.steps with run.dir={folder}")
+            console.say(
+                f"{reached} To continue it, raise train.steps with {shlex.quote(path_override('run.dir', folder))}"
+            )
             return None
 
         sinks: list[Sink] = []
@@ -132,7 +143,10 @@ class Trainer:
         console.say_files(self.corpora)
         self.training_data, self.validation_data = load_sequences(config)
         data_fingerprint = fingerprint(config.data, self.training_data, self.validation_data)
-        self.progress = Progress(config.train.seed, data_fingerprint=data_fingerprint)
+        with unhurried():
+            files = (path for *_, listing in self.corpora for path in listing.files)
+            checksum = files_checksum(files) if dist.get_rank() == 0 else 0
+        self.progress = Progress(config.train.seed, 0, 0, 0, data_fingerprint, gather_objects(checksum)[0])
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
@@ -149,6 +163,8 @@ class Trainer:
         in_nvfp4 = apply_recipe(self.chunks, recipe, fuse_main_grad=True)
         for core in cores_in(self.chunks):
             core.input_scale.tracking = True  # for an export's activation scales
+        if self.training_data.has_conversations or self.validation_data.has_conversations:
+            ignore_padding(self.chunks, *(self.teacher.models if self.teacher else ()))
         self.models = wrap_for_training(self.chunks, device, config)
         if compiles:
             compile_layers(self.models)
@@ -156,6 +172,7 @@ class Trainer:
         self.optimizer = build_optimizer(config.optimizer, self.models)
         self.scheduler = build_scheduler(config.optimizer, self.optimizer, config.train.steps)
         self.collector = build_collector(config.stats, in_nvfp4.keys())
+        self.collector.skips_zero_rows = self.training_data.has_conversations  # see `ignore_padding`
         self.gradient_shard = gradient_shards(self.optimizer) if config.optimizer.distributed else None
         is_balanced = config.model.num_experts and config.model.load_balancing_weight
         self.balancing = BalancingLoss(self.chunks, config.model, device) if is_balanced else None
@@ -198,14 +215,14 @@ class Trainer:
     def resume(self) -> None:
         """Load the newest undamaged checkpoint if there is one, and print which settings have changed since."""
         if checkpoint := newest_sound_checkpoint(self.checkpoints):
-            data_fingerprint = self.progress.data_fingerprint
-            self.progress = load_checkpoint(checkpoint, self.chunks, self.optimizer, self.config)
+            now = self.progress
+            then = load_checkpoint(checkpoint, self.chunks, self.optimizer, self.config)
+            is_new_data = has_other_data(read_manifest(checkpoint), now, self.config)
+            checksums = {"data_fingerprint": now.data_fingerprint, "files_checksum": now.files_checksum}
+            self.progress = dataclasses.replace(then, **checksums)
             console.say_fact("resumed from", checkpoint)
-            if self.progress.data_fingerprint != data_fingerprint:
-                console.say_fact(
-                    "WARNING", "the data has changed: its order is new, and held-out text may have been trained on"
-                )
-                self.progress.data_fingerprint = data_fingerprint
+            if is_new_data:
+                console.say_fact("changed", "the data has changed: its order and its held-out part are new")
         elif self._must_resume:
             raise ValueError(f"{self.checkpoints} was emptied as the run started: run the command again to start over")
         elif (self.folder / "metrics.jsonl").exists():
@@ -367,14 +384,17 @@ class Trainer:
         return row if self.device.type == "cuda" else dict(row)
 
     def validate(self, step: int) -> float:
-        """Return the mean loss on the held-out sequences, with the recipe as it stands at `step`."""
+        """Return the mean loss of the held-out labels, each weighing alike, with the recipe as it stands at `step`."""
         size = self.config.train.global_batch_size
-        count = min(self.config.validation.batches, max(1, len(self.validation_data) // size))
-        batches = (self.read_batch(self.validation_data, index * size) for index in range(count))
+        count, total, labels = min(self.config.validation.batches * size, len(self.validation_data)), 0.0, 0
         self.chunks.eval()
-        losses = [run_batch(self.models, batch, self.layout, step, backward=False) for batch in batches]
+        for first in range(0, count, size):
+            batch = self.read_batch(self.validation_data, first).counting_only(count - first)
+            counted = int(batch.counted_labels().sum())
+            total += counted * run_batch(self.models, batch, self.layout, step, backward=False)
+            labels += counted
         self.chunks.train()
-        return sum(losses) / count
+        return total / labels if labels else math.nan
 
     def validate_at_start(self) -> dict[str, float]:
         """Return what step 1's row gains from a validation before its update, if the settings ask for one."""

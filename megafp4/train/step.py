@@ -19,6 +19,7 @@ from megafp4.stats import Collector
 from megafp4.train.config.layout import Layout
 from megafp4.train.data.batch import Batch
 from megafp4.train.model.balancing_loss import BalancingLoss
+from megafp4.train.model.padding import PADDING
 from megafp4.train.model.teacher import Teacher
 
 
@@ -158,10 +159,13 @@ def own_microbatches(batch: Batch, layout: Layout, device: torch.device) -> list
 
     weights: list[Any] = [None] * len(numbers)
     documents: list[Any] = [None] * len(numbers)
-    if batch.positions is not None:
+    inputs = batch.tokens[:, :-1]
+    if batch.positions is not None or batch.answers is not None:
         is_label = batch.counted_labels().float()
         # Scaled over the whole batch, so that every label counts the same in any layout.
         weights = own_parts(is_label * (is_label.numel() / is_label.sum().clamp(min=1)))
+    if batch.positions is not None:
+        inputs = inputs.masked_fill(batch.padding(), PADDING) if batch.has_conversations else inputs
         documents = [document_params(batch.positions[number * size : (number + 1) * size, :-1]) for number in numbers]
-    columns = numbers, own_parts(batch.tokens[:, :-1]), own_parts(batch.tokens[:, 1:]), weights, documents
+    columns = numbers, own_parts(inputs), own_parts(batch.tokens[:, 1:]), weights, documents
     return [Microbatch(*fields) for fields in zip(*columns, strict=True)]

@@ -43,7 +43,7 @@ def test_a_folder_that_goes_missing_is_reported_and_no_row_is_lost(tmp_path, con
     meddle = {"removed": lambda: shutil.rmtree(folder), "moved": lambda: folder.rename(tmp_path / "elsewhere")}
     assert log_around(folder, config, meddle.get(fate, lambda: (folder / "metrics.jsonl").unlink())) == [1, 2, 3]
     assert "was removed, moved or replaced" in capsys.readouterr().out
-    assert run_folder.stored_recipe(folder)["name"] == "none"
+    assert run_folder.settings_of_run(folder)["recipe"]["name"] == "none"
 
 
 def test_metrics_that_are_cut_short_are_reported_and_stay_readable(tmp_path, config, capsys):
@@ -68,7 +68,7 @@ def test_files_that_a_power_cut_has_left_empty_or_short_are_written_again(tmp_pa
     (tmp_path / "config.yaml").write_text(left)
     (tmp_path / "wandb_run_id").write_text("")
     with run_folder.claim(tmp_path, config), open_sinks(tmp_path, config, resumed_step=3):
-        assert run_folder.stored_recipe(tmp_path)["name"] == "none" and (tmp_path / "wandb_run_id").read_text()
+        assert run_folder.settings_of_run(tmp_path)["recipe"]["name"] == "none" and (tmp_path / "wandb_run_id").read_text()
     assert len(read_rows(tmp_path)) == 3 and (tmp_path / "config.yaml.damaged").read_text() == left
 
 

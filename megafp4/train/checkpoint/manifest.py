@@ -36,6 +36,7 @@ class Progress:
         sequences: How many sequences have been trained on, which is the position in the data.
         updates: The steps that were not skipped, which is Adam's step count.
         data_fingerprint: A checksum of the corpora, which shows when the data has changed.
+        files_checksum: A checksum of the corpora's files, which shows smaller changes too; or 0 if it is unknown.
     """
 
     seed: int
@@ -43,6 +44,7 @@ class Progress:
     sequences: int = 0
     updates: int = 0
     data_fingerprint: int = 0
+    files_checksum: int = 0
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Manifest:
     Attributes:
         progress: Where the run stood.
         dtype: The name of the weights' type.
-        settings: The `model`, `recipe`, `data` and `parallel` sections of the run's settings.
+        settings: The run's settings, by section. Older checkpoints have only `model`, `recipe`, `data` and `parallel`.
         tokenizer: A Hugging Face name or folder, "bytes", or None if it is unknown.
         input_amaxes: The largest absolute input that each NVFP4 linear has recorded, by layer name.
         files: The size and the CRC-32 of each other file in the checkpoint, by name.
@@ -92,6 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
             for key, default in added_settings().items():
                 section, name = key.split(".")
                 content["settings"].get(section, {}).setdefault(name, default)
+            content.setdefault("files_checksum", 0)
             progress = Progress(**{field.name: int(content[field.name]) for field in dataclasses.fields(Progress)})
             return Manifest(progress, *(content[field.name] for field in dataclasses.fields(Manifest)[1:]))
     except FileNotFoundError:

@@ -1,6 +1,7 @@
 """Megatron distributed checkpoints. One appears under its final name only when it is whole."""
 
 import dataclasses
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
 from megafp4.parallel import gather_objects
 from megafp4.paths import sync
+from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
 from megafp4.train.checkpoint.optimizer_state import load_state, pieces_to_save
@@ -23,7 +25,7 @@ from megafp4.train.logs import console
 from megafp4.train.runtime.chores import unhurried
 
 _PARTIAL = ".partial"
-_SAVED_SETTINGS = ("model", "recipe", "data", "parallel")
+_SAVED_SETTINGS = ("model", "recipe", "data", "parallel", "optimizer", "train", "validation", "checkpoint", "stats")
 
 
 def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
@@ -34,7 +36,7 @@ def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Prog
         chunks: This rank's parts of the model, without their wrappers.
         optimizer: Megatron's optimizer.
         progress: Where the run stands. Its step names the checkpoint.
-        config: The run's settings, of which the checkpoint keeps those that an export needs.
+        config: The run's settings, which the checkpoint keeps for an export, and in case config.yaml is lost.
     """
     final = directory / f"step_{progress.step:08d}"
     partial, is_first_rank = final.with_suffix(_PARTIAL), dist.get_rank() == 0
@@ -91,6 +93,7 @@ def _write(folder: Path, chunks: Any, optimizer: Any, progress: Progress, config
     amaxes = gather_input_amaxes(chunks)
     if dist.get_rank() == 0:
         settings = {key: value for key, value in dataclasses.asdict(config).items() if key in _SAVED_SETTINGS}
+        settings = json.loads(without_wandb_key(json.dumps(settings)))
         files = {name: summary for files in by_rank for name, summary in files.items()}
         Manifest(progress, _dtype_name(chunks), settings, tokenizer_name(config.data), amaxes, files).write(folder)
 

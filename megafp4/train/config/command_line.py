@@ -13,8 +13,9 @@ from omegaconf import OmegaConf
 
 from megafp4.paths import config_dir
 from megafp4.stats.sinks import without_wandb_key
+from megafp4.train.config.composing import CONFIG_DIR_KEY, CONFIG_NAME_KEY, as_literal, path_override
 from megafp4.train.config.help import describe_settings
-from megafp4.train.config.loading import CONFIG_DIR_KEY, CONFIG_NAME_KEY, load_config, run_directory
+from megafp4.train.config.loading import load_config, run_directory
 from megafp4.train.config.values import PATH_KEYS
 
 
@@ -65,7 +66,7 @@ def _config_file_overrides(folders: list[Path], name: str | None) -> list[str]:
 
 
 def _as_yaml(overrides: list[str], package: str | None) -> str:
-    settings = OmegaConf.create(dataclasses.asdict(load_config(overrides)))
+    settings = OmegaConf.create(as_literal(dataclasses.asdict(load_config(overrides))))
     if package and not OmegaConf.is_config(settings := OmegaConf.select(settings, package)):
         raise ValueError(f"--package: there is no section {package}")
     return without_wandb_key(OmegaConf.to_yaml(settings))
@@ -104,6 +105,6 @@ def _in_own_folders(jobs: list[list[str]]) -> list[list[str]]:
     shared = set.intersection(*map(set, jobs))
     names = [re.sub(r"[^\w.=,+-]+", "_", ",".join(each for each in job if each not in shared)) for job in jobs]
     return [
-        [*job, f"run.dir={run_directory(config) / name}"]
+        [*job, path_override("run.dir", run_directory(config) / name)]
         for job, config, name in zip(jobs, configs, names, strict=True)
     ]

@@ -182,11 +182,12 @@ class CheckpointConfig:
 
 @dataclass
 class RunConfig:
-    """The `run` settings: the run's folder, the steps between progress lines, and the steps to profile."""
+    """The `run` settings: the run's folder, the steps between progress lines, steps to profile, and new data."""
 
     dir: str | None
     print_every: int
     profile_steps: Any = _added(None)  # noqa: RUF009
+    accept_data: int | None = _added(None)
 
 
 @dataclass

@@ -16,17 +16,34 @@ class Batch(NamedTuple):
         tokens: Token ids, [sequences, length + 1]. The extra token is the label of the last one.
         positions: Each token's position in its document, in the same shape; or None to attend across documents.
         answers: False for the tokens of a conversation that are not the assistant's, in the same shape; or None.
+        has_conversations: Whether the tokens between conversations are padding.
     """
 
     tokens: torch.Tensor
     positions: torch.Tensor | None = None
     answers: torch.Tensor | None = None
+    has_conversations: bool = False
 
     def counted_labels(self) -> torch.Tensor:
         """Return whether the loss counts each of the labels `tokens[:, 1:]`."""
         counted = torch.ones_like(self.tokens, dtype=torch.bool) if self.answers is None else self.answers
         # A document's first token could only be predicted from the document before.
         return (counted if self.positions is None else counted & (self.positions > 0))[:, 1:]
+
+    def counting_only(self, sequences: int) -> "Batch":
+        """Return the batch with no label to count after its first `sequences` sequences."""
+        if sequences >= len(self.tokens):
+            return self
+        answers = torch.ones_like(self.tokens, dtype=torch.bool) if self.answers is None else self.answers.clone()
+        answers[sequences:] = False
+        return self._replace(answers=answers)
+
+    def padding(self) -> torch.Tensor:
+        """Return whether each of the inputs `tokens[:, :-1]` is in a document that has no label to count."""
+        assert self.positions is not None
+        document = (self.positions[:, :-1] == 0).cumsum(1)
+        labels = torch.zeros_like(self.tokens).scatter_add_(1, document, self.counted_labels().long())
+        return labels.gather(1, document) == 0
 
     def documents(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield each stretch of tokens that attend to each other, [tokens], and which of its labels count.
@@ -54,4 +71,5 @@ class Batch(NamedTuple):
 def read_batch(data: Series, first: int, count: int, document_masks: bool) -> Batch:
     """Return `count` sequences from position `first` of `data`. Conversations are always kept apart."""
     positions = data.positions(first, count) if document_masks or data.has_conversations else None
-    return Batch(data.batch(first, count), positions, data.answers(first, count) if data.has_conversations else None)
+    answers = data.answers(first, count) if data.has_conversations else None
+    return Batch(data.batch(first, count), positions, answers, data.has_conversations)

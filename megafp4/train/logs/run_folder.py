@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.nested import flatten
 from megafp4.paths import config_dir, sync
+from megafp4.recipe.yaml_parsing import parse_yaml
 from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings
@@ -57,13 +56,13 @@ def _stored_settings(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} cannot be read ({error.strerror or error})") from None
     is_ours = not text.strip() or any(os.path.exists(folder / name) for name in (_DEFAULT_RECIPE, "wandb_run_id"))
     try:
-        settings: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        settings = parse_yaml(text)
+    except ValueError as error:
         if is_ours:
             return {}
         reason = " ".join(str(error).split())
         raise ValueError(f"{path} is damaged: remove it, and the run will write it again ({reason})") from None
-    if {"model.name", "train.steps"} <= flatten(settings).keys():
+    if isinstance(settings, dict) and {"model.name", "train.steps"} <= flatten(settings).keys():
         return settings
     if not is_ours:
         raise ValueError(f"{path} is not the trainer's, and would be overwritten: choose another run.dir")
@@ -77,17 +76,28 @@ def holds_run(folder: Path) -> bool:
     return os.path.exists(folder / "config.yaml") or (os.path.isdir(checkpoints) and any(list_checkpoints(checkpoints)))
 
 
-def stored_recipe(folder: Path) -> dict[str, Any] | None:
-    """Return the `recipe` settings that `folder` was last run with, or None if it has no record of them.
+def settings_of_run(folder: Path) -> dict[str, Any]:
+    """Return the sections of settings that `folder` was last run with, as far as it has a record of them.
 
-    They come from its config.yaml, or else from its newest readable checkpoint.
+    They come from its config.yaml, or else from its newest readable checkpoint, which serves any layout.
     """
-    if isinstance(recipe := _stored_settings(folder).get("recipe"), dict):
-        return recipe
-    for checkpoint in reversed(list_checkpoints(folder / "checkpoints")):
-        with contextlib.suppress(ValueError, OSError):  # resuming reports it
-            return read_manifest(checkpoint).settings["recipe"]
-    return None
+    settings = _stored_settings(folder)
+    if _is_cut_short(settings):
+        for checkpoint in reversed(list_checkpoints(folder / "checkpoints")):
+            with contextlib.suppress(ValueError, OSError):  # resuming reports it
+                saved = read_manifest(checkpoint).settings
+                return {section: saved[section] for section in saved.keys() - {"parallel", "run"}}
+        return {}
+    for key, default in added_settings().items():
+        section, name = key.split(".")
+        settings[section].setdefault(name, default)
+    return settings
+
+
+def _is_cut_short(settings: dict[str, Any]) -> bool:
+    keys = flatten(settings).keys() | added_settings().keys()
+    sections = (section for section in dataclasses.fields(Config) if dataclasses.is_dataclass(section.type))
+    return any(f"{each.name}.{field.name}" not in keys for each in sections for field in dataclasses.fields(each.type))  # type: ignore[arg-type]
 
 
 def default_recipe() -> str:
@@ -114,7 +124,7 @@ def record_settings(folder: Path, config: Config) -> dict[str, Any]:
         write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
     if path.exists() and not _stored_settings(folder):
         console.say_fact("WARNING", f"{path} was damaged, and is kept as {path.replace(f'{path}.damaged').name}")
-    write_atomically(path, OmegaConf.to_yaml(settings))
+    write_atomically(path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     return settings
 
 
