@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4 import context
 from megafp4.format.checks import as_integer
@@ -70,7 +71,8 @@ class PassCounter:
     """Counts a layer's backward passes outside `mf.step`, on its device, so that each replay has new noise."""
 
     def __init__(self, count: int = 0) -> None:
-        with torch.inference_mode(False):  # the compiler would take a scalar on the CPU for a Python number
+        # Real even in a model of fake tensors. Not a scalar, which on a CPU the compiler would take for a number.
+        with torch.inference_mode(False), _disable_current_modes():
             self.count = at_fixed_address(torch.full((1,), count, dtype=torch.int64, device="cpu"))
         state.counters.add(self)
 
@@ -78,6 +80,10 @@ class PassCounter:
         """Keep the count on `device`."""
         with torch.inference_mode(False):
             self.count = at_fixed_address(self.count.to(device))
+
+    def __int__(self) -> int:
+        with _disable_current_modes():
+            return int(self.count)
 
     def restart(self, count: int) -> None:
         """Go on from `count`."""

@@ -76,6 +76,8 @@ shared, _own = _Shared(), _PerThread()
 
 def enter(setting: Setting, value: Any) -> object:
     """Open a block in which `setting` has this `value`, and return the handle that `leave` takes."""
+    if in_function_forward() and not in_backward():
+        current()  # a reentrant checkpoint's recompute starts in what was open outside this block
     handle = object()
     shared.blocks[handle] = _Block(setting, value, threading.get_ident(), in_backward())
     _note_change(setting)
@@ -98,6 +100,13 @@ def _note_change(setting: Setting) -> None:
 def start_new_context() -> None:
     """Have the next call start a new context, though no block has changed."""
     shared.version += 1
+
+
+def keep_for_recompute(setting: Setting, value: Any) -> None:
+    """Inside a reentrant checkpoint, have its recompute run with this `value`, without entering a block for it."""
+    if in_function_forward():
+        start_new_context()
+        setattr(current(), setting, value)
 
 
 def value_of(setting: Setting) -> Any:

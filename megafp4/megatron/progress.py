@@ -152,7 +152,9 @@ class StepFollower:
             index, progress.evaluations = -1 - progress.evaluations, progress.evaluations + 1
         # Steps count from 1, and an evaluation after step n belongs to step n.
         step = progress.steps + (progress.calls_at_gradient is not None)
-        self._open_step.enter_context(clock.step(step, microbatch=index * self.data_ranks + self.data_rank))
+        position = clock.position_at(step, index * self.data_ranks + self.data_rank)
+        context.keep_for_recompute("position", position)
+        self._open_step.enter_context(clock.at(position))
 
     @torch.compiler.disable
     def _leave(self, *_: Any) -> None:

@@ -21,12 +21,14 @@ class LateArguments(NamedTuple):
     Attributes:
         position: Where training stood at the forward pass.
         passes: The layer's count of backward passes.
+        device: The call's, if that count is on another.
         noise: In a CUDA graph, the call's `noise_tensor`.
         fuse_main_grad: Whether the weight's gradient goes into the `main_grad` that it has by then.
     """
 
     position: Position | None
     passes: Tensor
+    device: torch.device | None
     noise: Tensor | None
     fuse_main_grad: bool
 
@@ -37,6 +39,8 @@ class LateArguments(NamedTuple):
             call.gradient_draw = Draw(0, noise.gradient_draw_in(self.noise, self.passes))
         elif layer.is_random:
             call.gradient_draw = noise.gradient_draw(layer.identity, self.position, self.passes)
+            if self.device is not None:
+                call.gradient_draw = noise.on_device(call.gradient_draw, self.device)
         if layer.forward_is_random and self.position is None:
             context.start_new_context()  # for the new count
         if self.fuse_main_grad and call.needs_dw:

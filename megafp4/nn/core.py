@@ -126,7 +126,7 @@ class LinearCore:
 
     def __getstate__(self) -> dict[str, Any]:
         public = ("name", "recipe", "plan", "fuse_main_grad", "input_scale", "weight_dtype")
-        history = int(self.passes.count), self._copy, self._latest_step
+        history = int(self.passes), self._copy, self._latest_step
         return {key: getattr(self, key) for key in public} | {"history": history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,6 +140,15 @@ class LinearCore:
         twin.__setstate__(state | {"history": (count, clock.hash64(own_number, self._copies), latest_step)})
         twin.move_to(self.device)
         return twin
+
+    def saved_count(self) -> tuple[int, int]:
+        """Return the count of backward passes, and which deep copy has made them."""
+        return int(self.passes), self._copy
+
+    def load_count(self, count: int, copy: int) -> None:
+        """Go on from a `saved_count`. That of a copy which does not train, as a moving average, must not rewind it."""
+        if count and (copy == self._copy or not int(self.passes)):
+            self.passes.restart(count)
 
     def current_recipe(self) -> Recipe:
         """Return the recipe after the switches that the latest `mf.step` has reached."""
@@ -274,7 +283,8 @@ class LinearCore:
         held.is_held, self._held_on = held.operand is not None, now.backend or weight.device.type
 
     def _layer(self, now: Context, device: torch.device) -> ResolvedLayer:
-        if device != self.device:
+        # Not from one GPU to another, since the threads of `DataParallel` share a core.
+        if device != self.device and device.type != self.device.type:
             self.move_to(device)
         # A recompute may belong to an earlier step than the latest.
         phase = self.recipe.at_step(now.position.step) if self._switches and now.position else self._phase
@@ -292,12 +302,15 @@ class LinearCore:
         if layer.backend.has_graphs and clock.is_capturing(device):
             if any(step > (self._latest_step or -1) for step in self._switches):
                 raise RuntimeError(f"{self.name}: a CUDA graph cannot follow the recipe's switch to high precision")
+            if device != self.device:
+                raise RuntimeError(f"{self.name}: call core.move_to({device!r}) before capturing it on that GPU")
             clock.state.has_captured = True
             if layer.is_random:
                 tensor = noise.noise_tensor(layer.identity, now, self.passes.count, layer.recipe)
                 return noise.forward_draws_in(tensor), tensor
         if layer.forward_is_random:
-            return noise.forward_draws(layer.identity, now, self.passes.count, layer.recipe), None
+            draws = noise.forward_draws(layer.identity, now, self.passes.count, layer.recipe)
+            return noise.Draws(*(noise.on_device(each, device) for each in draws)), None
         return noise.NO_DRAWS, None
 
     def _frozen_amax(self) -> Tensor | None:
@@ -327,7 +340,10 @@ class LinearCore:
         # Kept only if needed, since a checkpoint could not drop a temporary weight that the call holds.
         parameter = parameter if self.fuse_main_grad or recorder is not None else None
         call = Call(layer, layouts, fused_with, draws, recorder, self._frozen_amax(), parameter)
-        return call, make(LateArguments, (now.position, self.passes.count, noise_tensor, self.fuse_main_grad))
+        elsewhere = None if device == self.device else device
+        return call, make(
+            LateArguments, (now.position, self.passes.count, elsewhere, noise_tensor, self.fuse_main_grad)
+        )
 
     def end_call(self, call: Call) -> None:
         """Record what the forward pass of `call` has found."""

@@ -102,6 +102,11 @@ def gradient_draw(identity: Identity, position: Position | None, passes: torch.T
     return make(Draw, (clock.state.counted_draws.backward + identity.offset_outside_step(), passes.add_(_ONE)))
 
 
+def on_device(draw: Draw, device: torch.device) -> Draw:
+    """Return `draw` for the kernels of `device`."""
+    return draw if draw.device is None else Draw(draw.host, draw.device.to(device))
+
+
 def _token_draw(identity: Identity, position: Position) -> Draw:
     return make(Draw, (position.token_draw + (identity.offset_in_step() if position.is_per_replica else 0), None))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4.backends import SUMS, Backend
 from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
@@ -49,7 +50,7 @@ class InputScale:
 
     def __init__(self) -> None:
         self.recording = self.tracking = False
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), _disable_current_modes():
             self.seen = at_fixed_address(torch.full((2,), -1.0, dtype=torch.float32, device="cpu"))
         self.frozen = None
 
@@ -70,12 +71,14 @@ class InputScale:
     @property
     def largest(self) -> torch.Tensor | None:
         """The recorded amax, if there is one. Reading it waits for the device."""
-        largest = self.seen[0].to("cpu", copy=True)
-        return None if largest < 0 else largest
+        with _disable_current_modes():
+            largest = self.seen[0].to("cpu", copy=True)
+            return None if largest < 0 else largest
 
     @largest.setter
     def largest(self, amax: torch.Tensor | float | None) -> None:
-        self.seen[0], self.seen[1] = -1.0 if amax is None else float(amax), -1.0
+        with _disable_current_modes():
+            self.seen[0], self.seen[1] = -1.0 if amax is None else float(amax), -1.0
 
     @property
     def is_of_one_rank(self) -> bool:
@@ -95,7 +98,8 @@ class InputScale:
     def observe(self, amax: torch.Tensor) -> None:
         """Raise the record to the largest of a call's input amaxes."""
         if amax.numel():
-            self.seen.clamp_(min=amax.amax() if self.recording else amax.amax().nan_to_num_(0, 0))
+            largest = amax.amax().to(self.seen.device)
+            self.seen.clamp_(min=largest if self.recording else largest.nan_to_num_(0, 0))
 
 
 class Quantizer:
@@ -153,7 +157,7 @@ class Quantizer:
             decode_matrix(self.backend, operand) if operand.source is None else as_matrix(operand.source)
         )
         if frozen_amax is not None and rowwise and rowwise.spec.one_scale:
-            given = Layouts(frozen_amax.expand(groups.size, 1).contiguous())
+            given = Layouts(frozen_amax.to(operand.device).expand(groups.size, 1).contiguous())
         elif operand.amax is not None and operand.source is not None and self.layouts_share_amax and not rowwise:
             given = Layouts(transposed=operand.amax)
         whole = self.is_whole

@@ -174,6 +174,8 @@ class PassOps:
         """Return the output, the input amaxes that are asked for, and then the tensors to save."""
         shared = Shared(*rest)
         calls, route = self._begin(shared, len(x), x.device)
+        if clock.state.switching and context.in_backward():
+            _check_phases(calls)
         firsts = calls[:-1] or calls
         for index, call in enumerate(firsts):
             call.fused_with = fused_with[index :: len(firsts)]
@@ -266,6 +268,14 @@ class PassOps:
         return _returned(
             [like if like is None else like.new_empty(like.shape) for like in likes], dy, shared.needs, has_main_grad
         )
+
+
+def _check_phases(calls: Sequence[Call]) -> None:
+    """A traced call takes the recipe as the latest step has left it, so it cannot repeat one from before a switch."""
+    position, names = context.current().position, {call.layer.name for call in calls}
+    for core in clock.state.switching if position else ():
+        if core.name in names and core.recipe.at_step(position.step) is not core.current_recipe():
+            raise RuntimeError(f"{core.name}: run step {position.step}'s backward pass before the recipe switches")
 
 
 def _in_place_of(x: Tensor) -> Tensor:

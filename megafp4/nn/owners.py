@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore, Projection
+from megafp4.nn.trainers import follow_transformers_trainers
 from megafp4.ops.library import is_traced
 from megafp4.recipe import Recipe, as_recipe
 
@@ -49,6 +50,7 @@ class CoreOwner:
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[misc]
         self.place_cores()
+        follow_transformers_trainers()  # a new one moves its model first, and its module may be newer than ours
         for core in self.own_cores():
             core.quantized_weight.is_held = False
         return self
@@ -65,13 +67,13 @@ class CoreOwner:
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
         if hasattr(destination, "_metadata") and (cores := self.own_cores()):
-            destination._metadata[prefix[:-1]][_PASSES] = [int(core.passes.count) for core in cores]
+            destination._metadata[prefix[:-1]][_PASSES] = [core.saved_count() for core in cores]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)  # type: ignore[misc]
         metadata = args[2] if len(args) > 2 else kwargs["local_metadata"]
-        for core, count in zip(self.own_cores(), metadata.get(_PASSES, ()), strict=False):
-            core.passes.restart(count)
+        for core, saved in zip(self.own_cores(), metadata.get(_PASSES, ()), strict=False):
+            core.load_count(*saved)
         for core in self.own_cores():
             core.quantized_weight.is_held = False
 

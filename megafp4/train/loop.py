@@ -241,7 +241,10 @@ class Trainer:
             FloatingPointError: After `train.max_skipped_steps` non-finite steps in a row, or if no step was finite.
         """
         with Termination() as termination:
-            return self._run(sinks, termination)
+            stopped_by = self._run(sinks, termination)
+        if self._replayer is not None:
+            self._replayer.close()
+        return stopped_by
 
     def _run(self, sinks: list[Sink], termination: Termination) -> signal.Signals | None:
         config = self.config

@@ -61,6 +61,13 @@ class Replayer:
         self._launch, self._eager_steps = launch, 0
         self._graph: torch.cuda.CUDAGraph | None = None
 
+    def close(self) -> None:
+        """Free the graph. NCCL would wait for ever to end a process group that one still uses."""
+        if self._graph is not None:
+            torch.cuda.synchronize()
+            self._graph.reset()
+            self._graph = None
+
     def __call__(self, microbatches: list[Microbatch], step: int) -> torch.Tensor:
         """Return the result of `launch`, which the next call overwrites."""
         if self._eager_steps < _WARM_UP_STEPS:

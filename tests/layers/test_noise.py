@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
+from torch._subclasses import FakeTensorMode
 from torch.distributed.fsdp import fully_shard
 
 import megafp4 as mf
@@ -52,6 +53,25 @@ def test_a_plain_loop_goes_on_after_a_resume(compiled):
     run = torch.compile(resumed, fullgraph=True, backend="aot_eager") if compiled else resumed
     assert all(torch.equal(input_gradient(run), each) for each in after)
     torch.nn.Sequential(torch.nn.Linear(32, 32)).load_state_dict(state)  # the keys are a plain model's
+
+
+def test_swapping_a_moving_average_in_does_not_rewind_the_noise():
+    model, gradients = new_model(), []
+    input_gradient(model)
+    average = copy.deepcopy(model)
+    for _ in range(3):
+        gradients.append(input_gradient(model))
+        own = {name: value.clone() for name, value in model.state_dict().items()}
+        model.load_state_dict(average.state_dict())
+        model.load_state_dict(own)
+    assert all_differ(gradients)
+
+
+def test_a_model_of_fake_tensors_has_a_state_and_a_copy():
+    with FakeTensorMode():
+        model = new_model()
+        assert model.state_dict().keys() == {"0.weight", "0.bias"}
+        assert copy.deepcopy(model[0].core).name == model[0].name
 
 
 def check_ranks():

@@ -226,3 +226,23 @@ def test_any_policy_around_a_router_with_a_bias(policy):
     x = torch.randn(16, 16, requires_grad=True)
     outputs = selective(POLICIES[policy](), layer, x), layer(x)
     assert_equal(*(torch.autograd.grad(y.sum(), (x, *layer.parameters())) for y in outputs))
+
+
+@pytest.mark.parametrize("wrap", [reentrant, non_reentrant])
+@pytest.mark.parametrize("block", [lambda: mf.use_backend("reference"), lambda: mf.stats.Collector().paused()])
+def test_a_function_that_opens_a_block_before_its_first_layer(wrap, block):
+    layer = mf.nn.Linear(16, 16, bias=False, recipe="fast")
+
+    def function(x):
+        with block():
+            return layer(x)
+
+    assert_equal(gradients(layer, functools.partial(wrap, function)), gradients(layer, function))
+
+
+def test_a_compiled_recompute_after_a_switch_is_refused():
+    layer = mf.nn.Linear(16, 16, recipe=mf.load_recipe("fast", ["high_precision_from=2"]))
+    with mf.step(1):
+        y = reentrant(torch.compile(layer, backend="aot_eager"), torch.randn(16, 16, requires_grad=True))
+    with mf.step(2), pytest.raises(RuntimeError, match="before the recipe switches"):
+        y.sum().backward()

@@ -12,6 +12,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron_adapter import small_gpt as gpt
 from ranks import run_ranks
+from torch.utils.checkpoint import checkpoint
 
 import megafp4 as mf
 from megafp4 import context
@@ -207,6 +208,16 @@ def check_counting():
     assert seen == [(41, rank), (41, 2 + rank), (42, rank)]
 
 
+def check_a_checkpoint_around_the_whole_decoder():
+    def gradient(wrap):
+        decoder, x = new_model("fast").decoder, torch.randn(32, 1, 64, generator=torch.Generator().manual_seed(0))
+        losses = [wrap(lambda x: decoder(x, None), x.requires_grad_()).sin().sum() for _ in range(2)]
+        losses[0].backward()
+        return x.grad
+
+    assert_equal(gradient(lambda f, x: checkpoint(f, x, use_reentrant=True)), gradient(lambda f, x: f(x)))
+
+
 def check_bad_calls():
     config = gpt.make_config()
     with pytest.raises(ValueError, match="gpt_block_spec"):
@@ -232,6 +243,7 @@ def check_plain_loops():
     check_weights_updated_by_hand_are_seen()
     check_ranks_and_microbatches_differ()
     check_counting()
+    check_a_checkpoint_around_the_whole_decoder()
     check_bad_calls()
 
 

@@ -40,6 +40,12 @@ def _new_group(*args: Any, backend: str | None = None, **options: Any) -> Any:
     return group
 
 
+def _destroy_process_group(*args: Any) -> None:
+    if any(graph._work for graph in torch.cuda.made_graphs):
+        raise RuntimeError("NCCL hangs in destroy_process_group while a CUDA graph may use the group")
+    _real.destroy_process_group(*args)
+
+
 def _get_backend(group: dist.ProcessGroup | None = None) -> str:
     return "gloo" if group in _gloo_groups or caller_is_pytorch() else "nccl"
 
@@ -100,6 +106,7 @@ def install() -> None:
     for name in _IN_GRAPHS:
         _library.impl(name, functools.partial(memory.run_on_host, _to_its_end, name), "PrivateUse1")
     dist.init_process_group, dist.new_group, dist.get_backend = _init_process_group, _new_group, _get_backend
+    dist.destroy_process_group = _destroy_process_group
     dist.barrier, dist.batch_isend_irecv, dist.P2POp = _barrier, _batch_isend_irecv, _p2p_operation
     for name in _COLLECTIVES:
         if hasattr(dist, name):

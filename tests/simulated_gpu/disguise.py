@@ -52,6 +52,7 @@ class _Cuda(ModuleType):
     def __init__(self, sm: int) -> None:
         super().__init__("torch.cuda")
         self._sm, self._current = sm, 0
+        self.made_graphs: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.modules["torch.cuda"], name)
@@ -92,7 +93,8 @@ class _Cuda(ModuleType):
     def CUDAGraph(self) -> Any:
         from megafp4.backends.cuda.emulated_graph import EmulatedGraph
 
-        return EmulatedGraph()
+        self.made_graphs.append(graph := EmulatedGraph())
+        return graph
 
     @contextlib.contextmanager
     def graph(self, graph: Any, **_: Any) -> Iterator[None]:

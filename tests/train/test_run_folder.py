@@ -68,7 +68,9 @@ def test_files_that_a_power_cut_has_left_empty_or_short_are_written_again(tmp_pa
     (tmp_path / "config.yaml").write_text(left)
     (tmp_path / "wandb_run_id").write_text("")
     with run_folder.claim(tmp_path, config), open_sinks(tmp_path, config, resumed_step=3):
-        assert run_folder.settings_of_run(tmp_path)["recipe"]["name"] == "none" and (tmp_path / "wandb_run_id").read_text()
+        assert (
+            run_folder.settings_of_run(tmp_path)["recipe"]["name"] == "none" and (tmp_path / "wandb_run_id").read_text()
+        )
     assert len(read_rows(tmp_path)) == 3 and (tmp_path / "config.yaml.damaged").read_text() == left
 
 

@@ -64,6 +64,10 @@ class EmulatedGraph:
         self._work.append((functools.partial(function, *args, **kwargs), results))
         return result
 
+    def reset(self) -> None:
+        """Forget the recorded work, and free its memory."""
+        self._work.clear()
+
     def replay(self) -> None:
         """Do the recorded work again, on what its buffers hold now."""
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
