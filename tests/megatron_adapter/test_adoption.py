@@ -48,11 +48,15 @@ def batch(step):
 
 
 def train(model, steps, start_step=lambda step: None, evaluates=False):
-    """Megatron's schedule and optimizer. Adam's betas are 0, so that a checkpoint of the model is all that resumes."""
+    """Megatron's schedule and optimizer. Adam's betas are 0, so that any state of it will do for a resume."""
     overlaps = model[0].ddp_config.overlap_param_gather
     adam = {"adam_beta1": 0.0, "adam_beta2": 0.0, "adam_eps": 1e-3}
     settings = OptimizerConfig(lr=1e-3, clip_grad=0.0, use_distributed_optimizer=overlaps, **adam)
     optimizer, losses = get_megatron_optimizer(settings, model), []
+    for part in optimizer.chained_optimizers if steps[0] > 1 else ():
+        for main in part.get_parameters():
+            moments = {name: torch.zeros_like(main) for name in ("exp_avg", "exp_avg_sq")}
+            part.optimizer.state[main] = {"step": torch.tensor(1.0), **moments}
     if overlaps:
         model[0].config.no_sync_func = model[0].no_sync
     for step in steps:
@@ -218,6 +222,26 @@ def check_a_checkpoint_around_the_whole_decoder():
     assert_equal(gradient(lambda f, x: checkpoint(f, x, use_reentrant=True)), gradient(lambda f, x: f(x)))
 
 
+def check_a_new_run_from_trained_weights(make_optimizer):
+    model = new_model()
+    optimizer = make_optimizer(model.parameters(), lr=0.01)
+    for _ in range(3):
+        loss_of(model).backward()
+        optimizer.step()
+
+    def first_step(resumes):
+        seen = positions_seen(other := new_model())
+        other.load_state_dict(model.state_dict())
+        own_optimizer = make_optimizer(other.parameters(), lr=0.01)
+        if resumes:
+            own_optimizer.load_state_dict(optimizer.state_dict())
+        loss_of(other).backward()
+        own_optimizer.step()
+        return seen[0][0]
+
+    assert (first_step(resumes=False), first_step(resumes=True), first_step(resumes=False)) == (1, 4, 1)
+
+
 def check_bad_calls():
     config = gpt.make_config()
     with pytest.raises(ValueError, match="gpt_block_spec"):
@@ -244,6 +268,8 @@ def check_plain_loops():
     check_ranks_and_microbatches_differ()
     check_counting()
     check_a_checkpoint_around_the_whole_decoder()
+    for make_optimizer in (torch.optim.AdamW, torch.optim.SGD):
+        check_a_new_run_from_trained_weights(make_optimizer)
     check_bad_calls()
 
 

@@ -272,6 +272,8 @@ def test_training_outlives_wandb_and_its_key_is_written_nowhere(tmp_path, monkey
         (service,) = [child for child in job.children() if "wandb" in child.name()]
         service.send_signal(fate)
         assert job.wait(300) == 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            service.kill()
     assert len(read_rows(folder)) == 40 and list_checkpoints(folder / "checkpoints")
     assert "wandb failed" in folder.with_suffix(".log").read_text()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]

@@ -124,7 +124,7 @@ def _configs_with(files: Mapping[str, Any]) -> Iterator[Path]:
     texts |= {file: OmegaConf.to_yaml(as_literal(content)) for file, content in files.items()}
     with tempfile.TemporaryDirectory(prefix="megafp4-configs-") as name:
         for file in {*texts, *(str(path.relative_to(config_dir())) for path in config_dir().rglob("*.yaml"))}:
-            (path := Path(name, file)).parent.mkdir(exist_ok=True)
+            (path := Path(name, file)).parent.mkdir(parents=True, exist_ok=True)
             if file in texts:
                 path.write_text(texts[file], encoding="utf-8")
             else:

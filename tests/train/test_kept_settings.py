@@ -1,18 +1,23 @@
-"""A command that names no recipe resumes its run with that run's recipe, whatever the default is."""
+"""A command resumes its run with that run's settings, except those that it names, and with that run's data."""
 
 import dataclasses
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
-from commands import LAUNCHER, SMALL, run, succeed
+from commands import LAUNCHER, ONE_RANK, SMALL, run, succeed
 from ranks import run_ranks
-from trainers import read_rows, train_each
+from released import probes
+from trainers import make_trainer, read_rows, train_each
 
 from megafp4 import paths
+from megafp4.nested import flatten
 from megafp4.train.checkpoint.manifest import Manifest, Progress
-from megafp4.train.config.loading import load_config, load_config_and_notice, run_directory
+from megafp4.train.config.composing import path_override
+from megafp4.train.config.loading import load_config, run_directory
 from megafp4.train.launch import plan_launch
 from megafp4.train.logs import run_folder
 from megafp4.train.logs.sinks import open_sinks
@@ -53,7 +58,7 @@ def begin(overrides):
 def test_launcher_and_ranks_resume_with_the_runs_recipe_and_say_so(tmp_path):
     run_ranks(1, train_each, [(tmp_path / "run", "recipe=nvidia train.steps=1")])
     output = succeed(*LAUNCHER, *SMALL, "train.steps=2", "wandb.mode=disabled", "run.dir=run")
-    assert output.count("No recipe is named, so the run in run keeps its own, nvidia.") == 1
+    assert output.count("The run in run keeps its own settings") == 1
     assert "recipe         nvidia" in output and "resumed from" in output
     assert [row["step"] for row in read_rows(tmp_path / "run")] == [1, 2]
     assert yaml.safe_load(Path("run/config.yaml").read_text())["recipe"] == load("recipe=nvidia").recipe
@@ -76,8 +81,8 @@ def test_a_named_recipe_wins_and_a_new_run_gets_the_default():
         (f"run.dir=run hydra.searchpath=[file://{Path.cwd()}/my] +experiment=tune", "qat"),
         ("run.dir=empty", run_folder.default_recipe()),
     ]:
-        config, notice = load_config_and_notice(overrides.split())
-        assert (config.recipe["name"], config.recipe["exclude_first"], notice) == (name, 0, None)
+        config = load_config(overrides.split())
+        assert (config.recipe["name"], config.recipe["exclude_first"]) == (name, 0)
 
 
 def test_edits_are_kept_may_be_repeated_and_apply_on_top():
@@ -143,3 +148,83 @@ def test_ranks_that_see_different_folders_are_refused(tmp_path):
     rank = f'cd "$RANK" && exec {LAUNCHER[0]} -m megafp4.train run.dir=run train.steps=1 wandb.mode=disabled'
     result = run(*torchrun, "--nproc-per-node=2", "--no-python", "sh", "-c", rank)
     assert result.returncode and "error: the ranks have different recipes" in result.stderr
+
+
+TP = ["parallel.tp=2"]
+OWN = (
+    "model=tiny_dense model.num_layers=2 recipe=nvidia data.path=own.txt optimizer.lr=1e-5 checkpoint.keep=9 "
+    "train.steps=4 stats.every=0 parallel.pp=2 +data.document_masks=true"
+)
+
+
+def differences(first, second):
+    first, second = (flatten(dataclasses.asdict(each)) for each in (first, second))
+    return {key: second[key] for key in second if first.get(key) != second[key]}
+
+
+def test_only_what_a_command_names_changes():
+    before = begin(f"run.dir=r {OWN}")
+    assert load("run.dir=r") == load(f"run.dir=r {OWN}") == before
+    assert differences(before, load("run.dir=r train.steps=6")) == {"train.steps": 6}
+    assert differences(before, load("run.dir=r optimizer.lr=3e-3")) == {"optimizer.lr": 3e-3}  # the default's value
+    assert differences(before, load("run.dir=r stats=default")) == {"stats.every": 10}
+    Path("job.yaml").write_text("defaults: [train, _self_]\ncheckpoint: {keep: 3}\n")
+    assert differences(before, load(f"run.dir=r hydra.config_name={Path.cwd()}/job.yaml")) == {"checkpoint.keep": 3}
+    shutil.move("r", "moved")
+    assert differences(before, load("run.dir=moved")) == {"run.dir": "moved"}
+
+
+def test_the_layout_stays_wherever_it_fits():
+    begin(f"run.dir=r {OWN}")
+    assert plan_launch(["run.dir=r"], gpus=0) == (2, ["run.dir=r"])
+    layouts = [
+        load_config(["run.dir=r", *more], ranks).parallel for more, ranks in (([], 4), ([], 1), (TP, 2), (TP, 4))
+    ]
+    assert [(each.tp, each.pp) for each in layouts] == [(1, 2), (1, 1), (2, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("name", ["my run (2)", "${x}", "a\\${b", "it's", "back\\", "'quoted'", "null", "é,[1]"])
+def test_any_name_of_a_folder_can_be_pasted_and_resumed(name):
+    (override,) = shlex.split(shlex.quote(path_override("run.dir", Path(name))))
+    config = load_config([override, path_override("data.path", Path(name, "x")), "wandb.project='\\${y}'"])
+    assert run_directory(config) == Path(name) and config.wandb.project == "${y}"
+    with run_folder.claim(Path(name), config):
+        run_folder.record_settings(Path(name), config)
+    assert load_config([override]) == config
+
+
+def test_a_released_run_goes_on_by_its_folder_alone_as_the_release_would_have():
+    probes.write_corpus(Path())
+    folder = shutil.copytree(probes.FIXTURES / "run_3", Path("my run (2)"))
+    hint = succeed(*ONE_RANK, f"run.dir={folder}").partition("raise train.steps with ")[2]
+    succeed(*ONE_RANK, *shlex.split(hint), "train.steps=4")
+    rows = read_rows(folder)
+    assert [row["loss"] for row in rows] == pytest.approx(probes.stored("run_3")["losses"], rel=2e-5)
+    assert {row["lr"] for row in rows} == {1e-5}
+
+
+def check_changed_data(root):
+    corpus, settings = root / "corpus.txt", f"model=tiny_dense recipe=none data.cache_dir={root} train.steps=1"
+    corpus.write_text(text := "".join(f"line {number}\n" for number in range(3000)))
+    train_each([(root / "run", f"{settings} data.path={corpus} optimizer.lr=1e-5")])
+
+    def resume(overrides=""):
+        (trainer := make_trainer(root / "run", overrides)).resume()
+        return trainer
+
+    corpus.write_text(text)
+    assert resume().config.optimizer.lr == 1e-5  # from the checkpoint, as there is no config.yaml
+    for changed in (text + "more\n", text.replace("line 1234", "line 4321")):
+        corpus.write_text(changed)
+        with pytest.raises(ValueError, match="files or its tokenizer have changed") as refusal:
+            resume()
+    way_on = re.search(r"run\.accept_data=\d+", str(refusal.value))[0]
+    assert resume(way_on).progress.step == 1
+    corpus.write_text(text[1:])
+    with pytest.raises(ValueError, match="have changed"):
+        resume(way_on)
+    assert resume(f"data.path={corpus.rename(root / 'other.txt')}").progress.step == 1
+
+
+def test_changed_files_are_refused_unless_the_command_asks_for_them(tmp_path):
+    run_ranks(1, check_changed_data, tmp_path)

@@ -1,0 +1,35 @@
+"""A wandb or a file system that never answers."""
+
+import os
+import sys
+
+import pytest
+from commands import ONE_RANK, SMALL, run, succeed
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_without_wandb_login")]
+
+BESIDE_A_USERS_RUN = """
+import psutil, sys, wandb
+from megafp4.stats import sinks
+
+sinks._WANDB_CALL_SECONDS = 5
+own = wandb.init(mode="offline", dir=sys.argv[1], settings=wandb.Settings(silent=True, console="off"))
+sink = sinks.WandbSink(sys.argv[1], mode="offline")
+(helper,) = psutil.Process().children()
+helper.suspend()
+sink.close()
+helper.resume()
+own.log({"loss": 1.5})
+print(sink.mode, own.summary["loss"])
+own.finish()
+"""
+
+
+def test_a_hang_stops_only_our_sink(tmp_path):
+    assert succeed(sys.executable, "-c", BESIDE_A_USERS_RUN, str(tmp_path)).split() == ["disabled", "1.5"]
+
+
+def test_a_file_that_never_answers_ends_the_job(tmp_path):
+    os.mkfifo(tmp_path / "data_files.tsv")
+    result = run(*ONE_RANK, *SMALL, "wandb.mode=disabled", "parallel.timeout_seconds=1", f"run.dir={tmp_path}")
+    assert result.returncode == 1 and "as when a file system hangs" in result.stderr.splitlines()[-1]
