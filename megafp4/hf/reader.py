@@ -15,7 +15,8 @@ from megafp4.hf import formats
 from megafp4.hf.checksums import CHECKSUMS_KEY, CheckedFile
 from megafp4.hf.writer import INDEX
 
-_WEIGHT_FILES = ["model*.safetensors", "adapter/*.safetensors"]
+_SINGLE_FILE = "model.safetensors"
+_WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors", "adapter/*.safetensors"]
 
 
 def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -100,8 +101,16 @@ class Checkpoint(Mapping[str, torch.Tensor | NVFP4Tensor]):
                 self._names[f"{layer}.weight"] = None
 
     def _open_files(self) -> Iterator[CheckedFile]:
-        path = self.folder / INDEX
-        index: dict[str, Any] = read_json(path) if path.exists() else {"weight_map": {"": "model.safetensors"}}
+        # In transformers' order. Saving a model again into its folder can leave the earlier index or shards there.
+        choices = (
+            [self.config["transformers_weights"]] if "transformers_weights" in self.config else [_SINGLE_FILE, INDEX]
+        )
+        if (path := next((self.folder / name for name in choices if (self.folder / name).is_file()), None)) is None:
+            raise ValueError(
+                f"{self.folder} has no {choices[0]}, and pickled weights such as pytorch_model.bin are never read: "
+                "load those with transformers, and call save_pretrained"
+            )
+        index: dict[str, Any] = read_json(path) if path.suffix == ".json" else {"weight_map": {"": choices[0]}}
         checksums = (index.get("metadata") or {}).get(CHECKSUMS_KEY, {})
         for name in sorted(set(index.get("weight_map", {}).values())):
             if Path(name).name != name:

@@ -60,10 +60,10 @@ def hf_config(model: ModelConfig) -> dict[str, Any]:
     return config | _FIXED
 
 
-def model_settings(config: Any, source: str) -> dict[str, Any]:
+def model_settings(config: Any, rope: dict[str, Any], source: str) -> dict[str, Any]:
     """Return the `ModelConfig` fields that DeepSeek-V3's own entries in `config`, the config of `source`, determine.
 
-    A model that the trainer cannot build exactly raises `ValueError`.
+    `rope` is its `rope_parameters` without the base. A model that the trainer cannot build exactly raises `ValueError`.
     """
     required = _FIXED | {"norm_topk_prob": config.num_experts_per_tok > 1}
     for key, value in required.items():
@@ -74,7 +74,7 @@ def model_settings(config: Any, source: str) -> dict[str, Any]:
         raise ValueError(f"{source} has {sizes}, and would route otherwise here: {_GROUP_SCORES}")
     settings = {ours: getattr(config, theirs) for ours, theirs in _SIZES.items()}
     settings["shared_expert_hidden_size"] = config.n_shared_experts * config.moe_intermediate_size
-    return settings | {"router": "sigmoid"} | _rope_settings(config.rope_parameters, source)
+    return settings | {"router": "sigmoid"} | _rope_settings(rope, source)
 
 
 def _groups_agree(top_k: int, groups: int, top_groups: int) -> bool:
@@ -83,10 +83,9 @@ def _groups_agree(top_k: int, groups: int, top_groups: int) -> bool:
 
 
 def _rope_settings(parameters: dict[str, Any], source: str) -> dict[str, Any]:
-    rope = {key: value for key, value in parameters.items() if key not in ("rope_theta", "type")}
-    if rope == {"rope_type": "default"}:
+    if parameters == {"rope_type": "default"}:
         return {"rope_scaling_factor": None}
-    rope = {"beta_fast": 32.0, "beta_slow": 1.0} | rope
+    rope = {"beta_fast": 32.0, "beta_slow": 1.0} | parameters
     settings = {ours: rope.pop(theirs, None) for ours, theirs in _YARN.items()}
     others = {"rope_type": "yarn", "beta_slow": 1.0, "mscale_all_dim": settings["yarn_mscale"]}
     if rope != others or not all(settings.values()):

@@ -84,9 +84,9 @@ def model_settings(source: str) -> dict[str, Any]:
     """
     import transformers
 
-    from megafp4.hf.reader import locate, read_json
+    from megafp4.train.model.hf_weights import read_config
 
-    content = read_json(locate(source, weights=False) / "config.json")
+    content = read_config(source)
     kind = content.pop("model_type", None)
     if kind not in _ARCHITECTURES:
         raise ValueError(f"{source} is a {kind} model, and the trainer builds {', '.join(_ARCHITECTURES)}")
@@ -95,6 +95,7 @@ def model_settings(source: str) -> dict[str, Any]:
     for key, value in (_FIXED | _FIXED_FOR_EXPERTS if experts else _FIXED).items():
         if getattr(config, key, value) != value:
             raise ValueError(f"{source} has {key}={getattr(config, key)}, and the trainer's model has {value}")
+    config.standardize_rope_params()  # as the model does, by which time keys beside `rope_parameters` count too
     base = config.rope_parameters["rope_theta"]
     if base != int(base):
         raise ValueError(f"{source} has rope_theta={base}, and the trainer's rotary embeddings take a whole number")
@@ -110,9 +111,13 @@ def model_settings(source: str) -> dict[str, Any]:
         **{ours: getattr(config, theirs) for ours, theirs in _SIZES.items()},
     }
     del settings["router_bias_rate"]  # a matter of training, which a config does not record
-    if kind == "deepseek_v3":
-        return settings | deepseek.model_settings(config, source)
     rope = {key: value for key, value in config.rope_parameters.items() if key not in ("rope_theta", "type")}
+    if rope.get("partial_rotary_factor") == 1:
+        del rope["partial_rotary_factor"]
+    if rope["rope_type"] == "default":  # transformers ignores what is left of a scaling that was turned off
+        rope = {key: rope[key] for key in ("rope_type", "partial_rotary_factor") if key in rope}
+    if kind == "deepseek_v3":
+        return settings | deepseek.model_settings(config, rope, source)
     settings["rope_scaling_factor"] = rope.pop("factor", None)
     if rope not in ({"rope_type": "default"}, _LLAMA3_ROPE):
         raise ValueError(f"{source} has rotary embeddings of {config.rope_parameters}, which the trainer cannot build")

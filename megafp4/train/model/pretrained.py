@@ -10,18 +10,20 @@ from megafp4.train.model.hf_tensors import hf_parts, hf_tensor_name
 
 def load_pretrained(chunks: torch.nn.ModuleList, model: ModelConfig, source: str) -> None:
     """Fill this rank's `chunks` of a model whose sizes are `model`, from the Hugging Face name or folder `source`."""
-    from megafp4.hf import Checkpoint
+    from megafp4.train.model.hf_weights import PretrainedWeights
 
-    checkpoint = Checkpoint(source)
+    weights = PretrainedWeights(source)
+    if model.tie_embeddings and weights.has_own_head():
+        raise ValueError(
+            f"{source} says that its lm_head is tied to its embedding, and stores another: "
+            "download it into a folder and name that, where this is seen before the model is built"
+        )
 
     def whole(key: str, index: tuple[int, ...], shape: tuple[int, ...]) -> torch.Tensor:
         padded = torch.zeros(shape)
         tensor = padded[: model.vocab_size] if key in VOCABULARY_KEYS else padded
         for module, rows in hf_parts(*as_stacked(key, index), model).items():
-            part = checkpoint.decoded(hf_tensor_name(module, key))
-            if part.shape != tensor[rows].shape:
-                raise checkpoint.wrong_shape(module, part.shape, tensor[rows].shape)
-            tensor[rows] = part.float()
+            tensor[rows] = weights.read(hf_tensor_name(module, key), tensor[rows].shape).float()
         return padded
 
     fill_weights(chunks, whole)
