@@ -9,6 +9,9 @@ defaults:
   - _self_
   - preset: null
 
+data:
+  version: 2              # of the rules that turn files into tokens; a run keeps the one that it began with
+
 train:
   steps: 200              # counted from 1; raise it to continue a finished run
   seed: 0                 # of the initial weights, the data order and the rounding noise

@@ -99,6 +99,9 @@ def test_text_in_a_blend_with_conversations_keeps_all_its_labels(model, tmp_path
         ({"messages": [{"from": "human", "value": "q"}]}, "line 2: expected a list in 'messages'"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "line 2: expected a list in 'messages'"),
         ({"messages": [{"role": role, "content": "a"} for role in ("user", "Assistant")]}, "and is 'Assistant'"),
+        (conversation("q", None), "line 2: .* message 2 has null there"),
+        (conversation([{"type": "image_url"}], "a"), "line 2: .* message 1 has the part {'type': 'image_url'}"),
+        (conversation("q", "a\ud83d"), "line 2: the conversation holds half of a surrogate pair"),
         ({"text": "plain"}, "line 2: expected a list in 'messages'"),
     ],
 )

@@ -8,6 +8,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 
 import pyarrow
@@ -16,6 +17,7 @@ from pyarrow import ipc, parquet
 
 from megafp4.train.config import load_config
 from megafp4.train.data.sources import files_of, open_tokens
+from megafp4.train.data.tokens import json_records, text
 
 TEXTS = ['café, "quoted"; and\ttabbed', "two\n\nlines", "日本語", "text"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -79,7 +81,15 @@ FILES = {
     "c.json": json.dumps(RECORDS, indent=2).encode(),
     "array.jsonl": json.dumps(RECORDS).encode("utf-16"),
     "array": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
+    "indented.json": "".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "capitals.jsonl": lines([{"Text": text} for text in TEXTS]),
+    "capitals.parquet": columns(records=[{"TEXT": text} for text in TEXTS]),
     "c.csv": table(),
+    "capitals.csv": table().replace(b"id,text", b"ID,TEXT"),
+    "empty rows.csv": b"\r\n,\r\n" + table(),
+    "title.csv": b"sep=;\nOur texts;\n# exported; by hand\n\n" + table(";"),
+    "space before a quote.csv": table().replace(b',"', b', "'),
+    "space after each comma.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()),
     "spaces.csv": table().replace(b"id,text", b"id, text ") + b"  \n",
     "c.CSV.gz": gzip.compress(table()),
     "semicolons.csv": table(";", "utf-8-sig") + b";\r\n",
@@ -103,6 +113,16 @@ FOLDERS = {
     "paperwork": (SHARDS, {"README.md": b"#", "v1/LICENSE": b"MIT", "v2/_SUCCESS": b"", "get.sh": b"curl"}),
     "more paperwork": (SHARDS, dict.fromkeys(("README_zh.md", "README.zh-CN.md", "LICENSE_DATA.txt"), b"#")),
     "splits without extensions": ({"train/web-dev": lines()}, {"test/part-0": lines(OTHER), "valid.txt": b"no"}),
+    "splits beside a file that names none": (
+        {"data.jsonl": lines()},
+        dict.fromkeys(("test.jsonl", "validation/a.jsonl", "data_holdout.jsonl", "Test Set.jsonl"), lines(OTHER))
+        | dict.fromkeys(("wiki.valid.txt", "val/a.md", "validation/b.html"), b"no"),
+    ),
+    "names that only sound like splits": (
+        {"a/latest.jsonl": lines(RECORDS[:1]), "b/test_of_time.txt": TEXTS[1].encode()}
+        | {"test/test_a.c": TEXTS[2].encode(), "w/contest.jsonl": lines(RECORDS[3:])},
+        {"failed export.jsonl": b""},
+    ),
     "the Hub's cache": (
         {"snapshots/1/train.jsonl": "../../blobs/a"},
         {"blobs/a": lines(), "blobs/b": lines(OTHER), "refs/main": b"1", "snapshots/1/test.jsonl": "../../blobs/b"},
@@ -127,6 +147,45 @@ def test_a_folder_gives_the_clean_tokens_and_says_what_it_left_out(tmp_path, nam
     listing = files_of(settings_for(tmp_path))
     assert len(listing.left_out) == len(left_out)
     assert str(tmp_path / min(left_out)) in " ".join(listing.describe_left_out())
+
+
+def test_a_folder_of_nothing_but_held_out_files_is_read(tmp_path):
+    assert tokens_of(write(tmp_path, {"test-0.jsonl": lines(RECORDS[:2]), "test-1.jsonl": lines(RECORDS[2:])})) == CLEAN
+
+
+def test_an_indented_text_keeps_its_spaces_in_a_table_that_a_program_wrote(tmp_path):
+    texts = ["  return 1", ' "quoted" after a space', ' a, "b"']
+    with (tmp_path / "c.csv").open("w") as file:
+        csv.writer(file).writerows([("id", "text"), *(("a, b", each) for each in texts)])
+    assert tokens_of(tmp_path) == b"".join(each.encode() + b"\xff" for each in texts)
+
+
+def test_version_1_reads_a_folder_as_stored_runs_did(tmp_path):
+    write(tmp_path, {"a.csv": b'id,text\n1, "a"', "empty.csv": b"id,text\n1,", "test.jsonl": lines(OTHER)})
+    assert tokens_of(tmp_path, version=1) == b' "a"\xffnot for training\xff'
+    assert tokens_of(tmp_path / "a.csv", version=1) == b' "a"\xff'
+    assert tokens_of(tmp_path / "a.csv") == b"a\xff"
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_json_is_the_same_wherever_chunks_end(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(text, "CHUNK_SIZE", size)
+    records = [{"text": "🙂\\" * n, "score": [-float("inf"), 1e-20, None, False][n % 4]} for n in range(40)]
+    for content in (json.dumps(records).encode(), json.dumps(records, indent=1).encode(), lines(records)):
+        assert [each for _, each in json_records.read_json(write(tmp_path, {"c": content}) / "c")] == records
+
+
+def test_the_work_on_a_long_record_is_linear_and_ends_at_the_limit(tmp_path, monkeypatch):
+    parsed, decode = [], json.JSONDecoder.raw_decode
+    write(tmp_path, {"c.json": json.dumps([{"text": "a" * 2**22}]).encode()})
+    monkeypatch.setattr(json.JSONDecoder, "raw_decode", lambda *each: parsed.append(len(each[1])) or decode(*each))
+    assert len(list(json_records.read_json(tmp_path / "c.json"))) == 1
+    assert sum(parsed) < 4 * 2**22
+    parsed.clear()
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT_CHARACTERS", 2**18)
+    with pytest.raises(ValueError, match="item 1: longer than the limit"):
+        list(json_records.read_json(tmp_path / "c.json"))
+    assert sum(parsed) < 4 * 2**18
 
 
 def test_a_glob_chooses_files_and_every_file_takes_them_all(tmp_path):
@@ -159,7 +218,21 @@ def test_the_format_can_be_named_and_prose_is_not_taken_for_records(tmp_path):
         ({"c.jsonl": lines(), "c.jsonl.00": lines(RECORDS[:3]), "c.jsonl.01": lines(RECORDS[3:])}, "the same data"),
         ({"c.tsv": b'id\ttext\n1\t"Stop\n2\t6 ft 2"\n'}, "line 3: a quoted text runs over .* data.format=tsv"),
         ({"train.ds": b"(\0M\4\1\1\xe7\x0c"}, "a NUL character, so it is binary"),
-        ({"records": json.dumps(RECORDS[0], indent=2).encode()}, "each line must hold one whole object"),
+        (
+            {"c.json": json.dumps({"data": RECORDS}, indent=2).encode()},
+            "line 1: .* list of objects is nested in 'data'",
+        ),
+        ({"c.jsonl": lines([*RECORDS, {"text": None}])}, "line 5: .* that key holds null"),
+        ({"c.json": b'{"text": {"0": "a"}}'}, 'that key holds {"0": "a"}'),
+        ({"c.json": b'["a"]'}, 'item 1: .* and found "a"'),
+        ({"c.json": json.dumps(RECORDS).encode()[:-1]}, "after item 4: .*the array has no end"),
+        ({"c.jsonl": lines([*RECORDS, {"messages": []}])}, "line 5: .* found a conversation"),
+        ({"a.jsonl": lines(), "b.csv": b"id,text\n1,\n2, "}, "b.csv: 'text' is empty in every record"),
+        ({"a.jsonl": lines(), "b.csv": b'text\n""\n'}, "b.csv: 'text' is empty in every record"),
+        ({"c.parquet": columns(records=[{"text": ""}])}, "'text' is empty in every record"),
+        ({"c.csv": b"text,text\na,b"}, "two columns are called 'text'"),
+        ({"c.csv": b"1,a\n2,text\n3,b"}, "line 1: no column 'text'"),
+        ({"c.csv": b'\nid,text\n1, "Stop," he said'}, "line 3: not CSV"),
         ({"part-0": table()}, "set data.format=csv"),
         ({"part-0": b'{"content": "a"}'}, "its keys are content. Set data.text_field, or data.format=text"),
         ({"c.csv": b"id,body\n1,a"}, "no column 'text' in 'id,body'"),
@@ -167,7 +240,7 @@ def test_the_format_can_be_named_and_prose_is_not_taken_for_records(tmp_path):
         ({"c.csv": b'id,text\n1,"a'}, "line 2: not CSV"),
         ({"c.json": json.dumps(RECORDS).encode()[:-9]}, "after item 3: not JSON"),
         ({"c.parquet": columns(records=[{"body": "a"}])}, "no column 'text', only body"),
-        ({"c.parquet": columns(records=[{"text": "a"}, {"text": None}])}, "row 2: expected an object with a string"),
+        ({"c.parquet": columns(records=[{"text": "a"}, {"text": None}])}, "row 2: .* that key holds null"),
         ({"c.parquet": columns()[:-9]}, "c.parquet cannot be read"),
         ({"c.jsonl.zst": zstd(lines())[:-9]}, "c.jsonl.zst cannot be read"),
         ({"c.zip": zipped(lines())}, "unpack any archive"),

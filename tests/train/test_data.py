@@ -234,7 +234,7 @@ def test_token_outside_the_vocabulary_is_refused_with_its_place(tmp_path, place,
 # Hugging Face tokenizers
 
 
-def save_tokenizer(folder, kind="byte_level", size=300, eos_token="</s>"):
+def save_tokenizer(folder, kind="byte_level", size=300, eos_token="</s>", template="$A"):
     import tokenizers
     import transformers
 
@@ -243,10 +243,19 @@ def save_tokenizer(folder, kind="byte_level", size=300, eos_token="</s>"):
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
     else:  # as Llama 2's: a mark before the text, and merges that cross spaces
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=["</s>"], show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["</s>", "<s>", "<go>"], show_progress=False
+    )
     tokenizer.train_from_iterator([prose(2000)], trainer)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[("</s>", 0), ("<s>", 1), ("<go>", 2)]
+    )
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=eos_token).save_pretrained(folder)
     return folder
+
+
+def without_end(tokens, end):
+    return tokens[: len(tokens) - (tokens[-1] == end)]
 
 
 def check_against_transformers(folder, name):
@@ -258,14 +267,31 @@ def check_against_transformers(folder, name):
     (folder / "b.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in texts[1:]))
     tokenizer = AutoTokenizer.from_pretrained(name)
     end = tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
-    expected = [token for one in texts for token in [*tokenizer.encode(one, add_special_tokens=False), end]]
+    expected = [token for one in texts for token in [*without_end(tokenizer.encode(one), end), end]]
     np.testing.assert_array_equal(ids_of(folder, f"data.tokenizer={name}", "model.vocab_size=51200"), expected)
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "metaspace"])
-def test_tokens_are_those_of_transformers_on_whole_documents(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "template"), [("byte_level", "$A"), ("metaspace", "<s> $A")])
+def test_tokens_are_those_of_transformers_on_whole_documents(tmp_path, monkeypatch, kind, template):
     monkeypatch.setattr(hugging_face, "_BATCH_PIECES", 3)
-    check_against_transformers(tmp_path / "corpus", save_tokenizer(tmp_path / "tokenizer", kind))
+    check_against_transformers(tmp_path / "corpus", save_tokenizer(tmp_path / "tokenizer", kind, template=template))
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> <go> $A", "<s> $A </s>", "</s> $A", "$A </s>"])
+def test_a_document_starts_as_the_tokenizer_starts_a_text(tmp_path, template):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(tmp_path / "tokenizer", template=template))
+    texts = ["the quick", "café", "the"]
+    expected = [[*without_end(tokenizer(one).input_ids, 0), 0] for one in texts]
+    spelled_out = "".join(template.partition("$A")[0].split()) + texts[-1]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in [*texts[:-1], spelled_out]))
+    config = dataclasses.replace(config_for(tmp_path / "a.jsonl").data, tokenizer=str(tmp_path / "tokenizer"))
+    tokens = open_tokens(config, 512)
+    assert tokens.read(0, 99).tolist() == [token for one in expected for token in one]
+    assert tokens.positions(0, len(tokens)).tolist() == [place for one in expected for place in range(len(one))]
+    as_stored = open_tokens(dataclasses.replace(config, version=1), 512).read(0, 2)
+    assert as_stored.tolist() == tokenizer.encode(texts[0], add_special_tokens=False)[:2]
 
 
 @pytest.mark.slow

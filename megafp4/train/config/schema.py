@@ -94,6 +94,10 @@ class ParallelConfig:
     bucket_size: int | None = _added(None)
 
 
+#: The newest `data.version`. A change that gives other tokens or labels for the same files makes a new one.
+DATA_VERSION = 2
+
+
 @dataclass
 class DataConfig:
     """The `data` settings: the corpora, their tokenizer, and how they are cut into sequences."""
@@ -109,6 +113,11 @@ class DataConfig:
     document_masks: bool = _added(False)
     format: str = _added("auto")
     every_file: bool = _added(False)
+    version: int = _added(1)
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.version <= DATA_VERSION:
+            raise ValueError(f"data.version must be from 1 to {DATA_VERSION}, and is {self.version}")
 
     @property
     def corpora(self) -> dict[str | None, float]:

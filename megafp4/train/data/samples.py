@@ -4,7 +4,7 @@ import re
 import sys
 
 from megafp4.train.checkpoint.manifest import Manifest
-from megafp4.train.config.schema import DataConfig
+from megafp4.train.config.schema import DATA_VERSION, DataConfig
 from megafp4.train.data.batch import Batch, read_batch
 from megafp4.train.data.sequences import fingerprint, split_corpora, whole_corpus
 from megafp4.train.data.sources import files_of, open_tokens
@@ -27,7 +27,9 @@ def sample_corpus(
     """
     from megafp4.hf.tokenizer import load_tokenizer
 
-    data = DataConfig(path, text_field, tokenizer, None, length, validation_share=0, format=format)
+    data = DataConfig(
+        path, text_field, tokenizer, None, length, validation_share=0, format=format, version=DATA_VERSION
+    )
     try:
         for line in files_of(data).describe_left_out():
             print(f"left out: {line}", file=sys.stderr)

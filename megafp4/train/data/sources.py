@@ -98,17 +98,18 @@ def open_tokens(config: DataConfig, vocab_size: int) -> TokenFile:
     """
     try:
         if config.path is not None and (pair := find_pair(Path(config.path).expanduser())):
-            _load_tokenizer(config.tokenizer, vocab_size)  # for its check of the size
+            _load_tokenizer(config, vocab_size)  # for its check of the size
             return open_pair(*pair, vocab_size)
         _refuse_cache_within_corpus(config)
         files = list_files(config).files
-        return cached_tokens(files, _load_tokenizer(config.tokenizer, vocab_size), config, vocab_size)
+        return cached_tokens(files, _load_tokenizer(config, vocab_size), config, vocab_size)
     except OSError as error:
         raise ValueError(f"{describe_source(config)} cannot be read: {error}") from None
 
 
-def _load_tokenizer(name: str | None, vocab_size: int) -> Tokenizer:
-    tokenizer: Tokenizer = ByteTokenizer() if name is None else HuggingFaceTokenizer(name)
+def _load_tokenizer(config: DataConfig, vocab_size: int) -> Tokenizer:
+    name = config.tokenizer
+    tokenizer: Tokenizer = ByteTokenizer() if name is None else HuggingFaceTokenizer(name, config.version > 1)
     if tokenizer.vocab_size > vocab_size:
         raise ValueError(
             f"data.tokenizer: {name or 'bytes'} has {tokenizer.vocab_size} tokens, but model.vocab_size is "

@@ -16,14 +16,15 @@ class Boundaries(Protocol):
 
 
 class AfterEndToken:
-    """The `Boundaries` of tokenized text, in which `end_token` follows each document."""
+    """The `Boundaries` of tokenized text, in which `end_token` follows each document, and perhaps `also_starts` it."""
 
-    def __init__(self, end_token: int) -> None:
-        self._end_token = end_token
+    def __init__(self, end_token: int, also_starts: bool) -> None:
+        self._end_token, self._also_starts = end_token, also_starts
 
     def starts(self, tokens: np.ndarray, first: int, stop: int) -> np.ndarray:
         """Return the positions above `first` and below `stop` at which a document starts."""
-        return first + 1 + np.flatnonzero(tokens[first : stop - 1] == self._end_token)
+        is_end = tokens[first:stop] == self._end_token
+        return first + 1 + np.flatnonzero(is_end[:-1] & is_end[1:] if self._also_starts else is_end[:-1])
 
 
 class FromIndex:

@@ -16,14 +16,15 @@ import numpy as np
 
 from megafp4.train.config.schema import DataConfig
 from megafp4.train.data.tokens.boundaries import AfterEndToken
-from megafp4.train.data.tokens.chat import holds_conversations, pack_conversations
+from megafp4.train.data.tokens.chat import pack_conversations
+from megafp4.train.data.tokens.conversations import holds_conversations
 from megafp4.train.data.tokens.copies import refuse_copies
 from megafp4.train.data.tokens.documents import read_documents
 from megafp4.train.data.tokens.formats import named_format
 from megafp4.train.data.tokens.token_file import FLAG_BITS, AtStartFlag, ChatFile, TokenFile
 from megafp4.train.data.tokens.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2  # raise it when the layout changes, or the tokens that some file gives
+FORMAT_VERSION = 2  # raise it when the layout changes. Other tokens for the same file need a new `data.version`
 
 Tokens = Iterator[np.ndarray]
 
@@ -49,6 +50,8 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
         vocab_size: The model's vocabulary size, which every id that is read must be below.
     """
     settings: list[Any] = [tokenizer.fingerprint, config.format, config.every_file]
+    if config.version > 1:  # a stored run of version 1 keeps the tokens that it has cached
+        settings.append(config.version)
 
     def checked(tokens: Tokens) -> Tokens:
         if not config.every_file:
@@ -63,7 +66,8 @@ def cached_tokens(files: list[Path], tokenizer: Tokenizer, config: DataConfig, v
     dtype = _dtype_for(tokenizer.vocab_size)
     tokens = checked(tokenizer.encode(document for file in files for document in read_documents(file, config)))
     entry = _entry(cache_folder(config), files, [*settings, config.text_field], dtype, tokens)
-    return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, AfterEndToken(tokenizer.end_token), _HEADER.size)
+    boundaries = AfterEndToken(tokenizer.end_token, also_starts=tokenizer.start_tokens[:1] == [tokenizer.end_token])
+    return TokenFile(entry, dtype, _count(entry, dtype), vocab_size, boundaries, _HEADER.size)
 
 
 def _dtype_for(values: int) -> np.dtype:

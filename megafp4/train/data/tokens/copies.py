@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from megafp4.train.config.schema import DataConfig
-from megafp4.train.data.tokens.formats import format_of, uncompressed_name
+from megafp4.train.data.tokens.formats import find_field, format_of, uncompressed_name
 from megafp4.train.data.tokens.records import read_records
 from megafp4.train.data.tokens.text import CHUNK_SIZE, read_text
 
@@ -30,6 +30,7 @@ def _beginning(path: Path, config: DataConfig) -> str:
         text = next(read_text(path), "")
         # Short files are often equal, as in a tree of source code. So those count only as a.txt beside a.txt.gz.
         return f"{path.with_name(uncompressed_name(path))}: {text}" if 0 < len(text) < CHUNK_SIZE else text
-    records = itertools.islice(read_records(path, format, config.text_field), _RECORDS_TO_COMPARE)
-    contents = (each.get(config.text_field) or each.get("messages") for _, each in records if isinstance(each, dict))
+    records = itertools.islice(read_records(path, format, config), _RECORDS_TO_COMPARE)
+    objects = (record for _, record in records if isinstance(record, dict))
+    contents = (each.get(find_field(each, config.text_field)) or each.get("messages") for each in objects)
     return "\n".join(map(str, filter(None, contents)))

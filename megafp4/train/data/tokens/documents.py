@@ -1,14 +1,15 @@
 """Finds the documents in a file: a text file is one, and so is each record of the other formats."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megafp4.train.config.schema import DataConfig
-from megafp4.train.data.tokens.formats import format_of
+from megafp4.train.data.tokens.formats import find_field, format_of
 from megafp4.train.data.tokens.records import read_records
-from megafp4.train.data.tokens.text import CHUNK_SIZE, read_text
+from megafp4.train.data.tokens.text import CHUNK_SIZE, read_text, refuse_half_characters
 
 
 class Document(NamedTuple):
@@ -25,9 +26,16 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Document]:
         if first := next(chunks, ""):
             yield Document(str(path), itertools.chain([first], chunks))
         return
-    for place, record in read_records(path, format, config.text_field):
+    has_records = has_text = False
+    for place, record in read_records(path, format, config):
+        has_records = True
         if text := _text_of(record, config.text_field, place):
+            has_text = has_text or not text.isspace()
             yield Document(place, [text[start : start + CHUNK_SIZE] for start in range(0, len(text), CHUNK_SIZE)])
+    if has_records and not has_text and config.version > 1 and not config.every_file:
+        raise ValueError(
+            f"{path}: {config.text_field!r} is empty in every record. Set data.text_field, or remove the file"
+        )
 
 
 def _without_final_newlines(chunks: Iterable[str]) -> Iterator[str]:
@@ -42,14 +50,27 @@ def _without_final_newlines(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _text_of(record: Any, text_field: str, place: str) -> str:
-    if not isinstance(record, dict) or not isinstance(text := record.get(text_field), str):
-        keys = f", and its keys are {', '.join(record):.200}" if isinstance(record, dict) and record else ""
-        raise ValueError(
-            f"{place}: expected an object with a string in {text_field!r}{keys}. "
-            "Set data.text_field, or data.format=text to train on the file as it stands"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{place}: {text_field!r} holds half of a surrogate pair") from None
-    return text
+    if not isinstance(record, dict):
+        fault = f"and found {json.dumps(record):.100}"
+    elif (key := find_field(record, text_field)) is None:
+        fault = _describe_other_keys(record)
+    elif not isinstance(text := record[key], str):
+        fault = f"and that key holds {json.dumps(text, default=repr):.100}: give the record its text, or remove it"
+    else:
+        refuse_half_characters(text, f"{place}: {key!r}")
+        return text
+    raise ValueError(f"{place}: expected an object with a string in {text_field!r}, {fault}")
+
+
+def _describe_other_keys(record: dict[str, Any]) -> str:
+    if "messages" in record:
+        return "and found a conversation: keep text and conversations apart, as two corpora of data.blend"
+    advice = "Set data.text_field, or data.format=text to train on the file as it stands"
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            advice = (
+                f"A list of objects is nested in {key!r}: if they are the records, save that list as the whole file; "
+                "if they are a conversation, put them in 'messages', each with a 'role' and a 'content'; "
+                "if neither, set data.text_field"
+            )
+    return f"and its keys are {', '.join(record) or 'none':.200}. {advice}"

@@ -19,7 +19,13 @@ _PAPERWORK = re.compile(
     r"|(md5|sha\d+|check)sums?(\.txt)?|.*\.(md5|sha\d+|crc)"
 )
 _HELPERS = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".log", ".lock", ".png", ".jpg", ".jpeg", ".svg", ".pdf")
-_SPLIT = re.compile(r"(?<![a-z ])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z ])")
+_SPLIT_IN_VERSION_1 = re.compile(
+    r"(?<![a-z ])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z ])"
+)
+_HELD_OUT = r"test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|(?:hold|held)[-_ ]?out"
+_SPLIT = re.compile(rf"(?<![a-z ])(?:(train(?:ing)?)|{_HELD_OUT})(?: ?(?:set|data|split))?(?![a-z ])")
+# In the name of a book or a page, such a word is a split only if no other word follows it.
+_AFTER_A_SPLIT = re.compile(r"([-_]?\d+(-of-\d+)?)*([./]|$)")
 _TEXT_SHARD = re.compile(r"|\.(txt|text|raw|tokens|\d+)")  # the extensions under which plain text comes in splits
 _NAMES_SHOWN = 4
 
@@ -61,10 +67,11 @@ def list_files(config: DataConfig) -> Listing:
         is_glob = glob.escape(str(root)) != str(root)
         fault = "holds no files" if root.exists() else "matches no file" if is_glob else "does not exist"
         raise ValueError(f"data.path: {root} {fault}")
-    left_out = {} if config.every_file or root.is_file() else _not_the_corpus(found, config.format)
+    left_out = {} if config.every_file or root.is_file() else _not_the_corpus(found, config)
     files = [path for path in found if path not in left_out]
     if not files:
-        raise ValueError(f"data.path: {root} holds no data, only {found[0].name} and the like; see data.every_file")
+        example = f"{found[0].name} ({left_out[found[0]]})"
+        raise ValueError(f"data.path: {root} holds no data, only {example} and the like; see data.every_file")
     for path in files:
         if not path.is_file():
             raise ValueError(f"data.path: {path} is a broken link, a pipe or a device, not a file")
@@ -83,13 +90,20 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
                 yield from _walk(child, above | {real})
 
 
-def _not_the_corpus(found: list[Path], format: str) -> dict[Path, str]:
+def _not_the_corpus(found: list[Path], config: DataConfig) -> dict[Path, str]:
     left_out = {path: "not data" for path in found if _is_paperwork(path)}
-    records = {path for path in found if path not in left_out and named_format(path) and format != "text"}
+    records = {path for path in found if path not in left_out and named_format(path) and config.format != "text"}
     if records:
         left_out |= {path: "not data" for path in found if path.suffix.lower() in _HELPERS}
     texts = {path for path in found if _TEXT_SHARD.fullmatch(Path(uncompressed_name(path)).suffix)}
-    left_out |= dict.fromkeys(_other_splits((records | texts) - left_out.keys()), "not the training split")
+    if config.version == 1:
+        held_out = _splits_beside_training((records | texts) - left_out.keys())
+    else:
+        left_out |= {
+            path: "empty" for path in set(found) - left_out.keys() if path.is_file() and not path.stat().st_size
+        }
+        held_out = _held_out(set(found) - left_out.keys(), records, texts)
+    left_out |= dict.fromkeys(held_out, "not the training split")
     seen: set[Path] = set()
     # The path with the fewest links stands for a file, so that adding a link does not change the corpus's order.
     for path in sorted((path for path in found if path not in left_out), key=_count_links):
@@ -99,13 +113,35 @@ def _not_the_corpus(found: list[Path], format: str) -> dict[Path, str]:
     return dict(sorted(left_out.items()))
 
 
-def _other_splits(shards: set[Path]) -> list[Path]:
-    """Return those of `shards` that belong to a test or validation split, if others belong to a training split."""
-    top = os.path.commonpath([path.absolute().parent for path in shards] or [Path("/")])
-    # The first such word of a path decides, so train/web-dev.jsonl is for training.
-    splits = {path: _SPLIT.search(str(path.absolute().relative_to(top)).lower()) for path in shards}
+def _held_out(files: set[Path], records: set[Path], texts: set[Path]) -> list[Path]:
+    """Return those of `files` that belong to a test or validation split, unless all do."""
+    splits = {path: split for path, split in _find_splits(files, _SPLIT).items() if split}
+    has_training = any(split[1] for split in splits.values())
+
+    def is_held_out(path: Path, split: re.Match[str]) -> bool:
+        if path in records or (has_training and path in texts):
+            return True
+        if path in texts or path.suffix.lower() == ".md":
+            return bool(_AFTER_A_SPLIT.match(split.string, split.end()))
+        # Source code has its own tests, which are text like the rest. Only a whole folder of it can be a split.
+        is_folder = split.string.startswith(f"{split[0]}/")
+        return is_folder and (has_training or not split[0].startswith(("test", "dev", "eval")))
+
+    held_out = [path for path, split in splits.items() if not split[1] and is_held_out(path, split)]
+    return held_out if len(held_out) < len(files) else []
+
+
+def _splits_beside_training(shards: set[Path]) -> list[Path]:
+    """Return what `data.version=1` holds out of `shards`: the other splits, if one is named as the training split."""
+    splits = _find_splits(shards, _SPLIT_IN_VERSION_1)
     has_training = any(split and split[1] for split in splits.values())
     return [path for path, split in splits.items() if has_training and split and not split[1]]
+
+
+def _find_splits(files: set[Path], words: re.Pattern[str]) -> dict[Path, re.Match[str] | None]:
+    top = os.path.commonpath([path.absolute().parent for path in files] or [Path("/")])
+    # The first such word of a path decides, so train/web-dev.jsonl is for training.
+    return {path: words.search(str(path.absolute().relative_to(top)).lower()) for path in files}
 
 
 def _is_paperwork(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Tells a file's format, so that records are never trained on as raw text."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from megafp4.train.config.schema import DataConfig
@@ -33,6 +34,14 @@ def named_format(path: Path) -> str | None:
     return _BY_EXTENSION.get(Path(_SHARD_NUMBER.sub("", uncompressed_name(path))).suffix)
 
 
+def find_field(names: Collection[str], wanted: str) -> str | None:
+    """Return `wanted` if it is among `names`, or else the one name that differs only in case and spaces, or None."""
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
 def format_of(path: Path, config: DataConfig) -> str:
     """Return "text", "json", "csv", "tsv", "parquet" or "arrow" for the file `path`.
 
@@ -50,7 +59,7 @@ def format_of(path: Path, config: DataConfig) -> str:
     text = next(read_text(path), "")
     if _JSON_START.match(text) or (text.startswith("{") and f'"{config.text_field}":' in text[:_FIRST_RECORD]):
         return "json"
-    if _is_header(text.partition("\n")[0], config.text_field):
+    if _is_header(text.lstrip("\n").partition("\n")[0], config.text_field):
         raise ValueError(
             f"{path} begins like a table with the column {config.text_field!r}: "
             "set data.format=csv to read that column, or data.format=text to train on the file as it stands"
@@ -61,4 +70,5 @@ def format_of(path: Path, config: DataConfig) -> str:
 def _is_header(line: str, text_field: str) -> bool:
     # A sentence has a space after its commas.
     names = [name.strip('"') for name in re.split(f"[{DELIMITERS}]", line)]
-    return text_field in names and not any(name.startswith(" ") for name in names)
+    has_field = text_field in names or (len(names) > 1 and find_field(names, text_field) is not None)
+    return has_field and not any(name.startswith(" ") for name in names)

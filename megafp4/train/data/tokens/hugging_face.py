@@ -1,6 +1,7 @@
 """Tokenizes with a Hugging Face tokenizer, in bounded memory."""
 
 import hashlib
+import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -23,14 +24,16 @@ class _Piece(NamedTuple):
     place: str
     text: str
     overlap: list[int]  # the tokens of the start of `text`, which the piece before has covered
+    starts_document: bool
     ends_document: bool
 
 
 class HuggingFaceTokenizer:
     """A `Tokenizer` around the Hugging Face tokenizer `name`, which is a model's name or a folder."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, with_start_tokens: bool) -> None:
         self._tokenizer = _load(name)
+        self.start_tokens = _start_tokens(self._tokenizer) if with_start_tokens else []
         ids = set(self._tokenizer.get_vocab().values())
         eos = self._tokenizer.eos_token_id
         self.end_token = self._tokenizer.sep_token_id if eos is None else eos
@@ -40,7 +43,7 @@ class HuggingFaceTokenizer:
         self.fingerprint = _fingerprint(self._tokenizer)
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        """Yield the ids of `documents` in int64 arrays of shape [tokens], with an end token after each document."""
+        """Yield the ids of `documents` in int64 arrays of shape [tokens], each between its start and end tokens."""
         batch: list[_Piece] = []
         characters = 0
         for document in documents:
@@ -68,20 +71,20 @@ class HuggingFaceTokenizer:
 
         They overlap, since many tokenizers treat the start of a text specially, as by adding a space.
         """
-        text = ""
+        text, is_first = "", True
         overlap: list[int] = []
         for chunk in document.chunks:
             if len(text) >= CHUNK_SIZE // 2 and (found := self._find_cut(text)):
                 cut, next_overlap = found
-                yield _Piece(document.place, text[:cut], overlap, ends_document=False)
-                text, overlap = text[cut - _CONTEXT :], next_overlap
+                yield _Piece(document.place, text[:cut], overlap, is_first, ends_document=False)
+                text, overlap, is_first = text[cut - _CONTEXT :], next_overlap, False
             text += chunk
             if len(text) > MAX_DOCUMENT_CHARACTERS:
                 raise ValueError(
                     f"{document.place}: goes on past the limit of {MAX_DOCUMENT_CHARACTERS:,} characters with no "
                     "break between words at which to cut it for the tokenizer"
                 )
-        yield _Piece(document.place, text, overlap, ends_document=True)
+        yield _Piece(document.place, text, overlap, is_first, ends_document=True)
 
     def _find_cut(self, text: str) -> tuple[int, list[int]] | None:
         """Find a word end late in `text` where the text that follows does not change the tokens before it.
@@ -104,6 +107,9 @@ class HuggingFaceTokenizer:
                     f"{piece.place}: this tokenizer gives other tokens when the text near "
                     f"{piece.text[_CONTEXT - 20 : _CONTEXT + 20]!r} is read in pieces. Split the document there"
                 )
+            # A text that was formatted for the model already spells them out.
+            if piece.starts_document and ids[: len(self.start_tokens)] != self.start_tokens:
+                tokens += self.start_tokens
             tokens += ids[len(piece.overlap) :]
             if piece.ends_document:
                 tokens.append(self.end_token)
@@ -121,6 +127,12 @@ def _load(name: str) -> Any:
         return load_tokenizer(name)
     except (ImportError, ValueError) as error:
         raise ValueError(f"data.tokenizer: {error}") from None
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    """Return what `tokenizer(text)` puts before a text. That need not be its `bos_token`, nor one token."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return encoded["input_ids"][: sum(itertools.takewhile(bool, encoded["special_tokens_mask"]))]
 
 
 def _fingerprint(tokenizer: Any) -> str:

@@ -55,6 +55,25 @@ def _decode(path: Path) -> Iterator[str]:
         yield from iter(lambda: text.read(CHUNK_SIZE), "")
 
 
+def too_long(place: str) -> ValueError:
+    """Return the error for a record at `place` that is too long to be held whole."""
+    return ValueError(
+        f"{place}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for one record. "
+        "Split it, or save it as a text file, which has no limit"
+    )
+
+
+def refuse_half_characters(text: str, holder: str) -> None:
+    """Raise `ValueError` if `text`, which is in `holder`, cannot be encoded. JSON's escapes can spell such a text."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{holder} holds half of a surrogate pair, as when an emoji is cut in two: "
+            f"remove it from the end of {text[max(0, error.start - 20) : error.start + 1]!r}"
+        ) from None
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """Yield the lines of `read_text(path)`, each with its newline."""
     parts: list[str] = []
@@ -64,10 +83,7 @@ def read_lines(path: Path) -> Iterator[str]:
             parts.append(part)
             length += len(part)
             if length > MAX_DOCUMENT_CHARACTERS:
-                raise ValueError(
-                    f"{path}, line {number}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. "
-                    "Split the document, or save it as a text file, which has no limit"
-                )
+                raise too_long(f"{path}, line {number}")
             if part.endswith("\n"):
                 yield "".join(parts)
                 parts, number, length = [], number + 1, 0

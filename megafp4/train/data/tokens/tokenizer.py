@@ -12,11 +12,12 @@ class Tokenizer(Protocol):
     """What the token cache needs of a tokenizer."""
 
     vocab_size: int
+    start_tokens: list[int]  # precede each document
     end_token: int  # follows each document
     fingerprint: str  # differs between tokenizers that give different tokens
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        """Yield the ids of `documents` in 1-D arrays of bounded length, with an end token after each document."""
+        """Yield the ids of `documents` in 1-D arrays of bounded length, each between its start and end tokens."""
 
     def for_chat(self) -> Any:
         """Return a transformers tokenizer with a chat template, or raise a `ValueError` that says why there is none."""
@@ -28,6 +29,9 @@ class ByteTokenizer:
     vocab_size = 256
     end_token = 0xFF
     fingerprint = "bytes"
+
+    def __init__(self) -> None:
+        self.start_tokens: list[int] = []
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         """Yield the bytes of `documents` in uint8 arrays of shape [tokens], with 0xFF after each document."""
