@@ -55,14 +55,11 @@ class PretrainedWeights:
     """
 
     def __init__(self, source: str, with_adapter: bool = True) -> None:
-        folder = locate(source)
-        has_adapter = with_adapter and (folder / _ADAPTER_CONFIG).exists()
-        self._checkpoint = Checkpoint(_base_of(source, folder) if has_adapter else folder)
-        self._merged = _with_adapter(self._checkpoint, folder).state_dict() if has_adapter else None
-        self._stack: tuple[str, torch.Tensor | None] = (
-            "",
-            None,
-        )  # the last one read, since experts are asked for in turn
+        merged = merged_model(source) if with_adapter else None
+        self._merged = None if merged is None else merged.state_dict()
+        self._checkpoint = Checkpoint(source if merged is None else _base_of(source, locate(source)))
+        # The last stack that was read, since its experts are asked for in turn.
+        self._stack: tuple[str, torch.Tensor | None] = "", None
 
     def has_own_head(self) -> bool:
         """Return whether an output layer is stored beside the embedding, and differs from it."""
@@ -102,8 +99,10 @@ class PretrainedWeights:
         return stack[index] if part == "down" else stack[index].chunk(2)[part == "up"]
 
 
-def _with_adapter(base: Checkpoint, folder: Path) -> Any:
-    """Return the transformers model in `base`, in float32, with the adapter in `folder` merged into its weights."""
+def merged_model(source: str) -> Any:
+    """Return the transformers model `source` in float32 with its adapter merged in, or None if it has no adapter."""
+    if not ((folder := locate(source)) / _ADAPTER_CONFIG).exists():
+        return None
     if not (folder / "adapter_model.safetensors").exists():
         raise ValueError(
             f"{folder} has {_ADAPTER_CONFIG} and no adapter_model.safetensors: remove that file if the adapter is "
@@ -113,10 +112,12 @@ def _with_adapter(base: Checkpoint, folder: Path) -> Any:
         import peft
     except ImportError:
         raise ValueError(f"{folder} holds an adapter, which needs pip install 'megafp4[lora]'") from None
+    base = Checkpoint(_base_of(source, folder))
     settings = {key: value for key, value in base.config.items() if key != "quantization_config"}
     config = transformers.AutoConfig.for_model(**settings)
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     # From the tensors, since transformers would add an adapter that lies in the folder, and could not merge it.
-    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model, report = kind.from_pretrained(
         None,
         config=config,
         state_dict={name: base.decoded(name) for name in base},

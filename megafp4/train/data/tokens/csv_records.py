@@ -30,8 +30,8 @@ def read_csv(path: Path, config: DataConfig, is_quoted: bool) -> Iterator[tuple[
     advice = ". If quotes mean nothing in this file, set data.format=tsv" * (delimiter == "\t")
     dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE}
     skips_spaces, header_has_spaces = is_quoted and config.version > 1, f"{delimiter} " in opening[above]
-    lines, again = itertools.tee(itertools.chain(opening[above:], lines))
-    rows, lines_read = csv.reader(lines, strict=True, skipinitialspace=skips_spaces, **dialect), 0
+    table, again = itertools.tee(itertools.chain(opening[above:], lines))
+    rows, lines_read = csv.reader(table, strict=True, skipinitialspace=skips_spaces, **dialect), 0
     try:
         for row in rows:
             own_lines, lines_read = list(itertools.islice(again, rows.line_num - lines_read)), rows.line_num
