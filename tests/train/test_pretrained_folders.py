@@ -107,6 +107,11 @@ def test_the_first_loss_is_that_of_transformers(started, name):
     assert found == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_the_factor_of_a_scaling_that_is_turned_off_does_not_count(tmp_path):
+    FOLDERS["old and new rope keys"](tmp_path)
+    assert model_settings(str(tmp_path))["rope_scaling_factor"] is None
+
+
 def test_a_head_that_is_a_copy_of_the_embedding_stays_tied(tmp_path):
     saved(tmp_path, change=lambda old: old | {HEAD: old[EMBEDDING].clone()})
     assert model_settings(str(tmp_path))["tie_embeddings"]
