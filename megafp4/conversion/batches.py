@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megafp4.conversion.padding import without_padding
 from megafp4.nn.owners import cores_in
 
 #: A tensor of token ids, or the keyword arguments of the model's `forward`.
@@ -16,20 +17,25 @@ _SAMPLE_TOKENS = 128
 
 
 def read_batches(batches: Iterable[Batch]) -> list[Batch]:
-    """Return `batches` as a checked list, since calibration goes through them twice."""
+    """Return `batches` as a checked list, since calibration goes through them twice. None of them has padding."""
     if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be a list or another iterable of batches, got {type(batches).__name__}")
     found = [_with_tensors(batch) if isinstance(batch, Mapping) else batch for batch in batches]
+    unpadded: list[Batch] = []
     for index, batch in enumerate(found):
         if not isinstance(batch, torch.Tensor | Mapping):
             raise TypeError(
                 f"batch {index} must be a tensor of token ids or a dict of keyword arguments, "
                 f"got {type(batch).__name__}"
             )
-        if _size(batch) == 0:
+        if isinstance(batch, Mapping):
+            parts: list[Any] = without_padding(batch)
+        else:  # token ids without a batch dimension are one sequence
+            parts = [batch[None] if _is_token_ids(batch, dims=1) else batch]
+        if not any(map(_size, parts)):
             raise ValueError(f"batch {index} holds no tokens")
-    # Token ids without a batch dimension are one sequence.
-    return [batch[None] if _is_token_ids(batch, dims=1) else batch for batch in found]  # type: ignore[index]
+        unpadded += parts
+    return unpadded
 
 
 def _with_tensors(batch: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -66,10 +72,7 @@ def short_sample(batches: list[Batch]) -> Batch:
         return batch
     if len({value.shape for value in tensors.values()}) > 1:
         return batch
-    mask = batch.get("attention_mask", torch.ones(1, 1)).int()
-    row = int(mask.sum(1).argmax())
-    start = int(mask[row].argmax())  # after any padding on the left
-    return {**batch, **{key: value[row : row + 1, start : start + _SAMPLE_TOKENS] for key, value in tensors.items()}}
+    return {**batch, **{key: value[:1, :_SAMPLE_TOKENS] for key, value in tensors.items()}}
 
 
 def run_batch(model: torch.nn.Module, batch: Batch) -> Any:

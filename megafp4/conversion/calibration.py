@@ -22,6 +22,8 @@ from megafp4.parallel import Group, gather_objects
 from megafp4.progress import progress
 from megafp4.recipe import Recipe
 
+_TRAINED = "it has been trained since its calibration, and balancing would change the roundings that it has learned"
+
 
 @dataclass(frozen=True)
 class CalibrationReport:
@@ -89,13 +91,18 @@ def _balance(model: torch.nn.Module, layers: list[Layer], batches: list[Batch], 
 
 
 def _fix_input_scales(model: torch.nn.Module, batches: list[Batch], group: Group) -> dict[str, float]:
+    # Under FSDP2 every rank must run as many passes, and a batch that runs twice changes no amax.
+    count = max(gather_objects(len(batches), group))
     with evaluating(model), record_input_amaxes(model, group) as amaxes:
-        for batch in progress(batches, "setting activation scales"):
+        for batch in progress([batches[index % len(batches)] for index in range(count)], "setting activation scales"):
             run_batch(model, batch)
     cores = [core for core in cores_in(model) if (spec := core.current_recipe().input) and spec.one_scale]
-    for core in cores:
+    for core in (each for each in cores if each.name in amaxes):
+        scale, is_trained = core.input_scale, core.input_scale.is_trained
+        if is_trained:  # a lower scale would clip what the model was trained on
+            amaxes[core.name] = max(amaxes[core.name], scale.frozen or 0)
         # An input that was only ever zero gives no scale, and goes on being measured at each call.
-        core.input_scale.frozen = amaxes.get(core.name, core.input_scale.frozen) or None
+        scale.frozen, scale.is_trained = amaxes[core.name] or None, is_trained
     if missed := {core.name: NOT_REACHED for core in cores if core.name not in amaxes}:
         warnings.warn("\n".join(["these layers got no new activation scale:", *summary(missed)]), stacklevel=3)
     return {core.name: amaxes[core.name] for core in cores if amaxes.get(core.name)}
@@ -110,12 +117,15 @@ def calibrate(
     division goes into the norm or the linear before, so it costs nothing at run time, and the high-precision function
     stays the same. That is tested, and one warning lists the layers that had to be left.
 
+    From then on the scales follow training. A model that has been trained so keeps its weights in a second calibration,
+    which only raises the scales that its batches exceed.
+
     Args:
         model: A model that `mf.convert` has converted. It may have LoRA adapters, and be wrapped by DDP.
         batches: Typical inputs; a few thousand tokens are enough. Each is a tensor of token ids, or a dict of keyword
-            arguments for the model.
-        balance: False only sets the activation scales, as after more training. That also works on a sharded or an
-            offloaded model, and on one from `mf.hf.load`.
+            arguments for the model. Tokens that an `attention_mask` hides are left out.
+        balance: False only sets the activation scales. That also works on a sharded or an offloaded
+            model, and on one from `mf.hf.load`.
         group: The ranks that hold replicas of the model. All must call this, each with batches of its own. The default
             is every rank.
 
@@ -130,13 +140,15 @@ def calibrate(
     model, gather = bare_model(model), functools.partial(gather_objects, group=group)
     if not cores_in(model):
         raise ValueError("the model has no NVFP4 layer: call mf.convert first, or mf.balance for a plain model")
-    layers = _converted_layers(model) if balance else []
+    layers, report = _converted_layers(model) if balance else [], CalibrationReport()
+    if balance and any(gather(any(core.input_scale.is_trained for core in cores_in(model)))):
+        balance, report = False, CalibrationReport(left={layer.name: _TRAINED for layer in layers})
     if balance:
         _check_weights_are_whole(model)
         if not layers:
             raise ValueError("only layers that mf.convert made can be balanced: pass balance=False to set the scales")
     found = _checked_batches(batches, gather)
-    report = _balance(model, layers, found, gather) if balance else CalibrationReport()
+    report = _balance(model, layers, found, gather) if balance else report
     return dataclasses.replace(report, input_amaxes=_fix_input_scales(model, found, group))
 
 
@@ -155,7 +167,7 @@ def balance(
     Args:
         model: Any PyTorch model. Of a converted one, the converted layers are balanced, and lose their recorded amaxes.
         batches: As for `calibrate`.
-        exclude: Patterns of the layers that will stay in high precision, as for `mf.convert`.
+        exclude: Patterns of more layers that will stay in high precision, as for `mf.convert`.
         group: As for `calibrate`.
         alone: True uses no other rank, so that one process of a distributed job can call this by itself.
 
@@ -170,7 +182,8 @@ def balance(
     _check_weights_are_whole(model)
     every = find_layers(model)
     check_exclude(exclude, [place.name for layer in every for place in layer.places])
-    candidates = _converted_layers(model) or [layer for layer in every if not why_not_convertible(layer)]
+    usual = [layer for layer in every if not layer.is_output and not why_not_convertible(layer)]
+    candidates = _converted_layers(model) or usual
     layers = [layer for layer in candidates if not why_excluded(layer, Recipe(), exclude)]
     if not layers:
         raise ValueError(f"nothing to balance: {type(model).__name__} holds no layer that mf.convert would convert")

@@ -22,7 +22,7 @@ from megafp4.conversion.converted import (
 )
 from megafp4.conversion.data_parallel import join_replicas
 from megafp4.conversion.mlp import mlp_parts
-from megafp4.conversion.survey import Layer, find_layers, fused_names, is_native, why_not_convertible
+from megafp4.conversion.survey import ABSORBED_LAYER, Layer, find_layers, fused_names, is_native, why_not_convertible
 from megafp4.conversion.wrappers import innermost
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore
@@ -32,6 +32,7 @@ from megafp4.recipe.recipe import matches
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 DEFAULT_EXCLUDE = ("lm_head",)
+_OUTPUT = "the output layer, which only output_layer=True converts"
 # Notes are kept on the modules, so that copies and parts of a model carry them.
 _REASON, _FUSED_PATH = "_megafp4_reason", "_megafp4_fused_path"
 # In inference these take a fused path that never calls their linears, unless the attribute is false.
@@ -75,8 +76,7 @@ def check_exclude(exclude: Sequence[str], names: list[str]) -> None:
     """Raise unless `exclude` is a list of patterns that each match one of the layers `names`."""
     if not isinstance(exclude, list | tuple) or not all(isinstance(pattern, str) for pattern in exclude):
         raise TypeError(f"exclude must be a list of layer name patterns, got {exclude!r}")
-    if tuple(exclude) != DEFAULT_EXCLUDE:
-        Recipe(exclude=tuple(exclude)).check_patterns(names)
+    Recipe(exclude=tuple(each for each in exclude if each not in DEFAULT_EXCLUDE)).check_patterns(names)
 
 
 def why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | None:
@@ -88,6 +88,8 @@ def why_excluded(layer: Layer, recipe: Recipe, exclude: Sequence[str]) -> str | 
             return "an adapter's matrix, which stays in high precision"
         if place.in_router:
             return "a router, which servers keep in high precision"
+        if matches(ABSORBED_LAYER, place.name):
+            return "a part of latent attention, which servers compute in high precision"
         for pattern in (*exclude, *recipe.exclude):
             if matches(pattern, place.name):
                 return f"excluded by {pattern!r}"
@@ -124,7 +126,9 @@ def _join_mlps(model: torch.nn.Module) -> None:
                 convert_mlp(module, parts)
 
 
-def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT_EXCLUDE) -> Model:
+def convert(
+    model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT_EXCLUDE, *, output_layer: bool = False
+) -> Model:
     """Make a model's `torch.nn.Linear` layers, and the fused experts of transformers' MoE models, run in NVFP4.
 
     It works in place: parameters, hooks and the `state_dict` stay as they are, so an existing optimizer goes on
@@ -135,7 +139,8 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
         model: Any PyTorch model.
         recipe: A `Recipe` or its name, which says how to quantize and can leave layers out too.
         exclude: Shell-style patterns of layers to leave in high precision, matched against whole dot-separated parts of
-            a layer's path. Your list replaces the default, so repeat "lm_head" in it.
+            a layer's path. The output layer is left whether or not they name it.
+        output_layer: True converts the output layer too, which unties it from the embedding in an export.
 
     Returns:
         `model` itself.
@@ -145,6 +150,7 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
             blocks and the model has no stack of them.
     """
     check_type("model", model, torch.nn.Module)
+    check_type("output_layer", output_layer, bool)
     recipe, layers = as_recipe(recipe), find_layers(model)
     if not layers:
         raise ValueError(f"nothing to convert: {type(model).__name__} holds no torch.nn.Linear")
@@ -157,7 +163,9 @@ def convert(model: Model, recipe: Recipe | str, exclude: Sequence[str] = DEFAULT
             "of them: name the layers in exclude instead"
         )
 
-    excluded = {layer.name: why for layer in layers if (why := why_excluded(layer, recipe, exclude))}
+    patterns = () if output_layer and exclude is DEFAULT_EXCLUDE else exclude
+    excluded = {layer.name: _OUTPUT for layer in layers if layer.is_output and not output_layer}
+    excluded |= {layer.name: why for layer in layers if (why := why_excluded(layer, recipe, patterns))}
     unconvertible = {
         layer.name: why for layer in layers if layer.name not in excluded and (why := why_not_convertible(layer))
     }

@@ -15,7 +15,7 @@ from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import is_untouched, run_experts
 from megafp4.moe.swiglu import swiglu_linears
 from megafp4.nn.core import LinearCore, Projection
-from megafp4.nn.owners import CoreOwner, HasCore
+from megafp4.nn.owners import CalibratedOwner, HasCore
 
 DTENSOR_ADVICE = (
     "For tensor parallelism, use mf.nn.ColumnParallelLinear and mf.nn.RowParallelLinear in place of "
@@ -28,7 +28,7 @@ def _check_local(core: LinearCore, x: torch.Tensor, weight: torch.Tensor) -> Non
         raise TypeError(f"{core.name}: a converted layer cannot multiply a DTensor. {DTENSOR_ADVICE}")
 
 
-class Converted(CoreOwner, torch.nn.Module):
+class Converted(CalibratedOwner, torch.nn.Module):
     """The base of every converted module. Its class is made at run time, and also derives from `original_class`."""
 
     #: The attribute that holds each weight's core.

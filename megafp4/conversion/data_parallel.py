@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from megafp4.conversion.batches import tensors_in
-from megafp4.nn.operands import InputScale
+from megafp4.nn.input_scale import InputScale
 from megafp4.nn.owners import cores_in
 
 _SCALES = "_megafp4_input_scales"

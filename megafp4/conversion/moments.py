@@ -48,17 +48,15 @@ def _hidden_moments(experts: Any, rows: torch.Tensor, chosen: torch.Tensor) -> M
 def measure_moments(model: torch.nn.Module, layers: Sequence[Layer], batches: Sequence[Batch]) -> dict[str, Moments]:
     """Run `batches`, and return the moments of the input of each of `layers` that they reach, by its name."""
     total: dict[str, Moments] = {}
-    is_token: torch.Tensor | None = None
 
     def record(layer: Layer, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         inputs = tensors_in([args, kwargs])
         rows = inputs[0].reshape(-1, inputs[0].shape[-1])
-        kept = is_token.to(rows.device) if is_token is not None and len(is_token) == len(rows) else slice(None)
         if layer.weight == "down_proj":
             chosen = next(each for each in inputs if not each.is_floating_point())
-            moments = _hidden_moments(module, rows[kept], chosen[kept])
+            moments = _hidden_moments(module, rows, chosen)
         else:
-            moments = _moments_of(rows[kept])
+            moments = _moments_of(rows)
         total[layer.name] = Moments(*map(torch.add, total.get(layer.name, (0, 0)), moments))
 
     with contextlib.ExitStack() as hooks:
@@ -66,7 +64,5 @@ def measure_moments(model: torch.nn.Module, layers: Sequence[Layer], batches: Se
             hook = functools.partial(record, layer)
             hooks.enter_context(layer.module.register_forward_pre_hook(hook, with_kwargs=True))
         for batch in progress(batches, "measuring channels"):
-            mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-            is_token = mask.flatten() != 0 if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
             run_batch(model, batch)
     return total

@@ -28,6 +28,9 @@ _EXPERT_VARIANTS = {
     "_is_expert_parallel": "transformers' expert parallelism",
 }
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+_TRANSFORMERS_HEADS = ("lm_head", "embed_out", "head", "proj_out", "score", "classifier", "qa_outputs")
+#: Latent attention's servers fold this layer's weight into the attention, which they compute in high precision.
+ABSORBED_LAYER = "kv_b_proj"
 #: Sibling layers that servers stack into one matrix.
 FUSED_LAYERS = (
     ("q_proj", "q_gate_proj", "k_proj", "v_proj"),
@@ -68,11 +71,13 @@ class Layer:
         module: The module that owns the weight.
         weight: The name of the weight's parameter.
         places: Where the model holds the module. One that is shared has several places.
+        is_output: Whether it is the model's output layer, or a part of that.
     """
 
     module: Module
     weight: str = "weight"
     places: list[Place] = field(default_factory=list)
+    is_output: bool = False
 
     @property
     def name(self) -> str:
@@ -146,13 +151,28 @@ def _walk(module: Module, place: Place) -> Iterator[tuple[Module, Place]]:
             yield from _walk(child, Place(name, module, index, depth, in_router, in_adapter))
 
 
+def _output_modules(model: Module) -> set[Module]:
+    """Return the modules that give a model's logits, with all that they wrap."""
+    embeddings = {each._parameters.get("weight") for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+    heads = []
+    for module in model.modules():
+        is_transformers = hasattr(type(module), "base_model_prefix")
+        heads += [module._modules.get(name) for name in (_TRANSFORMERS_HEADS if is_transformers else ["lm_head"])]
+        if isinstance(module, torch.nn.Linear) and module._parameters.get("weight") in embeddings - {None}:
+            heads.append(module)
+    return {part for head in heads if head is not None for part in head.modules()}
+
+
 def find_layers(model: Module) -> list[Layer]:
     """Return every linear of `model`, and every other weight matrix that a user may expect to see converted."""
     layers: dict[tuple[int, str], Layer] = {}
+    outputs = _output_modules(model)
     for module, place in _walk(model, Place("")):
         for weight in ConvertedExperts.CORES if is_fused_experts(module) else ["weight"]:
             own = place if weight == "weight" else replace(place, name=f"{place.name}.{weight}".lstrip("."))
-            layers.setdefault((id(module), weight), Layer(module, weight)).places.append(own)
+            layers.setdefault((id(module), weight), Layer(module, weight, is_output=module in outputs)).places.append(
+                own
+            )
     return list(layers.values())
 
 

@@ -41,7 +41,8 @@ def _for_converted_model(recipe: Recipe, files: CheckpointFiles, model: ModelCon
 
 def export_calibrated(options: argparse.Namespace) -> str:
     """Export in high precision first, and then calibrate and quantize that model, which is held whole in memory."""
-    from megafp4 import calibrate, convert, hf
+    from megafp4 import calibrate, convert, hf, quantize
+    from megafp4.conversion.survey import ABSORBED_LAYER
     from megafp4.hf.plain import load_in_high_precision
     from megafp4.hf.writer import check_unused
     from megafp4.train.data.samples import sample_corpus, sample_run
@@ -66,7 +67,13 @@ def export_calibrated(options: argparse.Namespace) -> str:
         else:
             batch = sample_run(manifest, count, held_out=False)
         model = convert(load_in_high_precision(plain), recipe)
-        report = calibrate(model, batch.for_transformers())
+        # Under its own recipe the run has learned its weights' roundings. Balancing would change them, and `convert`
+        # would undo them where it leaves a layer.
+        is_own_recipe = options.recipe is None
+        for name in (each for each in recipe.include if is_own_recipe and each.endswith(ABSORBED_LAYER)):
+            weight = model.get_parameter(f"{name}.weight").data
+            weight.copy_(quantize(weight, recipe.weight).dequantize())
+        report = calibrate(model, batch.for_transformers(), balance=not is_own_recipe)
         shard_bytes = int(options.shard_gb * 1e9)
         hf.export(model, options.directory, options.format, not options.weights_only, max_shard_bytes=shard_bytes)
     bits = f"{options.format}, {'W4A16' if options.weights_only else 'W4A4'}"

@@ -38,25 +38,22 @@ def _tokenizer(name: str | None) -> Any:
     return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
 
 
-def _write_generation_config(tokenizer: Any, folder: Path) -> None:
-    """Write into `folder` the generation config beside `tokenizer`, if any, with every token that should stop a server.
-
-    An instruction-tuned model lists its stop tokens there. A base model's lacks the one that tuning has taught it.
-    """
+def _write_generation_config(tokenizer: Any, runs_own: str | None, folder: Path) -> None:
+    """Write into `folder` the generation config beside `tokenizer`, or else the one beside the run's own tokenizer."""
     from transformers import GenerationConfig
 
-    from megafp4.hf.tokenizer import end_of_turn_token
+    from megafp4.hf.tokenizer import save_generation_config
 
-    config = None
-    with contextlib.suppress(OSError):
-        config = GenerationConfig.from_pretrained(tokenizer.name_or_path) if tokenizer.name_or_path else None
-    listed = tokenizer.eos_token_id if config is None or config.eos_token_id is None else config.eos_token_id
-    stops = listed if isinstance(listed, list) else [] if listed is None else [listed]
-    if (end_of_turn := end_of_turn_token(tokenizer)) not in (None, *stops):
-        config = config or GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-        config.eos_token_id = [*stops, end_of_turn]
-    if config is not None:
-        config.to_json_file(folder / "generation_config.json")
+    found = []
+    for source in dict.fromkeys(each for each in (tokenizer.name_or_path, runs_own) if each and each != "bytes"):
+        with contextlib.suppress(OSError):
+            found.append(GenerationConfig.from_pretrained(source))
+            continue
+        with contextlib.suppress(OSError):  # a folder without that file has its stop tokens here
+            stored = GenerationConfig.from_pretrained(source, "config.json")
+            found.append(GenerationConfig(bos_token_id=stored.bos_token_id, eos_token_id=stored.eos_token_id))
+    config = found[0] if found else GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    save_generation_config(config, tokenizer, folder, found[-1].eos_token_id if found else None)
 
 
 def forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:
@@ -159,7 +156,7 @@ def export_checkpoint(options: argparse.Namespace) -> str:
                 "pass --recipe qat to quantize the weights now, or --format float"
             )
         writer.ignored += ["lm_head"] * model.tie_embeddings
-        _write_generation_config(tokenizer, folder)
+        _write_generation_config(tokenizer, manifest.tokenizer, folder)
         writer.finish(config | {f"{end}_token_id": getattr(tokenizer, f"{end}_token_id") for end in ("bos", "eos")})
     bits = "high precision" if format is None else f"{format.name}, {'W4A4' if activations else 'W4A16'}"
     counts = f"{len(writer.quantized)} linears in NVFP4 and {len(writer.ignored)} in {manifest.dtype}"

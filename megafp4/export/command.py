@@ -29,7 +29,7 @@ def parse_options(arguments: Sequence[str] | None, program: str = "python -m meg
         nargs="?",
         const="",
         metavar="CORPUS",
-        help="balance the channels and set the activation scales, on this corpus or else on the run's own",
+        help="set the activation scales, and with --recipe balance the channels, on this corpus or else the run's own",
     )
     parser.add_argument("--calibration-tokens", type=int, default=4096, help="default: 4096")
     parser.add_argument("--text-field", default="text", help="as data.text_field, with --calibrate CORPUS")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from megafp4.conversion.batches import tensors_in
 from megafp4.hf.checksums import CheckedFile, save_tensors
 from megafp4.hf.contents import Source
 
@@ -52,18 +53,23 @@ def read_merged(source: Source, name: str) -> torch.Tensor:
         plain = copy.copy(plain)
     plain._parameters = plain._parameters | {each: _whole_parameter(source, each) for each in source.tensor_names()}
     device = next(plain.parameters()).device
-    for adapter in unmerged_adapters(source):
+    # Innermost first, since trained tokens replace rows that a LoRA around them adds to.
+    for adapter in reversed(unmerged_adapters(source)):
         substitutes: dict[int, Any] = {id(adapter.base_layer): plain}
         for path, part in adapter.named_modules():
             # accelerate's hooks refer to the weights of the whole model.
             substitutes[id(vars(part).get("_hf_hook"))] = None
+            # A head that is tied to the embedding's adapter keeps views of that, which PyTorch cannot copy.
+            substitutes |= {id(each): each.detach() for each in tensors_in(vars(part)) if not each.is_leaf}
             for key, value in part.named_parameters(recurse=False) if not path.startswith("base_layer") else ():
                 substitutes[id(value)] = _whole_parameter(Source(source.key(path), part), key).to(device)
         try:
             merged = copy.deepcopy(adapter, substitutes)
             merged.merge(adapter_names=_active_names(adapter))
         except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(f"PEFT cannot merge the adapter of {source.path}: {error}") from error
+            raise ValueError(
+                f"PEFT cannot merge the adapter of {source.path}, so try adapter='apart': {error}"
+            ) from error
         plain = merged.get_base_layer()
     return getattr(plain, name)
 
@@ -79,7 +85,7 @@ def _is_kept_apart(source: Source) -> bool:
     if any(map(source.core, source.tensor_names())):
         raise ValueError(
             f"only plain LoRA on a linear layer can run beside a packed weight, and {source.path} has another "
-            "adapter: pass adapter='merge'"
+            "adapter: only adapter='merge' stores that, from a converted model"
         )
     return False  # as on a router or an embedding, where merging loses nothing
 

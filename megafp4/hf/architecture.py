@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 
 from megafp4.hf.adapters import ADAPTER_KEY
 from megafp4.hf.contents import Source
+from megafp4.hf.formats import DTYPE_KEY
 from megafp4.hf.packed import PackedExperts
 
 
@@ -53,6 +54,7 @@ def config_of(model: Any, kind: type) -> dict[str, Any]:
     config = json.loads(model.config.to_json_string())
     config.pop("quantization_config", None)
     config.pop(ADAPTER_KEY, None)
+    config.pop(DTYPE_KEY, None)
     dtype = str(model.dtype).removeprefix("torch.")
     config |= {"architectures": [kind.__name__], "dtype": dtype, "torch_dtype": dtype}
     # Servers on transformers 4 read only these names, and take defaults without a word where they are missing.

@@ -18,12 +18,13 @@ from megafp4.format.checks import as_integer, check_type
 from megafp4.hf.adapters import ADAPTER_FOLDER, ADAPTER_KEY, SeparateAdapter, without_peft_model
 from megafp4.hf.architecture import build_model, check_described, config_of, served_class, untied
 from megafp4.hf.contents import Source, find_sources
+from megafp4.hf.draft_heads import carry_draft_heads
 from megafp4.hf.formats import find_format
+from megafp4.hf.input_scales import amaxes_of_all_ranks
 from megafp4.hf.names import StoredNames, is_stored_by_expert, usual_names
 from megafp4.hf.packing import Packer, weight_spec
-from megafp4.hf.tokenizer import load_tokenizer, save_tokenizer
+from megafp4.hf.tokenizer import load_tokenizer, save_generation_config, save_tokenizer
 from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Writer, check_unused, new_folder
-from megafp4.nn.calibration import gather_input_amaxes
 from megafp4.parallel import gather_objects
 from megafp4.progress import progress
 
@@ -54,7 +55,8 @@ def export(
             conversion.
         tokenizer: The transformers tokenizer to save. The default is the one stored where the model came from.
         max_shard_bytes: The most tensor bytes in one safetensors file. A single larger layer gets a file to itself.
-        adapter: What becomes of PEFT's active adapter. "merge" adds it to the weights before they are quantized.
+        adapter: What becomes of PEFT's active adapter. "merge" adds it to the weights before they are quantized,
+            and is refused for weights that are packed already.
             "apart" stores a LoRA adapter in the subfolder "adapter", so that the export computes what was trained.
 
     Returns:
@@ -88,7 +90,7 @@ def export(
     packer = Packer(sources, names, apart=() if separate is None else separate.paths)
     check_described(sources, described)
     if activations:
-        packer.add_input_scales(gather_input_amaxes(base) if sharded else {})
+        packer.add_input_scales(amaxes_of_all_ranks(base) if sharded else {})
 
     with torch.no_grad():
         config, left_out = _resolve_ties(config, described, packer)
@@ -100,6 +102,7 @@ def export(
                 for step in progress(steps, "exporting"):
                     step(writer)
                 writer.ignored += sorted(set(_high_precision_layers(described, sources, names)) - set(writer.ignored))
+                carry_draft_heads(base, config, writer)
                 _save_generation_config_and_tokenizer(base, tokenizer, folder)
                 if separate is not None:
                     separate.save(folder, destination.resolve())
@@ -154,8 +157,6 @@ def _high_precision_layers(described: Any, sources: Mapping[str, Source], names:
 
 
 def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
     try:
         if tokenizer is None and not model.name_or_path:
             raise ValueError("the model was not loaded from anywhere")
@@ -164,3 +165,6 @@ def _save_generation_config_and_tokenizer(model: Any, tokenizer: Any, folder: Pa
         warnings.warn(f"the export has no tokenizer ({error}): pass tokenizer=", stacklevel=4)
     else:
         save_tokenizer(tokenizer, folder, getattr(model.config.get_text_config(), "vocab_size", None))
+    if model.can_generate():
+        described = getattr(model.config.get_text_config(), "eos_token_id", None)
+        save_generation_config(model.generation_config, tokenizer, folder, described)

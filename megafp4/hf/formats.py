@@ -17,6 +17,11 @@ VERSION_KEY = "megafp4_format_version"
 BLOCK_SCALES = "weight_scale"
 MODELOPT_CONFIG = "hf_quant_config.json"
 PACKED_FORMAT = "nvfp4-pack-quantized"
+#: The key of config.json for the dtype that the model was exported from, which its unquantized tensors still have.
+DTYPE_KEY = "megafp4_dtype"
+# transformers 5 decodes experts without their tensor scales, by the first group whose pattern holds "experts". This one
+# matches no layer, so other loaders pass over it, and its format makes transformers 5 raise.
+_STOPS_TRANSFORMERS_5 = "re:transformers 5 misreads NVFP4 experts, so load this model with megafp4.hf.load or a server"
 #: Servers quantize an activation with the max rule, which takes its amax to this product of a code and a block scale.
 INPUT_RANGE = 6 * 448.0
 
@@ -122,11 +127,13 @@ def not_one_layer(layers: Sequence[str]) -> ValueError:
     )
 
 
-def config_files(format: Format, model: dict[str, Any], activations: bool, ignored: Sequence[str]) -> dict[str, Any]:
+def config_files(
+    format: Format, model: dict[str, Any], activations: bool, ignored: Sequence[str], has_experts: bool
+) -> dict[str, Any]:
     """Return the content of each JSON file that describes an export in `format`, by file name.
 
     `model` is the content of the plain model's config.json. `activations` is true for W4A4, and `ignored` names the
-    layers that stay in high precision.
+    layers that stay in high precision. `has_experts` says whether the files hold experts one by one.
     """
     stacks = sorted({found[0] for name in ignored if (found := re.match(r".*\.experts\b", name))})
     four_bits = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
@@ -145,5 +152,10 @@ def config_files(format: Format, model: dict[str, Any], activations: bool, ignor
         producer = {"name": "megafp4", "version": megafp4.__version__}
         files = {MODELOPT_CONFIG: {"producer": producer, "quantization": quantization}}
     group = {"targets": ["Linear"], "weights": four_bits, "input_activations": inputs if activations else None}
-    section |= {"quant_method": format.name, "config_groups": {"group_0": group}, "ignore": ignored}
+    groups = {"group_0": group}
+    if format is COMPRESSED_TENSORS and has_experts:
+        groups["group_1"] = group | {"targets": [_STOPS_TRANSFORMERS_5], "format": "dense"}
+    section |= {"quant_method": format.name, "config_groups": groups, "ignore": ignored}
+    # compressed-tensors decodes to bfloat16 whatever the config says, and servers' NVFP4 kernels take no float32.
+    model = model | {"dtype": "bfloat16", "torch_dtype": "bfloat16", DTYPE_KEY: model.get("dtype")}
     return {"config.json": model | {"quantization_config": section}, **files}

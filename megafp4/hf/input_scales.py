@@ -5,10 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 
+import torch
 import torch.distributed as dist
 
 from megafp4.hf.formats import INPUT_RANGE
 from megafp4.nn import LinearCore
+from megafp4.nn.calibration import gather_input_amaxes
+from megafp4.nn.owners import cores_in
+from megafp4.parallel import gather_objects
+
+
+def amaxes_of_all_ranks(model: torch.nn.Module) -> dict[str, float]:
+    """Return each layer's frozen amax by its name, or else its recorded one: the largest of all ranks."""
+    by_rank = gather_objects({core.name: amax for core in cores_in(model) if (amax := core.input_scale.frozen)})
+    frozen = {name: max(each.get(name, 0) for each in by_rank) for own in by_rank for name in own}
+    return gather_input_amaxes(model) | frozen
 
 
 def input_amax(core: LinearCore, gathered: Mapping[str, float]) -> float:
@@ -18,12 +29,10 @@ def input_amax(core: LinearCore, gathered: Mapping[str, float]) -> float:
         raise ValueError(f"{core.name} has a recipe that leaves its input in high precision: pass activations=False")
     if spec.tensor_scale == "none":
         return INPUT_RANGE
-    if scale.frozen is not None:
-        if scale.largest is not None and scale.largest > 2 * scale.frozen:
-            warnings.warn("some frozen input scales clip what was recorded since: freeze them again", stacklevel=1)
-        return scale.frozen
     if core.name in gathered:
         return gathered[core.name]
+    if scale.frozen is not None:
+        return scale.frozen
     if scale.largest is None:
         raise ValueError(
             f"{core.name} has no input amax to make an activation scale from. Call mf.calibrate(model, batches), or "

@@ -16,6 +16,8 @@ from megafp4.format import NVFP4Tensor
 from megafp4.format.checks import check_float_dtype, check_type
 from megafp4.hf.adapters import ADAPTER_KEY, attach_adapter
 from megafp4.hf.architecture import build_model, transformers_class
+from megafp4.hf.draft_heads import is_draft_head
+from megafp4.hf.formats import DTYPE_KEY
 from megafp4.hf.names import STACKED_PARTS, StoredNames, usual_names
 from megafp4.hf.packed import PackedExperts, PackedLinear
 from megafp4.hf.reader import Checkpoint
@@ -99,8 +101,8 @@ class _Loader:
     def warn_of_faults(self) -> None:
         """Warn of what this loader can run, and a server would get wrong or refuse."""
         folder = self.checkpoint.folder
-        if self.unused:
-            warnings.warn(f"the model has no use for {', '.join(sorted(self.unused)[:4])} in {folder}", stacklevel=3)
+        if unused := sorted(name for name in self.unused if not is_draft_head(name, self.checkpoint.config)):
+            warnings.warn(f"the model has no use for {', '.join(unused[:4])} in {folder}", stacklevel=3)
         uneven = [
             group for group in fused_names(self.tensor_scales) if len(set(map(self.tensor_scales.get, group))) > 1
         ]
@@ -129,7 +131,8 @@ def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, ad
 
     Args:
         source: A folder in the compressed-tensors or the ModelOpt format, or a model's name on the Hugging Face Hub.
-        dtype: The dtype of the activations and of the weights that are not quantized. The default is the stored one.
+        dtype: The dtype of the activations and of the weights that are not quantized. The default is that of
+            the model that was exported.
         adapter: False leaves out the LoRA adapter of an export that has one apart.
 
     Returns:
@@ -150,6 +153,7 @@ def load(source: str | os.PathLike[str], dtype: torch.dtype | None = None, *, ad
     name = next(iter(settings.get("architectures") or []), "")
     if (kind := transformers_class(name)) is None:
         raise ValueError(f"{source} is a {name!r}, which is not part of transformers; a folder's own code is never run")
+    settings["dtype"] = settings.pop(DTYPE_KEY, settings.get("dtype"))
     model = build_model(kind, settings, dtype)
     loader = _Loader(checkpoint, model.requires_grad_(False))
     loader.load()

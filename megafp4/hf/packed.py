@@ -15,6 +15,7 @@ from megafp4.moe.dispatch import Dispatch
 from megafp4.moe.experts import run_experts
 from megafp4.nn import LinearCore
 from megafp4.nn.arguments import output_dtype
+from megafp4.nn.owners import CalibratedOwner
 from megafp4.ops import gemm, quantize
 from megafp4.recipe import Recipe
 
@@ -34,12 +35,12 @@ class PackedWeight(NVFP4Tensor):
     def data(self) -> NoReturn:
         """Raise, since this is how PEFT merges an adapter into a weight, and how it rewrites one to start from."""
         raise RuntimeError(
-            "a packed weight cannot be changed in place. To merge an adapter, call "
-            "mf.hf.export(model, folder, adapter='merge'); adapter='apart' is more accurate"
+            "a packed weight cannot be changed in place. To store a tuned model, call "
+            "mf.hf.export(model, folder, adapter='apart')"
         )
 
 
-class PackedLinear(torch.nn.Linear):
+class PackedLinear(CalibratedOwner, torch.nn.Linear):
     """A linear layer whose weight is frozen and stays packed in NVFP4. Gradients pass through it to its input.
 
     It is a `torch.nn.Linear`, so that PEFT can put an adapter on it.
@@ -87,6 +88,15 @@ class PackedLinear(torch.nn.Linear):
         if "core" not in state:  # pickled by a release whose layer had no backward pass
             self._start(None, vars(self).pop("input_amax"), torch.float32)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Also without a scale, since that is what makes the layer W4A16.
+        destination.update({key: scale.calibration for key, scale in self.scales_by_key(prefix).items()})
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.core.recipe = _W4A16 if self.input_amax is None else _W4A4
+
     @property
     def input_amax(self) -> float | None:
         """The magnitude behind the input's fixed tensor scale, or None if it has none."""
@@ -109,7 +119,8 @@ class PackedLinear(torch.nn.Linear):
         if (x.requires_grad and torch.is_grad_enabled()) or self.core.input_scale.recording:
             return self.core(x, self.weight, self.bias)
         # `gemm` has a kernel of its own for the few rows of decoding.
-        quantized = x if self.core.recipe.input is None else quantize(x, amax=self.input_amax)
+        self.core.move_to(x.device)
+        quantized = x if self.core.recipe.input is None else quantize(x, amax=self.core.input_scale.frozen_amax)
         out = gemm(quantized, self.weight, output_dtype(x.device, x, None))
         return out if self.bias is None else out + self.bias.to(out.dtype)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from operator import methodcaller
 from typing import Any
@@ -65,6 +64,12 @@ class Packer:
         for path, source in self._sources.items():
             if is_native(source.module) and not isinstance(source.module, PackedLinear):
                 raise ValueError(f"{path} is one of megafp4's own layers, which transformers would not rebuild")
+            if isinstance(source.module, PackedLinear) and path not in self._apart and unmerged_adapters(source):
+                raise ValueError(
+                    f"{path} has only 4-bit weights, and merging its adapter would round away most of what that has "
+                    "learned. Pass adapter='apart' for plain LoRA, or load the adapter onto the converted original "
+                    "model and export that"
+                )
         for key, (source, name) in self._quantized.items():
             spec: Any = weight_spec(source, name)
             check_servable(key.removesuffix(".weight"), spec, getattr(source.module, name).shape[-1])
@@ -119,20 +124,14 @@ class Packer:
         modules: list[Any] = [source.module for source in group]
         if not all(isinstance(module, PackedLinear) for module in modules):
             return False
-        one_scale = len({module.weight.tensor_scale.item() for module in modules}) == 1
-        return one_scale and all(source.path in self._apart or not unmerged_adapters(source) for source in group)
+        return len({module.weight.tensor_scale.item() for module in modules}) == 1
 
     def _linear(self, source: Source) -> Callable[[Writer], None]:
         layer, spec = self._names.layer(_usual_path(source)), weight_spec(source)
         group, amax = self._fused.get(source.path, [source]), self._input_amaxes.get(source.key("weight"))
         if self._keeps_its_bytes(group):
-            return methodcaller("add_packed", layer, source.module.weight, amax)
-        if isinstance(source.module, PackedLinear) and source.path not in self._apart and unmerged_adapters(source):
-            warnings.warn(
-                "merging an adapter into 4-bit weights rounds most of it away: pass adapter='apart', "
-                "or merge it into the original model",
-                stacklevel=1,
-            )
+            packed: Any = source.module.weight
+            return methodcaller("add_packed", layer, packed, packed.dtype, amax)
         weight, largest = self._read(source, "weight"), None
         if spec is not None and len(group) > 1:
             weights = (weight if each is source else self._read(each, "weight") for each in group)

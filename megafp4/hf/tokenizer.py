@@ -1,5 +1,6 @@
 """Loading and saving tokenizers."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -52,15 +53,35 @@ def save_tokenizer(tokenizer: Any, folder: Path, vocab_size: int | None = None) 
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def end_of_turn_token(tokenizer: Any) -> int | None:
-    """Return the special token with which the chat template ends an answer, or None if there is none."""
-    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+def _marker_after_answer(tokenizer: Any, later: list[dict[str, str]]) -> int | None:
+    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}, *later]
     try:
-        ending = tokenizer.apply_chat_template(messages, tokenize=False).rpartition("Answer")[2]
+        ending = tokenizer.apply_chat_template(messages, tokenize=False).rpartition("Answer")[2].partition("Again")[0]
     except Exception:  # there is no template, or it is a program that wants other messages
         return None
-    tokens = tokenizer(ending, add_special_tokens=False).input_ids
-    return next((token for token in tokens if token in tokenizer.added_tokens_decoder), None)
+    tokens, added = tokenizer(ending, add_special_tokens=False).input_ids, tokenizer.added_tokens_decoder
+    return next((token for token in tokens if token in added and added[token].content.strip()), None)
+
+
+def end_of_turn_token(tokenizer: Any) -> int | None:
+    """Return the special token with which the chat template ends an answer, or None if there is none."""
+    # In some templates, such as GLM's, only the next role's marker does.
+    own = _marker_after_answer(tokenizer, [])
+    return _marker_after_answer(tokenizer, [{"role": "user", "content": "Again"}]) if own is None else own
+
+
+def save_generation_config(config: Any, tokenizer: Any, folder: Path, also_stop_at: Any = None) -> None:
+    """Save a copy of `config` into `folder` that stops at its own tokens, and at those that tuning teaches.
+
+    Those are the end token of `tokenizer`, which may be None, and its template's end of turn. `also_stop_at` is an id,
+    a list of them, or None.
+    """
+    taught = [] if tokenizer is None else [tokenizer.eos_token_id, end_of_turn_token(tokenizer)]
+    given = (each if isinstance(each, list | tuple) else [each] for each in (config.eos_token_id, also_stop_at, taught))
+    stops = list(dict.fromkeys(token for tokens in given for token in tokens if token is not None))
+    config = copy.deepcopy(config)
+    config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    config.to_json_file(folder / "generation_config.json")
 
 
 def byte_tokenizer() -> Any:

@@ -7,17 +7,16 @@ import json
 import os
 import shutil
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megafp4.conversion.survey import fused_names
+from megafp4.conversion.survey import ABSORBED_LAYER, fused_names
 from megafp4.format import NVFP4Tensor, QuantSpec
 from megafp4.hf.checksums import CHECKSUMS_KEY, save_tensors
-from megafp4.hf.formats import COMPRESSED_TENSORS, Format, check_servable, config_files, not_one_layer
+from megafp4.hf.formats import Format, check_servable, config_files, not_one_layer
 from megafp4.ops import quantize
 from megafp4.paths import sync
 
@@ -115,11 +114,15 @@ class Writer:
         whole = quantize(weight, spec, amax=weight_amax if spec.one_scale else None)
         for layer, rows in parts.items():
             part = NVFP4Tensor(whole.codes[rows], whole.scales.view(torch.uint8)[rows], whole.tensor_scale)
-            self.add_packed(layer, part, input_amax)
+            self.add_packed(layer, part, weight.dtype, input_amax)
 
-    def add_packed(self, layer: str, weight: NVFP4Tensor, input_amax: float | None = None) -> None:
-        """Store the quantized `weight` of `layer` as it is. `input_amax` is as for `add_linear`."""
+    def add_packed(self, layer: str, weight: NVFP4Tensor, dtype: torch.dtype, input_amax: float | None = None) -> None:
+        """Store the quantized `weight` of `layer` in a model of this `dtype`. `input_amax` is as for `add_linear`."""
         assert self.format is not None
+        if layer.rpartition(".")[2] == ABSORBED_LAYER:
+            # SGLang takes this weight for floats. vLLM decodes it by multiplying an identity matrix, which W4A4 rounds.
+            self.add_linear({layer: slice(None)}, weight.dequantize().to(dtype), None)
+            return
         if self.activations and not (input_amax is not None and 0 <= input_amax < torch.inf):
             raise ValueError(f"{layer} cannot be exported in W4A4: its input amax is {input_amax}")
         self._add(self.format.tensors(layer, weight, input_amax if self.activations else None))
@@ -153,13 +156,8 @@ class Writer:
         self._write_shard()
         files = {"config.json": model_config}
         if self.format is not None:
-            files = config_files(self.format, model_config, self.activations, self.ignored)
-        if self.format is COMPRESSED_TENSORS and any(".experts." in layer for layer in self.quantized):
-            warnings.warn(
-                "transformers 5 drops the tensor scales of NVFP4 experts without a word (seen in 5.27): "
-                "load this export with a server, mf.hf.load or transformers 4.57",
-                stacklevel=3,
-            )
+            has_experts = any(".experts." in layer for layer in self.quantized)
+            files = config_files(self.format, model_config, self.activations, self.ignored, has_experts)
         count = len(self._shards)
         places: dict[str, str] = {}
         checksums: dict[str, int] = {}

@@ -51,7 +51,10 @@ def record_input_amaxes(model: torch.nn.Module, group: Group = None) -> Iterator
 
 
 def freeze_input_scales(model: torch.nn.Module, amaxes: Mapping[str, float] | None) -> None:
-    """Quantize each layer's input with its amax from `amaxes`, and clip what is larger. None measures again."""
+    """Quantize each layer's input with its amax from `amaxes`, and clip what is larger. None measures again.
+
+    Each step of an optimizer raises an amax to the largest input that training has met.
+    """
     cores = [core for core in cores_in(model) if core.recipe.input and core.recipe.input.one_scale]
     if amaxes is not None:
         if not cores:

@@ -30,7 +30,8 @@ from megafp4.nn.arguments import (
     unwrap,
 )
 from megafp4.nn.autograd import LateArguments, Node, apply_eagerly
-from megafp4.nn.operands import InputScale, ResolvedLayer
+from megafp4.nn.input_scale import InputScale
+from megafp4.nn.operands import ResolvedLayer
 from megafp4.nn.ops import LINEAR_OPS, PassOps, TracedCall, TracedLinear, draw_noise, layer_constants, number_of
 from megafp4.nn.passes import LINEAR, Call, plan_call, schedule_call
 from megafp4.nn.plan import Plan
@@ -364,7 +365,7 @@ class LinearCore:
             draw_noise(passes, self._number, self._constants) if self._is_random else None,
             passes,
             frozen_amax,
-            is_real and self._measures_input and frozen_amax is None and self._observes(),
+            is_real and self._measures_input and self._observes(),
             weight.main_grad if fuses else None,  # type: ignore[attr-defined]
             fuses and hasattr(weight, "grad_added_to_main_grad"),
         )

@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4.backends import SUMS, Backend
 from megafp4.backends.encoding import NO_AMAXES, Encoder, Encoding, Target, measure, share_amax
 from megafp4.backends.kernels import compare, decode_matrix
 from megafp4.backends.products import Products, multiplies_as_values
-from megafp4.clock import at_fixed_address
 from megafp4.format import (
     BLOCK,
     UNSHARDED,
@@ -36,70 +34,6 @@ from megafp4.recipe.recipe import GEMMS
 from megafp4.stats.collector import Recorder
 
 _PARTNERS = {operand: other for pair in GEMMS.values() for operand, other in (pair, pair[::-1])}
-
-
-class InputScale:
-    """A layer's calibration: the largest input amax that it has recorded, and the one that it is frozen at.
-
-    It records every call while `recording`. While `tracking`, it records the finite inputs of calls with gradients.
-
-    Attributes:
-        seen: On the layer's device, the largest amax in all and the largest since the ranks last agreed; or -1.
-        frozen_amax: `frozen` as a tensor on that device.
-    """
-
-    def __init__(self) -> None:
-        self.recording = self.tracking = False
-        with torch.inference_mode(False), _disable_current_modes():
-            self.seen = at_fixed_address(torch.full((2,), -1.0, dtype=torch.float32, device="cpu"))
-        self.frozen = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("recording", "tracking", "largest", "frozen")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        InputScale.__init__(self)
-        for name in self.__getstate__():
-            setattr(self, name, state[name])
-
-    def move_to(self, device: torch.device) -> None:
-        """Keep the tensors on `device`."""
-        with torch.inference_mode(False):
-            self.seen = at_fixed_address(self.seen.to(device))
-        self.frozen = self.frozen
-
-    @property
-    def largest(self) -> torch.Tensor | None:
-        """The recorded amax, if there is one. Reading it waits for the device."""
-        with _disable_current_modes():
-            largest = self.seen[0].to("cpu", copy=True)
-            return None if largest < 0 else largest
-
-    @largest.setter
-    def largest(self, amax: torch.Tensor | float | None) -> None:
-        with _disable_current_modes():
-            self.seen[0], self.seen[1] = -1.0 if amax is None else float(amax), -1.0
-
-    @property
-    def is_of_one_rank(self) -> bool:
-        """Whether it has tracked a call since the ranks last agreed on `largest`."""
-        return bool(self.seen[1] >= 0)
-
-    @property
-    def frozen(self) -> float | None:
-        """The amax that stands for the input's own, if any."""
-        return self._frozen
-
-    @frozen.setter
-    def frozen(self, amax: float | None) -> None:
-        with torch.inference_mode(False):
-            self._frozen, self.frozen_amax = amax, None if amax is None else self.seen.new_full((1, 1), amax)
-
-    def observe(self, amax: torch.Tensor) -> None:
-        """Raise the record to the largest of a call's input amaxes."""
-        if amax.numel():
-            largest = amax.amax().to(self.seen.device)
-            self.seen.clamp_(min=largest if self.recording else largest.nan_to_num_(0, 0))
 
 
 class Quantizer:
@@ -170,6 +104,13 @@ class Quantizer:
         if amax is not None and spec is not None and spec.one_scale:
             for other in others:
                 amax.clamp_(min=measure(self.backend, other, RowGroups.dense(len(other)), spec, transposed=False))
+
+    def true_amax(self, encoding: Encoding) -> torch.Tensor:
+        """Return the row-wise amax of a tensor that is being quantized with a frozen one in its place."""
+        rowwise = encoding.pair[0]
+        if rowwise.spec.power_of_two:  # its draft has measured it
+            return rowwise.amax
+        return measure(self.backend, encoding.x, encoding.operand.groups, rowwise.spec, transposed=False)
 
     def check_tokens(self, tokens: int, rowwise: bool, transposed: bool) -> None:
         """Refuse to gather `tokens` from each rank if that would cut the blocks of one of these layouts."""
@@ -262,13 +203,17 @@ class ResolvedLayer:
 
     def finish(self, x: Encoding | None, weight: Encoding | None, gradient: Encoding | None = None) -> None:
         """Reduce the shared amaxes over the ranks with at most one collective, and give the operands their layouts."""
+        true_amax = self.input.true_amax(x) if x and x.given.rowwise is not None else None
         if self.plan.split is not None:
             started = (self.input, x), (self.weight, weight), (self.gradient, gradient)
             amaxes = [each.amax(layout) for quantizer, each in started if each for layout in quantizer.shared]
+            amaxes += [true_amax] * (0 in self.input.shared)
             reduce_amaxes([amax for amax in amaxes if amax is not None], self.plan.group)
         for encoding in (x, weight, gradient):
             if encoding is not None:
                 encoding.finish()
+        if x and true_amax is not None:
+            x.operand.amax = true_amax
 
     def schedule(self, *facts: Any) -> Schedule:
         """Return the schedule for a call with these facts, which are the arguments of `_new_schedule`."""

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore, Projection
+from megafp4.nn.input_scale import InputScale
 from megafp4.nn.trainers import follow_transformers_trainers
 from megafp4.ops.library import is_traced
 from megafp4.recipe import Recipe, as_recipe
@@ -78,7 +79,31 @@ class CoreOwner:
             core.quantized_weight.is_held = False
 
 
-class HasCore(CoreOwner):
+class CalibratedOwner(CoreOwner):
+    """For a module whose `state_dict` has one more key for each frozen input scale. A state without it loads too.
+
+    Metadata would not do: safetensors, and so `transformers.Trainer`'s checkpoints, hold only the tensors.
+    """
+
+    def scales_by_key(self, prefix: str) -> dict[str, InputScale]:
+        """Return the input scales of this module alone, by their keys in a `state_dict`."""
+        cores = ((name, each) for name, each in vars(self).items() if isinstance(each, LinearCore))
+        return {f"{prefix}{name}.input_scale.calibration": core.input_scale for name, core in cores}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, scale in self.scales_by_key(prefix).items():
+            if scale.frozen_amax is not None:
+                destination[key] = scale.calibration
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key, scale in self.scales_by_key(prefix).items():
+            if key in state_dict:
+                scale.calibration = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class HasCore(CalibratedOwner):
     """For a module that computes through one `LinearCore`."""
 
     core: LinearCore

@@ -3,7 +3,8 @@
 import sys
 
 from megafp4.clock import PassCounter
-from megafp4.nn import noise
+from megafp4.nn import noise, operands
+from megafp4.nn.input_scale import InputScale
 
 
 class History:
@@ -12,3 +13,4 @@ class History:
 
 sys.modules["megafp4.nn.history"] = sys.modules[__name__]
 vars(noise)["PassCounter"] = PassCounter
+vars(operands)["InputScale"] = InputScale

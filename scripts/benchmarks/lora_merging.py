@@ -26,8 +26,7 @@ def split_text(name: str, held_out: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @torch.no_grad()
-def report(label: str, export: Path, sequences: torch.Tensor) -> None:
-    model = mf.hf.load(export)
+def report(label: str, model: torch.nn.Module, sequences: torch.Tensor) -> None:
     losses = torch.stack([model(row[None], labels=row[None]).loss for row in sequences])
     print(f"| {label} | {losses.mean().exp():.2f} |", flush=True)
 
@@ -53,19 +52,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print(f"| W4A4 export | Perplexity on {held_out.numel()} held-out tokens |\n|---|--:|")
-        report("Before tuning", mf.hf.export(model, folder / "base"), held_out)
+        report("Before tuning", mf.hf.load(mf.hf.export(model, folder / "base")), held_out)
 
         config = peft.LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules="all-linear")
         tuned = peft.get_peft_model(mf.hf.load(folder / "base"), config)
         train(tuned, training, folder / "run", options.steps, options.lr)
-        mf.calibrate(tuned.cpu(), training[:4], balance=False)
-        report("Adapter apart", mf.hf.export(tuned, folder / "apart", adapter="apart"), held_out)
+        report("Adapter apart", mf.hf.load(mf.hf.export(tuned, folder / "apart", adapter="apart")), held_out)
+        on_base = peft.PeftModel.from_pretrained(mf.hf.load(folder / "base"), str(folder / "apart/adapter"))
+        report("That adapter with the scales from before tuning", on_base, held_out)
 
         # The converted model's forward pass has the same bytes as its export, so the adapter fits it too.
         with_floats = peft.PeftModel.from_pretrained(model, str(folder / "apart/adapter"))
         mf.calibrate(with_floats, training[:4], balance=False)
-        report("Merged into the original weights", mf.hf.export(with_floats, folder / "floats"), held_out)
-        report("Merged into the packed weights", mf.hf.export(tuned, folder / "packed", adapter="merge"), held_out)
+        report("Merged into the original weights", mf.hf.load(mf.hf.export(with_floats, folder / "floats")), held_out)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,17 @@ import contextlib
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 from ranks import run_ranks
 from tiny_models import TOKENS, distance, logits, tiny_model
 
 import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("error:these layers", "ignore:transformers 5 drops")
+pytestmark = pytest.mark.filterwarnings("error:these layers")
 BATCHES = torch.randint(256, (3, 2, 40), generator=torch.Generator().manual_seed(1))
 FAMILIES = {
     "llama": {},  # tied embeddings, and two query heads for each value head
@@ -42,11 +44,11 @@ def with_outliers(model):
 
 
 def state(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
 
 
 def changed(model, before):
-    return {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+    return {name for name, tensor in model.named_parameters() if not torch.equal(tensor, before[name])}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -89,7 +91,7 @@ def test_a_plain_model_is_balanced_as_a_converted_one_is():
     text = str(plain)
     assert not mf.balance(plain, BATCHES).input_amaxes and str(plain) == text
     mf.calibrate(mf.convert(converted, "search"), BATCHES)
-    torch.testing.assert_close(converted.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(state(converted), state(plain), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("recipe", ["qat", "fast"])
@@ -151,19 +153,111 @@ def test_a_fold_that_changes_the_function_is_undone_to_the_bit_and_named(dtype):
 
 
 def test_the_output_layer_is_balanced_unless_it_is_tied():
-    untied, tied = (mf.convert(tiny_model(kind), "qat", exclude=[]) for kind in ("qwen3", "llama"))
+    untied, tied = (mf.convert(tiny_model(kind), "qat", output_layer=True) for kind in ("qwen3", "llama"))
     assert mf.calibrate(untied, BATCHES).balanced["lm_head"] == "model.norm"
     with pytest.warns(UserWarning, match="tied to another layer's: lm_head"):
         mf.calibrate(tied, BATCHES)
     assert distance(logits(mf.unconvert(tied)), logits(tiny_model("llama"))) < 1e-5
 
 
-def test_padding_does_not_count():
-    padded, plain = tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
-    mask = torch.arange(40) < torch.tensor([[9], [40]])
-    mf.balance(padded, [{"input_ids": BATCHES[0], "attention_mask": mask.long(), "labels": BATCHES[0]}])
-    mf.balance(plain, [BATCHES[0, 0, :9], BATCHES[0, 1]])
-    torch.testing.assert_close(padded.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-6)
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", [(20, 20), (9, 40), (0, 9)])
+def test_padding_does_not_count(side, lengths):
+    padded, plain = (mf.convert(tiny_model("qwen3_moe", num_experts=16), "qat") for _ in range(2))
+    mask = torch.arange(40) < torch.tensor(lengths)[:, None]
+    mask = mask.flip(1) if side == "left" else mask
+    found = mf.calibrate(padded, [{"input_ids": BATCHES[0], "attention_mask": mask.long(), "labels": BATCHES[0]}])
+    rows = [row[kept] for row, kept in zip(BATCHES[0], mask, strict=True) if kept.any()]
+    expected = mf.calibrate(plain, [torch.stack(rows)] if lengths[0] == lengths[1] else rows)
+    assert (found.input_amaxes, found.idle_experts) == (expected.input_amaxes, expected.idle_experts)
+    assert not changed(padded, state(plain))
+
+
+def test_an_encoders_and_a_decoders_padding_do_not_count():
+    def amaxes(**batch):
+        torch.manual_seed(0)
+        config = transformers.T5Config(vocab_size=256, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+        model = mf.convert(transformers.T5ForConditionalGeneration(config), "qat")
+        return mf.calibrate(model, [batch], balance=False).input_amaxes
+
+    masks = {"attention_mask": torch.arange(40)[None] < 9, "decoder_attention_mask": torch.arange(24)[None] < 5}
+    found = amaxes(input_ids=BATCHES[0, :1], decoder_input_ids=TOKENS[:1], **masks)
+    assert found == amaxes(input_ids=BATCHES[0, :1, :9], decoder_input_ids=TOKENS[:1, :5])
+
+
+def loss(model):
+    return model(TOKENS, labels=TOKENS).loss
+
+
+def train(model, steps, rate=1e-2):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for _ in range(steps):
+        loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("llama", "qat"), ("qwen3_moe", "qat"), ("llama", "fast")])
+def test_scales_follow_training_and_a_second_calibration_keeps_what_was_learned(kind, recipe, tmp_path):
+    model, layer = mf.convert(tiny_model(kind), recipe), "model.layers.1.self_attn.o_proj"
+    first, seen = mf.calibrate(model, [TOKENS]).input_amaxes, []
+    hook = model.get_submodule(layer).register_forward_pre_hook(lambda _, args: seen.append(args[0].abs().max().item()))
+    train(model, 12)
+    hook.remove()
+    expected, weights = logits(model), state(model)
+    folder = mf.hf.export(model, tmp_path / "once", tokenizer=byte_tokenizer())
+    assert mf.hf.Checkpoint(folder).input_amax(layer) == pytest.approx(max(seen)) and max(seen) > 1.2 * first[layer]
+    assert recipe == "fast" or distance(logits(mf.hf.load(folder)), expected) < 1e-5
+
+    ended_at, report = loss(model).item(), mf.calibrate(model, [TOKENS[:1]])
+    assert not changed(model, weights) and "has been trained" in report.left[layer]
+    assert all(report.input_amaxes[name] >= amax for name, amax in first.items())
+    again = mf.hf.load(mf.hf.export(model, tmp_path / "twice", tokenizer=byte_tokenizer()))
+    assert loss(again).item() == pytest.approx(ended_at, abs=0.03)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_meets_the_scales_of_its_forward_pass(reentrant):
+    plain = mf.convert(tiny_model("qwen3_moe"), "qat").train()
+    mf.calibrate(plain, [TOKENS[:1, :2]], balance=False)
+    recomputing = copy.deepcopy(plain)
+    recomputing.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(train(recomputing, 2).state_dict(), train(plain, 2).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_state_dict_carries_the_scales_also_through_safetensors(kind, tmp_path):
+    def through_a_file(source, target):
+        tensors = {name: each.clone() for name, each in source.state_dict().items()}
+        target.load_state_dict(safetensors.torch.load(safetensors.torch.save(tensors)))
+        assert torch.equal(logits(target), logits(source))
+        return target
+
+    def packed(model, name, **options):
+        return mf.hf.load(mf.hf.export(model, tmp_path / name, tokenizer=byte_tokenizer(), **options))
+
+    model, new = (mf.convert(tiny_model(kind), "qat") for _ in range(2))
+    without_scales, w4a16 = copy.deepcopy(new.state_dict()), packed(new, "w4a16", activations=False)
+    mf.calibrate(model, BATCHES)
+    assert not mf.calibrate(through_a_file(train(model, 1), new), [TOKENS]).balanced
+    w4a4 = packed(model, "w4a4")
+    through_a_file(w4a4, copy.deepcopy(w4a16))
+    through_a_file(w4a16, w4a4)
+    assert not any(model.load_state_dict(without_scales))
+
+
+def test_transformers_trainer_resumes_with_the_scales_that_it_had(tmp_path):
+    def run(**options):
+        model = mf.convert(tiny_model("llama"), "qat")
+        mf.calibrate(model, [TOKENS])
+        quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": []}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=4, save_steps=2, learning_rate=1e-2, **quiet)
+        rows = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+        transformers.Trainer(model, arguments, train_dataset=rows).train(**options)
+        return logits(model.eval())
+
+    assert torch.equal(run(), run(resume_from_checkpoint=str(tmp_path / "checkpoint-2")))
 
 
 def test_idle_experts_and_dead_channels_keep_their_weights():
@@ -232,7 +326,7 @@ def test_ranks_calibrate_as_one_process_does_on_all_their_batches():
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     model = mf.convert(tiny_model("qwen3_moe"), "qat")
     assert amaxes == other_amaxes == pytest.approx(mf.calibrate(model, BATCHES).input_amaxes, rel=1e-3)
-    torch.testing.assert_close(first, model.state_dict())
+    torch.testing.assert_close(first, state(model))
 
 
 @pytest.mark.slow

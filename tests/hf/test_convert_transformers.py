@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from tiny_models import TOKENS, distance, logits, tiny_model
 
 import megafp4 as mf
@@ -82,3 +83,14 @@ def test_a_converted_model_compiles_into_one_graph(kind):
     expected = gradients(model)
     model.compile(fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize("exclude", [[], ["layers.0"], ["layers.0", "lm_head"]])
+@pytest.mark.parametrize("head", ["lm_head", "embed_out", "score"])
+def test_exclude_adds_to_the_output_layer(head, exclude):
+    model = tiny_model("gpt_neox" if head == "embed_out" else "llama")
+    model = transformers.LlamaForSequenceClassification(model.config) if head == "score" else model
+    (name,) = (name for name, child in model.named_children() if isinstance(child, torch.nn.Linear))
+    left = mf.conversion_report(mf.convert(model, "qat", exclude)).left
+    assert {each for each in left if "layers.0" not in each} == {name} and (len(left) > 1) == bool(exclude)
+    assert name in mf.conversion_report(mf.convert(model, "qat", output_layer=True)).converted

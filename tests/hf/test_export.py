@@ -1,13 +1,14 @@
 """Exports of converted models, and reading them back."""
 
 import json
+import re
 import resource
 
 import pytest
 import safetensors.torch
-import third_party
 import torch
 import torch.distributed as dist
+import transformers
 from cases import code_values
 from ranks import run_ranks
 from tiny_models import TOKENS, assert_third_party_agrees, calibrate, decoded_weights, distance, logits, tiny_model
@@ -15,12 +16,12 @@ from tiny_models import TOKENS, assert_third_party_agrees, calibrate, decoded_we
 import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops", "error:.*checkpoints have tensors")
+pytestmark = pytest.mark.filterwarnings("error:.*checkpoints have tensors")
 FORMATS = ["compressed-tensors", "modelopt"]
 
 
-def converted(kind="llama", overrides=(), exclude=("lm_head",)):
-    return calibrate(mf.convert(tiny_model(kind), mf.load_recipe("qat", overrides), exclude))
+def converted(kind="llama", overrides=(), **options):
+    return calibrate(mf.convert(tiny_model(kind), mf.load_recipe("qat", overrides), **options))
 
 
 def weights_only(kind):
@@ -68,13 +69,74 @@ def test_transformers_4_loads_moe_and_dense_models(tmp_path):
     check_against_third_party(["qwen3_moe", "mixtral", "llama"], tmp_path, older=tmp_path)
 
 
-def test_transformers_5_finds_the_experts_but_drops_their_tensor_scales(tmp_path):
-    """When this fails because they are right, remove the warning, and what docs/export.md says of it."""
-    with pytest.warns(UserWarning, match="transformers 5 drops"):
-        export(weights_only("qwen3_moe"), tmp_path, activations=False)
-    theirs = third_party.load_and_run(tmp_path, TOKENS, {})["weights"]["model.layers.1.mlp.experts.down_proj"][3]
-    ours = mf.hf.Checkpoint(tmp_path)["model.layers.1.mlp.experts.3.down_proj.weight"]
-    torch.testing.assert_close(theirs * ours.tensor_scale, ours.dequantize())
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_transformers_5_raises_where_it_would_misread_experts(kind, tmp_path):
+    model = converted(kind)
+    export(model, tmp_path)
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+    # Once transformers is right without the group that stops it, that group can go.
+    config = json.loads((tmp_path / "config.json").read_text())
+    (pattern,) = config["quantization_config"]["config_groups"].pop("group_1")["targets"]
+    assert not any(re.match(pattern.removeprefix("re:"), name) for name in stored(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert distance(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) > 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_export_of_any_dtype_runs_in_a_default_from_pretrained(dtype, tmp_path):
+    model = weights_only("llama").to(dtype)
+    export(model, tmp_path, activations=False)
+    assert distance(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.03
+    assert mf.hf.load(tmp_path).dtype == dtype
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_the_weight_that_servers_fold_into_latent_attention_is_stored_as_floats(is_quantized, format, tmp_path):
+    model, name = mf.convert(tiny_model("deepseek_v3"), "qat"), "model.layers.1.self_attn.kv_b_proj"
+    layer = model.get_submodule(name)
+    if is_quantized:
+        mf.convert(layer, "qat")
+    folder = export(calibrate(model), tmp_path, format)
+    expected = mf.quantize(layer.weight, layer.recipe.weight).dequantize() if is_quantized else layer.weight
+    assert [key for key in stored(folder) if name in key] == [f"{name}.weight"]
+    assert torch.equal(stored(folder)[f"{name}.weight"], expected)
+    assert name in json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("end", "template", "expected"),
+    [
+        ("<end>", None, [2, 256]),
+        (None, "{% for m in messages %}{{ m.content }}<end>{% endfor %}", [2, 255, 256]),
+        (None, "{% for m in messages %}{{ '<end>' * (m.role == 'user') }}{{ m.content }}{% endfor %}", [2, 255, 256]),
+    ],
+)
+def test_the_old_stop_token_and_the_taught_one_both_stop_an_export(end, template, expected, tmp_path):
+    model, tokenizer = mf.convert(tiny_model("llama", vocab_size=272), "qat"), byte_tokenizer()
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tokenizer.eos_token, tokenizer.chat_template = end or tokenizer.eos_token, template
+    mf.hf.export(model, tmp_path, activations=False, tokenizer=tokenizer)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == expected
+    assert model.generation_config.eos_token_id == 2
+
+
+@pytest.mark.filterwarnings("error:the model has no use")
+@pytest.mark.parametrize("head", ["mtp", "model.mtp_layers.0", "model.layers.2"])
+def test_multi_token_prediction_tensors_are_carried_over(head, tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path / "source")
+    extra = {f"{head}.fc.weight": torch.randn(64, 128), f"{head}.norm.weight": torch.randn(64)}
+    change_tensors(lambda tensors: tensors.update(extra))(tmp_path / "source")
+    model = mf.convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source"), "qat")
+    del model.model.layers[1]  # which must stay out
+    model.config.num_hidden_layers, model.config.layer_types = 1, model.config.layer_types[:1]
+    first = export(model, tmp_path / "first", activations=False)
+    for folder in (first, export(mf.hf.load(first), tmp_path / "second", activations=False)):
+        assert all(torch.equal(stored(folder)[name], tensor) for name, tensor in extra.items())
+        assert not any("layers.1." in name for name in stored(folder))
+        assert f"{head}.fc" in json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
 
 
 def test_the_formats_hold_the_same_bytes_under_reciprocal_scales(tmp_path):
@@ -154,7 +216,7 @@ def test_high_precision_layers_are_listed(tmp_path):
 
 
 def test_a_quantized_output_layer_is_untied(tmp_path):
-    model = converted(exclude=[])
+    model = converted(output_layer=True)
     assert distance(logits(mf.hf.load(export(model, tmp_path))), logits(model)) < 1e-5
     assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
 
@@ -176,15 +238,6 @@ def test_a_bfloat16_amax_comes_back_exactly(format):
     format, weight = mf.hf.formats.find_format(format), mf.quantize(torch.ones(1, 16))
     for amax in torch.rand(300).mul(50).bfloat16().tolist():
         assert format.input_amax(format.tensors("layer", weight, amax)[f"layer.{format.input_scale}"]) == amax
-
-
-def test_stale_frozen_scales_give_a_warning(tmp_path):
-    model = converted()
-    model.model.layers[0].input_layernorm.weight.data *= 9
-    with mf.nn.record_input_amaxes(model):
-        logits(model)
-    with pytest.warns(UserWarning, match="freeze them again"):
-        export(model, tmp_path / "stale")
 
 
 @pytest.mark.filterwarnings("ignore:mf.convert")

@@ -20,7 +20,6 @@ import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 from megafp4.hf.writer import Writer
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops")
 W4A16 = mf.load_recipe("qat", ["input=null"])
 ATTENTION = "model.layers.0.self_attn"
 

@@ -18,7 +18,7 @@ import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:transformers 5 drops", "error:mf.convert", "error:these layers", "error:Found missing adapter"
+    "error:mf.convert", "error:these layers", "error:Found missing adapter"
 )
 W4A16 = mf.load_recipe("qat", ["input=null"])
 
@@ -186,9 +186,47 @@ def test_a_rescaled_adapter_with_other_options_loads_apart_and_trains_on(options
     }
 
 
-def test_merging_into_packed_weights_gives_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="rounds most of it away"):
-        export(as_if_trained(with_lora(packed(tmp_path / "base"))), tmp_path / "merged")
+def test_merging_into_packed_weights_is_refused(tmp_path):
+    model = as_if_trained(with_lora(packed(tmp_path / "base")))
+    with pytest.raises(ValueError, match=r"round away.*adapter='apart'"):
+        export(model, tmp_path / "merged")
+    with pytest.raises(RuntimeError, match=r"cannot be changed in place.*mf.hf.export"):
+        model.merge_and_unload()
+    assert [path.name for path in tmp_path.iterdir()] == ["base"]
+
+
+ENDS, TRAINED_TOKENS = ["embed_tokens", "lm_head"], TOKENS[0, :3].tolist()
+AT_THE_ENDS = {
+    **{f"lora on {name}": {"target_modules": [name]} for name in ENDS},
+    "lora on both": {"target_modules": ENDS},
+    "dora on both": {"target_modules": ENDS, "use_dora": True},
+    **{f"a copy of {name}": {"modules_to_save": [name]} for name in ENDS},
+    "copies of both": {"modules_to_save": ENDS},
+    "tokens": {"trainable_token_indices": TRAINED_TOKENS},
+    "tokens of both": {"trainable_token_indices": dict.fromkeys(ENDS, TRAINED_TOKENS)},
+    "tokens under a lora": {"target_modules": ["lm_head"], "trainable_token_indices": TRAINED_TOKENS},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("tying", ["untied", "tied", "kept tied"])
+@pytest.mark.parametrize("name", AT_THE_ENDS)
+def test_adapted_embeddings_and_heads_export_with_the_trained_logits(name, tying, tmp_path):
+    if (name, tying) == ("tokens under a lora", "kept tied"):
+        pytest.skip("PEFT refuses it")
+    options = copy.deepcopy(AT_THE_ENDS[name]) | {"ensure_weight_tying": tying == "kept tied"}
+    options["target_modules"] = ["o_proj", *options.get("target_modules", [])]
+    converted = mf.convert(tiny_model("llama", tie_word_embeddings=tying != "untied", num_hidden_layers=1), W4A16)
+    bases = {"apart": mf.hf.load(export(converted, tmp_path / "base", activations=False)), "merge": converted}
+    for adapter in ["merge"] if "use_dora" in options else bases:
+        model = with_lora(bases[adapter], **copy.deepcopy(options)).eval()
+        before = logits(model)
+        model(TOKENS, labels=TOKENS).loss.backward()
+        # The adapter on o_proj stays at 0 where it is to be merged, since that rounds anew.
+        trained = [each for key, each in model.named_parameters() if adapter == "apart" or "o_proj" not in key]
+        torch.optim.Adam(trained, 0.05).step()
+        loaded = mf.hf.load(export(model, tmp_path / adapter, activations=False, adapter=adapter))
+        assert distance(logits(loaded), logits(model)) < 1e-5 and distance(before, logits(model)) > 0.01
 
 
 @pytest.mark.parametrize("base", ["converted", "packed", "packed experts"])
@@ -237,20 +275,6 @@ def test_w4a4_gradients_are_those_of_the_model_that_was_exported(tmp_path):
     ours = as_if_trained(with_lora(packed(tmp_path)))
     theirs = as_if_trained(with_lora(calibrate(mf.convert(tiny_model("llama"), "qat"))))
     torch.testing.assert_close(gradients(ours), gradients(theirs), rtol=1e-3, atol=1e-5)
-
-
-def test_merging_into_packed_weights_quantizes_their_sum_with_the_adapter(tmp_path):
-    options = {"target_modules": ["v_proj", "down_proj"]}
-    model = as_if_trained(with_lora(packed(tmp_path / "base", activations=False), **options))
-    with pytest.raises(RuntimeError, match=r"cannot be changed in place.*mf.hf.export"):
-        model.merge_and_unload()
-    found = decoded_weights(export(model, tmp_path / "merged", activations=False))
-    merged = as_if_trained(with_lora(decoded_twin(tmp_path / "base", "llama"), **options)).merge_and_unload()
-    requantized = decoded_weights(export(mf.convert(merged, W4A16), tmp_path / "expected", activations=False))
-    base = decoded_weights(tmp_path / "base")
-    for name, weight in found.items():
-        is_untouched = any(part in name for part in ("o_proj", "gate_proj", "up_proj"))
-        torch.testing.assert_close(weight, (base if is_untouched else requantized)[name])
 
 
 def test_a_packed_model_follows_its_dtype_and_can_be_copied(tmp_path):
@@ -302,6 +326,8 @@ def test_transformers_trainer_trains_resumes_and_the_result_exports(order, tmp_p
     resumed = train(build(), tmp_path / "again", 6, resume_from_checkpoint=str(tmp_path / "run/checkpoint-3"))
     assert loss(resumed) == pytest.approx(loss(model), abs=0.05)
     assert loss(mf.hf.load(export(model, tmp_path / "served", adapter="apart"))) == pytest.approx(loss(model))
+    before, after = (mf.nn.owners.cores_in(each) for each in (build(), model))
+    assert any(new.input_scale.frozen > old.input_scale.frozen for old, new in zip(before, after, strict=True))
 
 
 def live_bytes():
