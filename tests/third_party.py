@@ -12,7 +12,9 @@ def load_and_run(folder, tokens, exact_weights):
 
     compressed-tensors decodes to bfloat16. In W4A4 that flips activation codes, which hides any finer difference.
     """
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     model.hf_quantizer.compressor.decompress_model(model)
     torch.nn.Module.float(model)
     decoded = {name: weight.clone() for name, weight in model.state_dict().items()}

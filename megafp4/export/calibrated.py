@@ -70,9 +70,10 @@ def export_calibrated(options: argparse.Namespace) -> str:
         # Under its own recipe the run has learned its weights' roundings. Balancing would change them, and `convert`
         # would undo them where it leaves a layer.
         is_own_recipe = options.recipe is None
-        for name in (each for each in recipe.include if is_own_recipe and each.endswith(ABSORBED_LAYER)):
-            weight = model.get_parameter(f"{name}.weight").data
-            weight.copy_(quantize(weight, recipe.weight).dequantize())
+        for name in recipe.include:
+            if is_own_recipe and recipe.weight and name.endswith(ABSORBED_LAYER):
+                weight = model.get_parameter(f"{name}.weight").data
+                weight.copy_(quantize(weight, recipe.weight).dequantize())
         report = calibrate(model, batch.for_transformers(), balance=not is_own_recipe)
         shard_bytes = int(options.shard_gb * 1e9)
         hf.export(model, options.directory, options.format, not options.weights_only, max_shard_bytes=shard_bytes)

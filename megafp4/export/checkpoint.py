@@ -38,22 +38,28 @@ def _tokenizer(name: str | None) -> Any:
     return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
 
 
-def _write_generation_config(tokenizer: Any, runs_own: str | None, folder: Path) -> None:
-    """Write into `folder` the generation config beside `tokenizer`, or else the one beside the run's own tokenizer."""
+def _generation_config(source: str | None) -> Any:
+    """Return the generation config in the folder or under the name `source`, or None if nothing there has one."""
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    if source and source != "bytes":
+        with contextlib.suppress(OSError):
+            return GenerationConfig.from_pretrained(source)
+        with contextlib.suppress(OSError):
+            if stored := PreTrainedConfig.get_config_dict(source)[0]:
+                return GenerationConfig(**{key: stored.get(key) for key in ("bos_token_id", "eos_token_id")})
+    return None
+
+
+def _write_generation_config(tokenizer: Any, runs_tokenizer: str | None, folder: Path) -> None:
+    """Write into `folder` the generation config beside `tokenizer`, which also stops where the run's own does."""
     from transformers import GenerationConfig
 
     from megafp4.hf.tokenizer import save_generation_config
 
-    found = []
-    for source in dict.fromkeys(each for each in (tokenizer.name_or_path, runs_own) if each and each != "bytes"):
-        with contextlib.suppress(OSError):
-            found.append(GenerationConfig.from_pretrained(source))
-            continue
-        with contextlib.suppress(OSError):  # a folder without that file has its stop tokens here
-            stored = GenerationConfig.from_pretrained(source, "config.json")
-            found.append(GenerationConfig(bos_token_id=stored.bos_token_id, eos_token_id=stored.eos_token_id))
-    config = found[0] if found else GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    save_generation_config(config, tokenizer, folder, found[-1].eos_token_id if found else None)
+    config = _generation_config(tokenizer.name_or_path) or GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    runs_own = _generation_config(runs_tokenizer)
+    save_generation_config(config, tokenizer, folder, runs_own and runs_own.eos_token_id)
 
 
 def forward_recipe(manifest: Manifest, chosen: str | None) -> Recipe:

@@ -15,6 +15,9 @@ from megafp4.hf.checksums import CheckedFile
 from megafp4.hf.reader import Checkpoint, read_json
 from megafp4.hf.writer import INDEX, Writer
 
+_HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_WAY_ON = "set model.name_or_path to a folder that holds them, or to '' to export without them"
+
 
 def is_draft_head(name: str, config: Mapping[str, Any]) -> bool:
     """Return whether the stored tensor `name` belongs to such a head, in a model with this config.json."""
@@ -26,11 +29,15 @@ def is_draft_head(name: str, config: Mapping[str, Any]) -> bool:
 
 def _source_folder(model: Any) -> Path | None:
     """Return the folder that `model` was loaded from, if it is on this machine."""
-    config: Any = Path(model.name_or_path, "config.json").expanduser()
-    if not config.is_file() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model.name_or_path):
-        revision = getattr(model.config, "_commit_hash", None)
+    folder = Path(model.name_or_path).expanduser()
+    if model.name_or_path and (folder / "config.json").is_file():
+        return folder
+    revision = getattr(model.config, "_commit_hash", None)
+    try:
         config = huggingface_hub.try_to_load_from_cache(model.name_or_path, "config.json", revision=revision)
-    return Path(config).parent if model.name_or_path and isinstance(config, str | Path) else None
+    except ValueError:  # it is no name on the Hub either
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _stored_heads(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -47,7 +54,9 @@ def _stored_heads(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
 
 def carry_draft_heads(model: Any, config: Mapping[str, Any], writer: Writer) -> None:
     """Give `writer` the heads that lie where `model` came from, in high precision. `config` is the export's."""
-    if (folder := _source_folder(model)) is None or not (folder / "config.json").is_file():
+    if (folder := _source_folder(model)) is None:
+        if model.name_or_path and any((config.get("text_config") or config).get(key) for key in _HEAD_COUNTS):
+            raise ValueError(f"the model's multi-token prediction tensors were in {model.name_or_path}: {_WAY_ON}")
         return
     try:
         for name, tensor in _stored_heads(folder):
@@ -56,6 +65,5 @@ def carry_draft_heads(model: Any, config: Mapping[str, Any], writer: Writer) -> 
                 writer.ignored += [name.rpartition(".")[0]] * (tensor.dim() > 1)
     except ValueError as error:
         raise ValueError(
-            f"cannot carry over the multi-token prediction tensors of the model's source: {error}. To export without "
-            "them, set model.name_or_path = '' and pass tokenizer="
+            f"cannot read the model's source for its multi-token prediction tensors ({error}): {_WAY_ON}"
         ) from None

@@ -152,7 +152,7 @@ def config_files(
         producer = {"name": "megafp4", "version": megafp4.__version__}
         files = {MODELOPT_CONFIG: {"producer": producer, "quantization": quantization}}
     group = {"targets": ["Linear"], "weights": four_bits, "input_activations": inputs if activations else None}
-    groups = {"group_0": group}
+    groups: dict[str, Any] = {"group_0": group}
     if format is COMPRESSED_TENSORS and has_experts:
         groups["group_1"] = group | {"targets": [_STOPS_TRANSFORMERS_5], "format": "dense"}
     section |= {"quant_method": format.name, "config_groups": groups, "ignore": ignored}

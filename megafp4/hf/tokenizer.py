@@ -77,7 +77,7 @@ def save_generation_config(config: Any, tokenizer: Any, folder: Path, also_stop_
     a list of them, or None.
     """
     taught = [] if tokenizer is None else [tokenizer.eos_token_id, end_of_turn_token(tokenizer)]
-    given = (each if isinstance(each, list | tuple) else [each] for each in (config.eos_token_id, also_stop_at, taught))
+    given = (each if isinstance(each, list | tuple) else [each] for each in (config.eos_token_id, taught, also_stop_at))
     stops = list(dict.fromkeys(token for tokens in given for token in tokens if token is not None))
     config = copy.deepcopy(config)
     config.eos_token_id = stops[0] if len(stops) == 1 else stops or None

@@ -339,3 +339,22 @@ def test_a_calibrated_export_of_smollm2_has_at_most_four_tenths_of_nvidias_kl_di
     served = kl.calibrated_export(model, kl.tokenize(kl.MODEL, kl.CALIBRATION_TEXTS, 4))
     assert sum(isinstance(module, mf.hf.PackedLinear) for module in served.modules()) == 210
     assert kl.divergences_of(served, tokens, expected).mean() <= 0.4 * nvidia.mean()
+
+
+def tune_shards(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    rank, model = dist.get_rank(), fully_shard(mf.convert(tiny_model("llama"), "qat"))
+    mask = torch.arange(24) < torch.tensor([[3], [3 + rank]])  # one pass on the first rank, and two on the other
+    first = mf.calibrate(model, [{"input_ids": TOKENS, "attention_mask": mask}], balance=False).input_amaxes
+    model(BATCHES[rank], labels=BATCHES[rank]).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    mf.hf.export(model, folder, tokenizer=byte_tokenizer())
+    return first, {core.name: core.input_scale.frozen for core in mf.nn.owners.cores_in(model)}
+
+
+@pytest.mark.slow
+def test_an_export_under_fsdp2_has_the_largest_scales_that_training_has_given_any_rank(tmp_path):
+    (first, one), (_, other) = run_ranks(2, tune_shards, tmp_path)
+    found = {name: mf.hf.Checkpoint(tmp_path).input_amax(name) for name in first}
+    assert first != one != other and found == pytest.approx({name: max(one[name], other[name]) for name in first})

@@ -139,6 +139,15 @@ def test_multi_token_prediction_tensors_are_carried_over(head, tmp_path):
         assert f"{head}.fc" in json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
 
 
+def test_prediction_tensors_that_cannot_be_found_are_not_dropped_unasked(tmp_path):
+    model = weights_only("qwen3")
+    model.name_or_path, model.config.mtp_num_hidden_layers = str(tmp_path / "removed"), 1
+    with pytest.raises(ValueError, match=r"tensors were in .*removed: set model.name_or_path"):
+        export(model, tmp_path / "out", activations=False)
+    model.name_or_path = ""
+    assert (export(model, tmp_path / "out", activations=False) / "config.json").exists()
+
+
 def test_the_formats_hold_the_same_bytes_under_reciprocal_scales(tmp_path):
     model = converted()
     ours, theirs = (stored(export(model, tmp_path / format, format)) for format in FORMATS)

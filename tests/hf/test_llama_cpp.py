@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megafp4 as mf
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:transformers 5 drops")]
+pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 JOB = check.TEXT, 256, 2
 

@@ -17,9 +17,7 @@ from tiny_models import TOKENS, calibrate, decoded_weights, distance, logits, ti
 import megafp4 as mf
 from megafp4.hf.tokenizer import byte_tokenizer
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:mf.convert", "error:these layers", "error:Found missing adapter"
-)
+pytestmark = pytest.mark.filterwarnings("error:mf.convert", "error:these layers", "error:Found missing adapter")
 W4A16 = mf.load_recipe("qat", ["input=null"])
 
 

@@ -129,7 +129,7 @@ def test_undoing_refuses_to_drop_a_later_parametrization():
 
 
 def test_a_second_conversion_replaces_the_first():
-    model = mf.convert(mf.convert(Model(1), "nvidia"), "4over6", exclude=["up"])
+    model = mf.convert(mf.convert(Model(1), "nvidia"), "4over6", exclude=["up"], output_layer=True)
     assert {name: recipe.name for name, recipe in mf.conversion_report(model).converted.items()} == {
         "layers.0.down": "4over6",
         "lm_head": "4over6",
@@ -207,8 +207,14 @@ def test_a_refused_call_changes_nothing(arguments, error, message):
 
 def test_only_the_default_may_match_nothing():
     assert converted(mf.convert(Block(), "nvidia")) == converted(mf.convert(Block(), "nvidia", ["lm_head"])) != []
-    with pytest.raises(ValueError, match="'lm_head' matches no layer"):
-        mf.convert(Block(), "nvidia", ["lm_head", "up"])
+    with pytest.raises(ValueError, match="'head' matches no layer"):
+        mf.convert(Block(), "nvidia", ["lm_head", "head"])
+
+
+def test_a_layer_that_is_tied_to_an_embedding_is_an_output_layer():
+    model = torch.nn.Sequential(torch.nn.Embedding(32, 16), torch.nn.Linear(16, 16), torch.nn.Linear(16, 32))
+    model[2].weight = model[0].weight
+    assert converted(mf.convert(model, "qat")) == ["1"]
 
 
 def patched():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from ranks import run_ranks
-from tiny_models import TOKENS, distance, logits, tiny_model
+from tiny_models import TOKENS, decoded_weights, distance, logits, tiny_model
 from trainers import make_trainer, run
 
 import megafp4 as mf
@@ -14,8 +14,6 @@ from megafp4.export import main as export
 from megafp4.hf.tokenizer import byte_tokenizer
 from megafp4.train.config import load_config
 from megafp4.train.model.hugging_face import hf_config, model_settings
-
-pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops")
 
 SHORT = "train.steps=2 validation.batches=1 stats.every=0 train.global_batch_size=2"
 PLAIN = {"q_lora_rank": None, "rope_parameters": None, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
@@ -97,6 +95,11 @@ def test_nvfp4_exports_hold_the_forward_pass_and_one_scale_for_the_down_projecti
         query, key = (f"model.layers.{layer}.self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa"))
         assert checkpoint[f"{query}.weight"].tensor_scale == checkpoint[f"{key}.weight"].tensor_scale
         assert checkpoint.input_amax(query) == checkpoint.input_amax(key) > 0
+
+    # Calibrating the run again changes no weight, and servers get this one as floats.
+    assert export([str(tmp_path / "w4a4"), str(tmp_path / "again"), "--calibrate", "--calibration-tokens=64"]) == 0
+    torch.testing.assert_close(decoded_weights(tmp_path / "again"), decoded_weights(tmp_path / "served"))
+    assert not checkpoint.is_quantized("model.layers.0.self_attn.kv_b_proj")
 
     (tmp_path / "half.yaml").write_text("weight: {}\nexclude: ['*linear_q_down_proj']")
     assert export([str(tmp_path / "w4a4"), str(tmp_path / "refused"), f"--recipe={tmp_path / 'half.yaml'}"]) == 1

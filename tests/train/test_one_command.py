@@ -83,7 +83,7 @@ def test_export_calibrates_any_run_and_quantizes_the_layers_that_its_recipe_name
 
     output_of(capsys, "export", root / "qat", tmp_path / "plain")
     output = output_of(capsys, "export", root / "qat", tmp_path / "own", "--calibrate", "--calibration-tokens=320")
-    assert 200 < int(re.search(r"calibrated on (\d+) tokens: 0 balanced, 0 left, 7 activation", output)[1]) < 320
+    assert 200 < int(re.search(r"calibrated on (\d+) tokens: 0 balanced, 0 left, 6 activation", output)[1]) < 320
     assert quantized(tmp_path / "own") == quantized(tmp_path / "plain") != set()
 
     assert main(["export", str(root / "none"), str(tmp_path / "refused"), "--recipe=qat"]) == 1
