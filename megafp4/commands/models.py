@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,9 +49,7 @@ def open_model(source: str, tokenizer: str | None = None) -> Iterator[OpenModel]
     flags = ["--format=float"] if recipe.weight is None else ["--weights-only"] * (recipe.input is None)
     flags += [f"--tokenizer={tokenizer}"] if tokenizer else []
     with tempfile.TemporaryDirectory() as folder:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "transformers 5 drops")  # only our own loader reads this export
-            export.export_checkpoint(export.parse_options([str(checkpoint), f"{folder}/export", *flags]))
+        export.export_checkpoint(export.parse_options([str(checkpoint), f"{folder}/export", *flags]))
         yield _load(f"{folder}/export", None)._replace(manifest=manifest)
 
 

@@ -138,7 +138,6 @@ def test_an_export_gives_its_logits(name):
     assert (errors > TIGHT).sum() <= 2 and errors.max() < 0.5, errors
 
 
-@pytest.mark.filterwarnings("ignore:transformers 5 drops")
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_checkpoint_exports_to_the_same_bytes(name, tmp_path):
     def digests(folder):
@@ -150,7 +149,6 @@ def test_the_checkpoint_exports_to_the_same_bytes(name, tmp_path):
     assert digests(tmp_path / name) == expected != {}
 
 
-@pytest.mark.filterwarnings("ignore:transformers 5 drops")
 def test_its_wrong_expert_amaxes_are_refused_until_it_has_trained_on(trained, tmp_path, capsys):
     assert export.main([str(FIXTURES / "run"), str(tmp_path / "refused")]) == 1
     assert re.search("no input amax for .*experts.linear_fc2 .* resume the run", capsys.readouterr().err)

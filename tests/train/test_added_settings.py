@@ -16,11 +16,11 @@ from megafp4.train.logs import run_folder
 
 
 def released_config(*overrides):
-    return load_config(["parallel.tp=2", *stored("run")["overrides"], "recipe=search", *overrides])
+    return load_config(["parallel.tp=2", *stored("run")["overrides"], "recipe=search", "data.version=1", *overrides])
 
 
 def test_the_config_files_give_each_added_setting_its_default():
-    settings = dataclasses.asdict(load_config(["recipe=none"]))
+    settings = dataclasses.asdict(load_config(["recipe=none", "data.version=1"]))
     assert {key: settings[key.split(".")[0]][key.split(".")[1]] for key in added_settings()} == added_settings()
 
 

@@ -16,8 +16,6 @@ from megafp4.export import main as export
 from megafp4.hf.tokenizer import byte_tokenizer
 from megafp4.train.config import load_config
 
-pytestmark = pytest.mark.filterwarnings("ignore:transformers 5 drops")
-
 
 def train_and_probe(runs):
     """For each run, a held-out batch, Megatron's loss on it before and after."""

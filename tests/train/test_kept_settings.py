@@ -66,7 +66,7 @@ def test_launcher_and_ranks_resume_with_the_runs_recipe_and_say_so(tmp_path):
 
 def test_launcher_plans_for_the_runs_recipe():
     # Two shards of this width cut a block, which only high precision allows.
-    begin("run.dir=run recipe=none model.ffn_hidden_size=48")
+    begin("run.dir=run recipe=none model.ffn_hidden_size=48 parallel.tp=2")
     assert plan_launch(["run.dir=run", "model.ffn_hidden_size=48"], gpus=0)[0] == 2
 
 
@@ -153,7 +153,7 @@ def test_ranks_that_see_different_folders_are_refused(tmp_path):
 TP = ["parallel.tp=2"]
 OWN = (
     "model=tiny_dense model.num_layers=2 recipe=nvidia data.path=own.txt optimizer.lr=1e-5 checkpoint.keep=9 "
-    "train.steps=4 stats.every=0 parallel.pp=2 +data.document_masks=true"
+    "train.steps=4 stats.every=0 parallel.pp=2 +model.context_length=128"
 )
 
 

@@ -65,6 +65,7 @@ FOLDERS = {
         folder, config={"rope_theta": 50, "rope_scaling": {"type": "default", "factor": 8.0}}
     ),
     "an adapter beside its model": adapter,
+    "an adapter, balanced": adapter,
     "an adapter alone": lambda folder: adapter(folder, False, use_rslora=True, modules_to_save=["norm", "lm_head"]),
     "an adapter of a tied embedding": lambda folder: adapter(folder, target_modules=["embed_tokens"]),
     "an adapter of a tied head": lambda folder: adapter(folder, target_modules=["lm_head"]),
@@ -78,6 +79,7 @@ def first_losses(root):
     results = {}
     for number, name in enumerate(FOLDERS):
         options = f"train.from_pretrained={root / str(number)} data.path={root / 'text.txt'} validation.batches=1"
+        options += " train.calibrate=true train.calibration_tokens=64" * name.endswith("balanced")
         try:
             trainer = make_trainer(root / "run", f"recipe=none {options}")
             results[name] = trainer.validation_data.batch(0, 8), trainer.validate(0)

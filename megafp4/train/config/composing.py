@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
 
+import hydra
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -32,6 +33,7 @@ CONFIG_NAME_KEY, CONFIG_DIR_KEY = "hydra.config_name", "hydra.config_dir"
 # A run's default folder is named by a digest of its settings, in which these recipes have every key. Any other file
 # counts as it is written, so a new recipe need not be listed.
 _COMPLETED_RECIPES = ("4over6", "fast", "none", "nvidia", "qat", "search")
+_TEMPORARY = "megafp4-configs-"
 
 
 def compose_settings(overrides: Sequence[str], files: Mapping[str, Any] | None = None) -> DictConfig:
@@ -122,7 +124,7 @@ def _configs_with(files: Mapping[str, Any]) -> Iterator[Path]:
     """
     texts = {file: _complete_text(config_dir() / file) for file in map("recipe/{}.yaml".format, _COMPLETED_RECIPES)}
     texts |= {file: OmegaConf.to_yaml(as_literal(content)) for file, content in files.items()}
-    with tempfile.TemporaryDirectory(prefix="megafp4-configs-") as name:
+    with tempfile.TemporaryDirectory(prefix=_TEMPORARY) as name:
         for file in {*texts, *(str(path.relative_to(config_dir())) for path in config_dir().rglob("*.yaml"))}:
             (path := Path(name, file)).parent.mkdir(parents=True, exist_ok=True)
             if file in texts:
@@ -140,7 +142,8 @@ def _complete_text(shipped_recipe: Path) -> str:
 def _load_checked(file: IO[str], load: Any = OmegaConf.load) -> Any:
     """Stand in for the reader of Hydra's files, which takes an empty one for no settings and expands any aliases."""
     path = Path(str(getattr(file, "name", "")))
-    if path.is_file() and "hydra" not in path.parts[-5:-1]:
+    is_shipped = any(part.startswith(_TEMPORARY) for part in path.parts) or path.is_relative_to(config_dir().resolve())
+    if path.is_file() and not is_shipped and not path.is_relative_to(Path(hydra.__file__).resolve().parent):
         try:
             with path.open("rb") as raw:
                 content = parse_yaml(raw)

@@ -3,12 +3,13 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from megafp4.train.config.blend import checked_blend
 from megafp4.train.config.composing import (
@@ -21,7 +22,7 @@ from megafp4.train.config.composing import (
     value_of,
 )
 from megafp4.train.config.layout import ranks_needed
-from megafp4.train.config.schema import Config, added_settings
+from megafp4.train.config.schema import DATA_VERSION, Config, added_settings
 from megafp4.train.config.values import check_values
 from megafp4.train.logs import run_folder
 from megafp4.train.model.hugging_face import model_settings
@@ -45,19 +46,38 @@ def load_config_and_notice(overrides: Sequence[str], ranks: int | None = None) -
     """Return what `load_config` does, and a line for the user if settings came from the run folder."""
     edits = [each for each in overrides if is_recipe_edit(each)]
     others = [each for each in overrides if not is_recipe_edit(each)]
-    for folder, run_dir in _folders_to_look_in(others, edits):
-        if stored := run_folder.holds_run(folder) and run_folder.settings_of_run(folder):
-            config = _resumed(stored, run_dir, others, edits)
-            if ranks is not None and not _fits(config, ranks):
-                config = _resumed({key: stored[key] for key in stored.keys() - {"parallel"}}, run_dir, others, edits)
-            if run_directory(config) != folder:  # its settings have changed since it was named for them
-                config.run.dir = str(folder)
-            return config, f"The run in {folder} keeps its own settings, except those that this command names."
-    return _new(overrides), None
+    current, new = run_folder.default_recipe(), None
+    names_recipe = any(re.match(r"[+~]*recipe[@=]", each) for each in others) or value_of(CONFIG_NAME_KEY, others)
+    # A default folder is named for the settings, so the run may lie where an earlier release's defaults put it.
+    earlier = [] if names_recipe else [name for name in run_folder.RELEASED_DEFAULT_RECIPES if name != current]
+    for default in (*earlier, current):
+        named = others if default == current else [f"recipe={default}", *others]
+        composed = edit_recipe(compose_settings(named), edits)
+        with errors_in_one_line():
+            run_dir = OmegaConf.select(composed, "run.dir")
+        if run_dir:
+            folders = [Path(os.path.expanduser(str(run_dir)))]
+        else:
+            plain = _checked(composed, named)
+            folders = [run_directory(new := _for_tuning(plain, named, edits)), run_directory(plain)]
+        for folder in filter(run_folder.holds_run, folders):
+            is_its_run = default in (current, run_folder.default_recipe_at_start(folder))
+            if is_its_run and (stored := run_folder.settings_of_run(folder)):
+                config = _resumed(stored, run_dir, others, edits)
+                if ranks is not None and not _fits(config, ranks):
+                    config = _resumed(
+                        {key: stored[key] for key in stored.keys() - {"parallel"}}, run_dir, others, edits
+                    )
+                if run_directory(config) != folder:  # its settings have changed since it was named for them
+                    config.run.dir = str(folder)
+                return config, f"The run in {folder} keeps its own settings, except those that this command names."
+    if edits or new is None:  # a new run's edits are held to Hydra's rules
+        new = _for_tuning(_checked(compose_settings(overrides) if edits else composed, overrides), overrides, [])
+    return new, None
 
 
-def _new(overrides: Sequence[str], edits: Sequence[str] = ()) -> Config:
-    config = _checked(edit_recipe(compose_settings(overrides), edits), overrides)
+def _for_tuning(config: Config, overrides: Sequence[str], edits: Sequence[str]) -> Config:
+    """Return `config` with the defaults that suit its pretrained model, if it has one."""
     if not config.train.from_pretrained:
         return config
     # The files' own values are for tiny models that start from nothing.
@@ -68,39 +88,15 @@ def _new(overrides: Sequence[str], edits: Sequence[str] = ()) -> Config:
 
 
 def _own_balancing_weight(config: Config) -> float:
-    from megafp4.hf.reader import locate, read_json
+    from megafp4.train.model.hf_weights import read_config
 
     if config.model.router == "sigmoid":
         return _SIGMOID_BALANCING_WEIGHT
-    content = read_json(locate(str(config.train.from_pretrained), weights=False) / "config.json")
+    content = read_config(str(config.train.from_pretrained))
     return content.get("router_aux_loss_coef", 1e-3) if config.model.num_experts else 0.0
 
 
-def _folders_to_look_in(others: list[str], edits: list[str]) -> Iterator[tuple[Path, str | None]]:
-    """Yield each folder in which the command may have a run, and the `run.dir` that names it, if any.
-
-    A default folder is named for the settings, so the run may lie where an earlier release's defaults put it.
-    """
-    current = run_folder.default_recipe()
-    names_recipe = any(re.match(r"[+~]*recipe[@=]", each) for each in others) or value_of(CONFIG_NAME_KEY, others)
-    earlier = [] if names_recipe else [name for name in run_folder.RELEASED_DEFAULT_RECIPES if name != current]
-    for default in (*earlier, current):
-        overrides = others if default == current else [f"recipe={default}", *others]
-        composed = edit_recipe(compose_settings(overrides), edits)
-        with errors_in_one_line():
-            run_dir = OmegaConf.select(composed, "run.dir")
-        if run_dir:
-            folders = [Path(str(run_dir)).expanduser()]
-        else:
-            config = _checked(composed, overrides)
-            folders = [run_directory(_new(overrides, edits))] if config.train.from_pretrained else []
-            folders.append(run_directory(config))
-        for folder in folders:
-            if default in (current, run_folder.default_recipe_at_start(folder)):
-                yield folder, run_dir and str(run_dir)
-
-
-def _resumed(stored: dict[str, Any], run_dir: str | None, others: list[str], edits: list[str]) -> Config:
+def _resumed(stored: dict[str, Any], run_dir: Any, others: list[str], edits: list[str]) -> Config:
     """Return the settings that Hydra composes where the `stored` ones stand in place of the default files."""
     primary, chosen = shipped_file("train.yaml"), [group for group in _GROUPS if group in stored]
     primary["defaults"] = [
@@ -108,11 +104,12 @@ def _resumed(stored: dict[str, Any], run_dir: str | None, others: list[str], edi
         for entry in primary["defaults"]
     ]
     primary |= {section: values for section, values in stored.items() if section not in _GROUPS}
-    primary["run"]["dir"] = run_dir  # the folder may have been moved
+    primary["run"] = primary["run"] | {"dir": run_dir}  # the folder may have been moved
+    primary["data"]["version"] = stored["data"]["version"]
     files = {"train.yaml": primary} | {f"{group}/_run.yaml": stored[group] for group in chosen}
     # The run has what its command added.
     others = [re.sub(r"^\+(?=\w+\.)", "++", each) for each in others]
-    return _checked(edit_recipe(compose_settings(others, files), edits), others)
+    return _checked(edit_recipe(compose_settings(others, files), edits), others, stored)
 
 
 def _fits(config: Config, ranks: int) -> bool:
@@ -120,16 +117,23 @@ def _fits(config: Config, ranks: int) -> bool:
     return ranks % needed == 0 if config.parallel.dp is None else ranks == needed
 
 
-def _checked(composed: DictConfig, overrides: Sequence[str]) -> Config:
-    """Return `composed` as a `Config`, with a pretrained model's sizes filled in and every value checked."""
-    with errors_in_one_line():
+def _checked(composed: DictConfig, overrides: Sequence[str], stored: dict[str, Any] | None = None) -> Config:
+    """Return `composed` as a `Config`, with a pretrained model's sizes filled in and every value checked.
+
+    `stored` are the settings of the run that it goes on with.
+    """
+    with errors_in_one_line(), open_dict(composed):
+        if isinstance(data := composed.get("data"), DictConfig) and "version" not in data:  # a user's whole file
+            data.version = stored["data"]["version"] if stored else DATA_VERSION
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed)))
     if not isinstance(config.recipe, dict):
         raise ValueError(f"recipe must name a file of the recipe group, not {config.recipe!r}")
     chosen = [override.partition("=")[2] for override in overrides if override.startswith("recipe=")]
     config.recipe.setdefault("name", chosen[-1] if chosen else "custom")
-    if config.train.from_pretrained:
-        _adopt_pretrained(config, config.train.from_pretrained, overrides)
+    source = config.train.from_pretrained
+    # A run has its model already, whatever has become of its source.
+    if source and not (stored and stored.get("train", {}).get("from_pretrained", source) == source):
+        _adopt_pretrained(config, source, overrides)
     check_values(config)
     config.data.blend = checked_blend(config.data)
     return config
@@ -167,6 +171,7 @@ def run_directory(config: Config) -> Path:
     # Nor does another way of watching it make a new run.
     settings["run"].pop("profile_steps", None)
     settings["run"].pop("accept_data", None)
+    settings["data"].pop("version", None)
     settings["wandb"].pop("statistics", None)
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{config.model.name}-{config.recipe['name']}-{digest[:8]}"

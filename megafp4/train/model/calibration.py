@@ -25,9 +25,10 @@ def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) 
         folder = ""
         if dist.get_rank() == 0:
             from megafp4.hf.plain import load_in_high_precision
+            from megafp4.train.model.hf_weights import merged_model
 
             console.say_fact("calibrating", f"on {batch.count_inputs():,} tokens")
-            model = load_in_high_precision(source, dtype)
+            model = merged_model(source) or load_in_high_precision(source, dtype)
             console.say_fact("", str(mf.balance(model, batch.for_transformers(), alone=True)).partition("\n")[0])
             scratch.mkdir(parents=True, exist_ok=True)
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".balanced-", dir=scratch.resolve()))
