@@ -61,13 +61,11 @@ def load_config_and_notice(overrides: Sequence[str], ranks: int | None = None) -
             plain = _checked(composed, named)
             folders = [run_directory(new := _for_tuning(plain, named, edits)), run_directory(plain)]
         for folder in filter(run_folder.holds_run, folders):
-            is_its_run = default in (current, run_folder.default_recipe_at_start(folder))
-            if is_its_run and (stored := run_folder.settings_of_run(folder)):
+            if default in (current, run_folder.default_recipe_at_start(folder)):
+                stored = run_folder.settings_of_run(folder) or dataclasses.asdict(_checked(composed, named))
                 config = _resumed(stored, run_dir, others, edits)
-                if ranks is not None and not _fits(config, ranks):
-                    config = _resumed(
-                        {key: stored[key] for key in stored.keys() - {"parallel"}}, run_dir, others, edits
-                    )
+                if ranks is not None and not _fits(config, ranks) and stored.pop("parallel", None):
+                    config = _resumed(stored, run_dir, others, edits)
                 if run_directory(config) != folder:  # its settings have changed since it was named for them
                     config.run.dir = str(folder)
                 return config, f"The run in {folder} keeps its own settings, except those that this command names."
