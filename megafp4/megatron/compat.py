@@ -1,5 +1,6 @@
 """Everything that depends on Megatron-Core's version or on its private names."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -13,8 +14,10 @@ import torch
 import torch.distributed.checkpoint as torch_checkpoint
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
-from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer import multi_latent_attention, transformer_layer
+from megatron.core.transformer.moe import moe_utils, router
+from megatron.core.utils import get_attr_wrapped_model
 
 TESTED_VERSIONS = ("0.16.1", "0.19.2", "0.21.0")
 VERSION: str = megatron.core.__version__.partition("+")[0]
@@ -57,6 +60,29 @@ def forget_router_losses() -> None:
 def experts_for_spec(experts_class: type) -> Any:
     """Return `experts_class` in the form that this Megatron version expects of a provider's `grouped_mlp_modules`."""
     return functools.partial(experts_class) if _RELEASE >= (0, 17) else (experts_class, None)
+
+
+@functools.cache
+def tell_layers_their_microbatch() -> None:
+    """Have the schedules set each layer's `current_microbatch`. 0.21 does so only for TransformerEngine's graphs."""
+    if (tell := getattr(schedules, "set_te_cuda_graph_current_microbatch", None)) is None:
+        return
+
+    def tell_all(model: torch.nn.Module, number: int) -> None:
+        tell(model, number)
+        with contextlib.suppress(RuntimeError):  # it has no decoder
+            for layer in get_attr_wrapped_model(model, "decoder", allow_none=False).layers:
+                layer.current_microbatch = number
+
+    schedules.set_te_cuda_graph_current_microbatch = tell_all
+
+
+def drop_telemetry() -> None:
+    """Turn off 0.21's spans, which give each layer a graph of its own, and its observers, which break a router's."""
+    if hasattr(transformer_layer, "_otel_managed_span"):
+        transformer_layer._otel_managed_span = lambda *args, **kwargs: contextlib.nullcontext()
+    if hasattr(router, "is_observing_tensor"):
+        router.is_observing_tensor = lambda kind: False
 
 
 def parameter_gather_hooks(module: torch.nn.Module) -> list[Any]:

@@ -18,6 +18,7 @@ from megafp4.parallel import group_named, name_of
 
 _routers: weakref.WeakValueDictionary[int, "TraceableRouter"] = weakref.WeakValueDictionary()
 _numbers = itertools.count(2)  # the compiler takes 0 and 1 for constants
+_FOR_TOKENS = ("valid_token_count", "aux_loss_scale_")
 
 
 class TraceableRouter(TopKRouter):
@@ -37,19 +38,18 @@ class TraceableRouter(TopKRouter):
         """Return `probs`, whose backward pass is now also that of `loss`."""
         if self.loss_total is not None:
             self.loss_total += loss.detach() / coefficient
-        flags = {key: value for key, value in options.items() if key != "valid_token_count" and value is not None}
-        if not torch.compiler.is_compiling() or not all(isinstance(value, bool) for value in flags.values()):
+        # The options that are left out serve only `calculate_per_token_loss`.
+        flags = {key: each for key, each in options.items() if each is not None and not key.startswith(_FOR_TOKENS)}
+        is_plain = not self.calculate_per_token_loss and all(isinstance(each, bool) for each in flags.values())
+        if not (torch.compiler.is_compiling() and is_plain):
             return super().attach_and_log_load_balancing_loss(probs, coefficient, loss, name, group, **options)
-        tokens = options.get("valid_token_count")
-        scaled = loss * (len(probs) if tokens is None else tokens) if self.calculate_per_token_loss else loss
-        logged = loss.detach(), self.number, coefficient, name, name_of(group), ",".join(flags), list(flags.values())
-        return attach_router_loss(probs, scaled, *logged)
+        logged = self.number, coefficient, name, name_of(group), ",".join(flags), list(flags.values())
+        return attach_router_loss(probs, loss, *logged)
 
 
 @operator(lambda probs, *_: torch.empty_like(probs))
 def attach_router_loss(
     probs: Tensor,
-    scaled_loss: Tensor,
     loss: Tensor,
     router: int,
     coefficient: float,
@@ -58,10 +58,10 @@ def attach_router_loss(
     flag_names: str,
     flags: list[bool],
 ) -> Tensor:
-    """Have Megatron log `loss`, and return a copy of `probs` whose gradient comes with one for `scaled_loss`."""
+    """Have Megatron log `loss`, and return a copy of `probs` whose gradient comes with one for `loss`."""
     options = dict(zip(flag_names.split(","), flags, strict=False))
     log = TopKRouter.attach_and_log_load_balancing_loss
-    log(_routers[router], probs, coefficient, loss, name, group_named(group), **options)
+    log(_routers[router], probs, coefficient, loss.detach(), name, group_named(group), **options)
     return probs.clone()
 
 
@@ -73,7 +73,7 @@ def router_loss_scale(gradient: Tensor) -> Tensor:
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient, router_loss_scale(gradient), *[None] * 7
+    return gradient, router_loss_scale(gradient), *[None] * 6
 
 
 torch.library.register_autograd("megafp4::attach_router_loss", _gradients)

@@ -67,6 +67,7 @@ class ScheduleFollower:
 
     def __init__(self, block: Any) -> None:
         self._weights, self._expected, self._holds = BlockWeights(block), 0, False
+        compat.tell_layers_their_microbatch()
         # Megatron captures its layers between passes, and a replay can only read what is held.
         self._has_graphs = block.config.cuda_graph_impl != "none"
         self._hooks = (

@@ -62,6 +62,11 @@ def test_the_adapter_under_the_newest_version():
 
 
 @pytest.mark.slow
+def test_compiling_and_padding_under_the_newest_version():
+    run_tests_under(NEWEST, "tests/train/test_compiled.py", "tests/train/test_padding.py")
+
+
+@pytest.mark.slow
 def test_the_trainer_under_the_newest_version():
     run_tests_under(
         NEWEST,

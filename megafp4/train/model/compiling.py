@@ -29,6 +29,7 @@ def choose_compile(config: TrainConfig, device: torch.device) -> tuple[bool, str
 def compile_layers(models: list[Any]) -> None:
     """Compile the layers of `models`, which come from `wrap_for_training`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    compat.drop_telemetry()
     for model in models:
         for layer in get_attr_wrapped_model(model, "decoder").layers:
             # As a layer starts, the refresh of its 4-bit weights waits for all its parameters.
