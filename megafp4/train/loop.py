@@ -84,8 +84,7 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | No
             raise ValueError(str(error) if config.train.backend is None else f"train.backend: {error}") from None
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         stack.enter_context(process_groups(layout, device, config.train.seed, timeout))
-        if dist.get_rank() == 0:
-            files.enter_context(ending_if_stuck(config.parallel.timeout_seconds))
+        files.enter_context(ending_if_stuck(config.parallel.timeout_seconds))
         shared = {"recipes": config.recipe, "settings": (config.optimizer, config.train.steps, config.parallel)}
         for kind, own in shared.items():
             if any(other != own for other in gather_objects(own)):

@@ -11,10 +11,12 @@ import yaml
 from commands import LAUNCHER, ONE_RANK, SMALL, run, succeed
 from ranks import run_ranks
 from released import probes
+from tiny_models import tiny_model
 from trainers import make_trainer, read_rows, train_each
 
 from megafp4 import paths
 from megafp4.nested import flatten
+from megafp4.train.checkpoint.data_changes import files_checksum
 from megafp4.train.checkpoint.manifest import Manifest, Progress
 from megafp4.train.config.composing import path_override
 from megafp4.train.config.loading import load_config, run_directory
@@ -174,6 +176,24 @@ def test_only_what_a_command_names_changes():
     assert differences(before, load("run.dir=moved")) == {"run.dir": "moved"}
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train.from_pretrained=model data=mine optimizer=adamw",
+        "train.from_pretrained=model optimizer=mine preset=dense_8b",
+        "data.blend={a.txt:1,b.txt:2}",
+    ],
+)
+def test_the_same_command_again_changes_nothing(command):
+    tiny_model("llama").config.save_pretrained("model")
+    for group, default in (("data", "bytes"), ("optimizer", "adamw")):
+        Path("my", group).mkdir(parents=True)
+        Path("my", group, "mine.yaml").write_text(f"defaults: [{default}]")
+    before = begin(command := f"hydra.config_dir={Path.cwd()}/my run.dir=r {command}")
+    assert load(command) == load("run.dir=r") == before
+    assert load("run.dir=r data.path=c.txt").data.corpora == {"c.txt": 1}
+
+
 def test_the_layout_stays_wherever_it_fits():
     begin(f"run.dir=r {OWN}")
     assert plan_launch(["run.dir=r"], gpus=0) == (2, ["run.dir=r"])
@@ -223,8 +243,23 @@ def check_changed_data(root):
     corpus.write_text(text[1:])
     with pytest.raises(ValueError, match="have changed"):
         resume(way_on)
+    with pytest.raises(ValueError, match="have changed"):
+        resume(f"data.path={root}/./corpus.txt")
     assert resume(f"data.path={corpus.rename(root / 'other.txt')}").progress.step == 1
 
 
 def test_changed_files_are_refused_unless_the_command_asks_for_them(tmp_path):
     run_ranks(1, check_changed_data, tmp_path)
+
+
+@pytest.mark.parametrize("sizes", [[300_000], [0, 70_000, 5, 130_000]])
+def test_any_byte_of_a_small_corpus_moves_its_checksum(sizes):
+    files = [Path(f"{number}.txt") for number in range(len(sizes))]
+    for path, size in zip(files, sizes, strict=True):
+        path.write_bytes(bytes(size))
+    before = files_checksum(files)
+    for path, size in zip(files, sizes, strict=True):
+        for place in {0, size // 2, 61_067 % size, size - 1} if size else ():
+            path.write_bytes(bytes(place) + b"x" + bytes(size - place - 1))
+            assert files_checksum(files) != before
+        path.write_bytes(bytes(size))

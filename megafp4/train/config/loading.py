@@ -22,12 +22,13 @@ from megafp4.train.config.composing import (
     value_of,
 )
 from megafp4.train.config.layout import ranks_needed
-from megafp4.train.config.schema import DATA_VERSION, Config, added_settings
+from megafp4.train.config.schema import BALANCING_SETTINGS, DATA_VERSION, Config, added_settings
 from megafp4.train.config.values import check_values
 from megafp4.train.logs import run_folder
 from megafp4.train.model.hugging_face import model_settings
 
 _GROUPS = ("model", "recipe", "parallel", "data", "optimizer", "stats")
+_CORPUS_KEYS = ("path", "blend")
 _TUNING_RATE = 5e-5
 # DeepSeek-V3's, whose router's biases do the balancing. Its config has ten times as much.
 _SIGMOID_BALANCING_WEIGHT = 1e-4
@@ -63,6 +64,8 @@ def load_config_and_notice(overrides: Sequence[str], ranks: int | None = None) -
         for folder in filter(run_folder.holds_run, folders):
             if default in (current, run_folder.default_recipe_at_start(folder)):
                 stored = run_folder.settings_of_run(folder) or dataclasses.asdict(_checked(composed, named))
+                if any(OmegaConf.select(composed, f"data.{key}") for key in _CORPUS_KEYS):  # either replaces both
+                    stored["data"] |= dict.fromkeys(_CORPUS_KEYS)
                 config = _resumed(stored, run_dir, others, edits)
                 if ranks is not None and not _fits(config, ranks) and stored.pop("parallel", None):
                     config = _resumed(stored, run_dir, others, edits)
@@ -78,11 +81,14 @@ def _for_tuning(config: Config, overrides: Sequence[str], edits: Sequence[str]) 
     """Return `config` with the defaults that suit its pretrained model, if it has one."""
     if not config.train.from_pretrained:
         return config
-    # The files' own values are for tiny models that start from nothing.
-    optimizer, model = "optimizer/adamw.yaml", "model/tiny_moe.yaml"
-    files = {optimizer: shipped_file(optimizer) | {"lr": _TUNING_RATE}}
-    files[model] = shipped_file(model) | {"load_balancing_weight": _own_balancing_weight(config)}
+    files = _tuning_files(_TUNING_RATE, _own_balancing_weight(config))
     return _checked(edit_recipe(compose_settings(overrides, files), edits), overrides)
+
+
+def _tuning_files(rate: float, balancing_weight: float) -> dict[str, Any]:
+    """Return the default files with these values. Their own are for tiny models that start from nothing."""
+    changes = {"optimizer/adamw.yaml": {"lr": rate}, "model/tiny_moe.yaml": {"load_balancing_weight": balancing_weight}}
+    return {file: shipped_file(file) | change for file, change in changes.items()}
 
 
 def _own_balancing_weight(config: Config) -> float:
@@ -105,6 +111,8 @@ def _resumed(stored: dict[str, Any], run_dir: Any, others: list[str], edits: lis
     primary["run"] = primary["run"] | {"dir": run_dir}  # the folder may have been moved
     primary["data"]["version"] = stored["data"]["version"]
     files = {"train.yaml": primary} | {f"{group}/_run.yaml": stored[group] for group in chosen}
+    if stored.get("train", {}).get("from_pretrained"):  # for a command that chooses those files, or extends them
+        files |= _tuning_files(stored["optimizer"]["lr"], stored["model"]["load_balancing_weight"])
     # The run has what its command added.
     others = [re.sub(r"^\+(?=\w+\.)", "++", each) for each in others]
     return _checked(edit_recipe(compose_settings(others, files), edits), others, stored)
@@ -129,8 +137,13 @@ def _checked(composed: DictConfig, overrides: Sequence[str], stored: dict[str, A
     chosen = [override.partition("=")[2] for override in overrides if override.startswith("recipe=")]
     config.recipe.setdefault("name", chosen[-1] if chosen else "custom")
     source = config.train.from_pretrained
-    # A run has its model already, whatever has become of its source.
-    if source and not (stored and stored.get("train", {}).get("from_pretrained", source) == source):
+    if source and stored and stored.get("train", {}).get("from_pretrained", source) == source:
+        # The run has its model and its tokenizer already, whatever has become of their source.
+        named = {*BALANCING_SETTINGS, *(override.partition("=")[0].lstrip("+") for override in overrides)}
+        kept = {key: value for key, value in stored["model"].items() if f"model.{key}" not in named}
+        config.model = dataclasses.replace(config.model, **kept)
+        config.data.tokenizer = config.data.tokenizer or stored["data"]["tokenizer"]
+    elif source:
         _adopt_pretrained(config, source, overrides)
     check_values(config)
     config.data.blend = checked_blend(config.data)

@@ -17,6 +17,7 @@ from megafp4.train.data.tokens.hugging_face import HuggingFaceTokenizer
 from megafp4.train.data.tokens.indexed import find_pair, open_pair
 from megafp4.train.data.tokens.token_file import TokenFile
 from megafp4.train.data.tokens.tokenizer import ByteTokenizer, Tokenizer
+from megafp4.train.runtime.watchdog import waiting_for_others
 
 _TIME_TO_TOKENIZE = timedelta(days=7)
 TOKENS_TO_SAMPLE = 1 << 16
@@ -81,7 +82,8 @@ def open_on_all_ranks(config: DataConfig, vocab_size: int, group: Group) -> Toke
     if group is not None:
         summary = torch.tensor([len(tokens), *(zlib.crc32(end.data) for end in ends)])
         summaries = [torch.empty_like(summary) for _ in range(dist.get_world_size())]
-        dist.all_gather(summaries, summary, group=group)
+        with waiting_for_others():
+            dist.all_gather(summaries, summary, group=group)
         for rank, other in enumerate(summaries):
             if not torch.equal(other, summaries[0]):
                 raise ValueError(

@@ -13,6 +13,7 @@ from megafp4.parallel import gather_objects
 from megafp4.train.data.batch import Batch
 from megafp4.train.data.sources import patient_group
 from megafp4.train.logs import console
+from megafp4.train.runtime.watchdog import waiting_for_others
 
 
 @contextlib.contextmanager
@@ -34,5 +35,8 @@ def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) 
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".balanced-", dir=scratch.resolve()))
             model.save_pretrained(folder)
             del model
-        yield gather_objects(folder, group)[0]
-        gather_objects(None, group)  # the copy stays until every rank has read it
+        with waiting_for_others():
+            folder = gather_objects(folder, group)[0]
+        yield folder
+        with waiting_for_others():
+            gather_objects(None, group)  # the copy stays until every rank has read it

@@ -9,6 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from megafp4.train.runtime.watchdog import waiting_for_others
+
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.25
 
 # Over gloo even on GPUs: through NCCL, reading a result would wait for the step's last kernel.
@@ -37,6 +39,8 @@ def unhurried() -> Iterator[None]:
             yield
         finally:
             done.set()
+            with waiting_for_others():
+                thread.shutdown()
     in_touch.result()
 
 

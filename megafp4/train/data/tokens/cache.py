@@ -23,6 +23,7 @@ from megafp4.train.data.tokens.documents import read_documents
 from megafp4.train.data.tokens.formats import named_format
 from megafp4.train.data.tokens.token_file import FLAG_BITS, AtStartFlag, ChatFile, TokenFile
 from megafp4.train.data.tokens.tokenizer import Tokenizer
+from megafp4.train.runtime.watchdog import waiting_for_others
 
 FORMAT_VERSION = 2  # raise it when the layout changes. Other tokens for the same file need a new `data.version`
 
@@ -83,7 +84,8 @@ def _entry(folder: Path, files: list[Path], settings: list[Any], dtype: np.dtype
             folder.mkdir(parents=True, exist_ok=True)
             with entry.with_suffix(".lock").open("a") as lock:
                 # The system drops this lock with the process, so a killed job leaves none behind.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                with waiting_for_others():
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _is_whole(entry, dtype):
                     _build(entry, dtype, files, settings, tokens)
     except OSError as error:
