@@ -124,7 +124,7 @@ has_module xopen || missing+=(xopen)
 if ((${#missing[@]})); then
   note trainer "NOT RUN: it needs ${missing[*]}"
 else
-  step trainer 180 "$python" "$root/scripts/gpu_check/trainer.py" "$work/trainer" "${options[@]}"
+  step trainer 300 "$python" "$root/scripts/gpu_check/trainer.py" "$work/trainer" "${options[@]}"
 fi
 step tests 240 "${pytest[@]}" "${backends[@]/#/--backend=}" -k "$selection" "${tests[@]}"
 

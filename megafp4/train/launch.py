@@ -16,7 +16,8 @@ from megafp4.recipe import recipe_from_dict
 from megafp4.train.cli import run_jobs
 from megafp4.train.config.composing import CONFIG_DIR_KEY, CONFIG_NAME_KEY
 from megafp4.train.config.layout import plan_layout, ranks_needed
-from megafp4.train.config.loading import load_config, load_config_and_notice
+from megafp4.train.config.loading import load_config, run_directory
+from megafp4.train.logs.run_folder import holds_run
 
 _THREADS_ASKED_FOR = os.environ.get("OMP_NUM_THREADS")  # read once, since each run of a sweep sets it
 _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "parallel.dp", "preset"}
@@ -45,7 +46,8 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
         The number of ranks, and the overrides to give each of them.
     """
     names_folder = any(each.lstrip("+").startswith("run.dir=") for each in overrides)
-    has_layout = asks_for_layout(overrides) or gpus == 1 or (names_folder and load_config_and_notice(overrides)[1])
+    has_layout = asks_for_layout(overrides) or gpus == 1
+    has_layout = has_layout or (names_folder and holds_run(run_directory(load_config(overrides))))
     overrides = list(overrides) if has_layout else ["parallel.tp=2", *overrides]
     config = load_config(overrides)
     ranks = ranks_needed(config)

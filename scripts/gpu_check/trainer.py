@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# Megatron adds the experts' outputs with atomics, so on a GPU an MoE run does not repeat bit for bit.
+# Attention's backward pass adds with atomics, so on a GPU a run does not repeat bit for bit.
 TOLERANCE = 0.05
 SHRUNK = ["model.num_layers=2", "data.sequence_length=16", "train.global_batch_size=2", "validation.batches=1"]
 

@@ -61,7 +61,7 @@ def logits_before_and_after(runs):
 )
 def test_logits_match_transformers_going_in_and_coming_out(ranks, layout, changes, short, tmp_path):
     original = saved_model(tmp_path / "in", **changes)
-    overrides = f"{short} recipe=none train.from_pretrained={tmp_path / 'in'} {layout}"
+    overrides = f"{short} recipe=none optimizer.lr=3e-3 train.from_pretrained={tmp_path / 'in'} {layout}"
     ((before, after),) = run_ranks(ranks, logits_before_and_after, [(tmp_path / "run", overrides)])[0]
     assert distance(before, logits(original)) < 1e-5
     assert export([str(tmp_path / "run"), str(tmp_path / "out"), "--format=float"]) == 0
@@ -117,6 +117,7 @@ def loaded_bias(folder, overrides):
 def test_the_bias_keeps_float32_in_a_bfloat16_run(short, tmp_path):
     original = saved_model(tmp_path / "in").model.layers[1].mlp.gate.e_score_correction_bias
     overrides = f"{short} train.from_pretrained={tmp_path / 'in'} train.dtype=bfloat16 model.router_bias_rate=0"
+    overrides += " optimizer.lr=3e-3"
     assert torch.equal(run_ranks(1, loaded_bias, tmp_path / "run", overrides)[0], original)
     assert export([str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     served = mf.hf.load(tmp_path / "out")

@@ -68,7 +68,10 @@ def corpus(tmp_path_factory):
 def test_a_pretrained_model_goes_in_and_comes_out(ranks, layouts, corpus, tmp_path):
     originals = {kind: saved_model(kind, tmp_path / kind) for kind in layouts}
     runs = [
-        (tmp_path / f"{kind}_run", f"recipe=none data.path={corpus} train.from_pretrained={tmp_path / kind} {layout}")
+        (
+            tmp_path / f"{kind}_run",
+            f"recipe=none optimizer.lr=3e-3 data.path={corpus} train.from_pretrained={tmp_path / kind} {layout}",
+        )
         for kind, layout in layouts.items()
     ]
     for kind, (batch, before, after) in zip(layouts, run_ranks(ranks, train_and_probe, runs)[0], strict=True):

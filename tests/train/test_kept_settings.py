@@ -60,7 +60,7 @@ def begin(overrides):
 def test_launcher_and_ranks_resume_with_the_runs_recipe_and_say_so(tmp_path):
     run_ranks(1, train_each, [(tmp_path / "run", "recipe=nvidia train.steps=1")])
     output = succeed(*LAUNCHER, *SMALL, "train.steps=2", "wandb.mode=disabled", "run.dir=run")
-    assert output.count("The run in run keeps its own settings") == 1
+    assert output.count("No recipe is named, so the run in run keeps its own, nvidia.") == 1
     assert "recipe         nvidia" in output and "resumed from" in output
     assert [row["step"] for row in read_rows(tmp_path / "run")] == [1, 2]
     assert yaml.safe_load(Path("run/config.yaml").read_text())["recipe"] == load("recipe=nvidia").recipe

@@ -44,7 +44,7 @@ def load_config(overrides: Sequence[str] = (), ranks: int | None = None) -> Conf
 
 
 def load_config_and_notice(overrides: Sequence[str], ranks: int | None = None) -> tuple[Config, str | None]:
-    """Return what `load_config` does, and a line for the user if settings came from the run folder."""
+    """Return what `load_config` does, and a line for the user if the recipe came from the run folder."""
     edits = [each for each in overrides if is_recipe_edit(each)]
     others = [each for each in overrides if not is_recipe_edit(each)]
     current, new = run_folder.default_recipe(), None
@@ -71,7 +71,9 @@ def load_config_and_notice(overrides: Sequence[str], ranks: int | None = None) -
                     config = _resumed(stored, run_dir, others, edits)
                 if run_directory(config) != folder:  # its settings have changed since it was named for them
                     config.run.dir = str(folder)
-                return config, f"The run in {folder} keeps its own settings, except those that this command names."
+                if names_recipe or config.recipe["name"] != stored["recipe"].get("name"):
+                    return config, None
+                return config, f"No recipe is named, so the run in {folder} keeps its own, {config.recipe['name']}."
     if edits or new is None:  # a new run's edits are held to Hydra's rules
         new = _for_tuning(_checked(compose_settings(overrides) if edits else composed, overrides), overrides, [])
     return new, None
