@@ -7,6 +7,7 @@ from megatron.core.tensor_parallel.mappings import all_to_all_sp2hp
 from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
+from megafp4.megatron.context_parallel import own_places
 from megafp4.megatron.documents import DocumentParams
 from megafp4.megatron.linear import RowParallelLinear
 from megafp4.parallel import sum_gradient
@@ -65,6 +66,17 @@ class LatentAttention(MLASelfAttention):
             # Megatron sums the gradient of any "q_layernorm" over the ranks, but here each has all of it.
             for parameter in self.q_layernorm.parameters() if not config.sequence_parallel else ():
                 parameter.average_gradients_across_tp_domain = True
+        if config.context_parallel_size > 1:
+            # Megatron picks a rank's angles by an index from the host, which a compiled layer copies at every call.
+            self.rotary_pos_emb.cp_group = None
+            self.rotary_pos_emb.register_forward_hook(self._keep_own_angles, with_kwargs=True)
+
+    def _keep_own_angles(self, _: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if kwargs.get("packed_seq"):
+            return output
+        angles = output[0] if isinstance(output, tuple) else output  # YaRN also gives a scale
+        angles = angles[own_places(len(angles), self.pg_collection.cp, angles.device)]
+        return (angles, *output[1:]) if isinstance(output, tuple) else angles
 
     def get_query_key_value_tensors(
         self,

@@ -26,6 +26,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("commands")
     model, chat = save_chat_model(root / "model", "qwen3_moe"), write_records(root / "chat.jsonl", sums(200))
     common = f"train.from_pretrained={model} data.path={chat} data.sequence_length=80 train.global_batch_size=5"
+    common += " optimizer.lr=3e-3"  # so that a few steps move the model
     runs = [(root / "none", f"{common} recipe=none"), (root / "qat", f"{common} recipe=qat recipe.exclude_first=1")]
     run_ranks(1, train_each, runs)
     return root

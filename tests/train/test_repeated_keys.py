@@ -20,7 +20,7 @@ def test_in_a_recipe_file(tmp_path, key):
     (path := tmp_path / "recipe/mine.yaml").write_text(RECIPES[key])
     with pytest.raises(ValueError, match=rf"mine\.yaml.*line 3 repeats the key {key}"):
         mf.load_recipe(path)
-    with pytest.raises(ValueError, match=rf'duplicate key {key} in ".*mine\.yaml", line 3'):
+    with pytest.raises(ValueError, match=rf"mine\.yaml.*line 3 repeats the key {key}"):
         load_config([f"hydra.searchpath=[file://{tmp_path}]", "recipe=mine"])
 
 
@@ -31,7 +31,7 @@ def test_in_an_override_of_load_recipe():
 
 def test_in_a_runs_config(tmp_path):
     (tmp_path / "config.yaml").write_text("model: {name: tiny_moe}\ntrain:\n  steps: 1\n  steps: 2\n")
-    with pytest.raises(ValueError, match=r"config\.yaml is damaged.*duplicate key steps"):
+    with pytest.raises(ValueError, match=r"config\.yaml is damaged.*line 4 repeats the key steps"):
         load_config([f"run.dir={tmp_path}"])
 
 
