@@ -1,5 +1,6 @@
 # The trainer's settings. --help prints the comments beside them, and docs/training.md says more.
 defaults:
+  - base           # in megafp4/train/command/composing.py
   - model: tiny_moe
   - recipe: fast
   - parallel: default
@@ -7,6 +8,7 @@ defaults:
   - optimizer: adamw
   - stats: default
   - _self_
+  - _stored: null  # the settings of a run that is resumed
   - preset: null
 
 data:

@@ -43,7 +43,7 @@ if $rehearse; then
   archs=none emulator=ON backends=(cuda_emulated:sm_120) options=(--rehearse)
   export CUDA_VISIBLE_DEVICES=
 else
-  gpus=$("$python" -P "$root/megafp4/gpus.py")
+  gpus=$("$python" -P "$root/megafp4/machine/gpus.py")
   [ "$gpus" != 0 ] || die "PyTorch sees no GPU. --rehearse runs these steps on the CPU emulator"
   archs=${MEGAFP4_CUDA_ARCHS:-native} emulator=OFF backends=(cuda cuda:safe) options=()
   [ "$archs" != native ] || command -v nvidia-smi >/dev/null ||

@@ -7,4 +7,4 @@ set -euo pipefail
 
 source "$(dirname "$0")/setup.sh"
 setup_venv run
-exec python -m megafp4.train.launch "$@"
+exec python -m megafp4.train.command.launch "$@"

@@ -5,7 +5,7 @@ import sys
 
 SMALL = ["model.num_layers=2", "data.sequence_length=32", "validation.batches=2"]
 ONE_RANK = [sys.executable, "-m", "megafp4.train"]
-LAUNCHER = [sys.executable, "-m", "megafp4.train.launch"]
+LAUNCHER = [sys.executable, "-m", "megafp4.train.command.launch"]
 
 
 def run(*command):

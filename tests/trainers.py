@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import JsonLinesSink
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.loop import Trainer
 from megafp4.train.runtime.process_groups import start_model_parallel

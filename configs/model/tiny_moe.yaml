@@ -18,7 +18,7 @@ num_experts: 4               # in each MoE layer; 0: a dense model
 top_k: 2                     # the experts that a token visits
 normalize_top_k: null        # whether their weights add up to 1; null: where top_k > 1
 shared_expert_hidden_size: 0  # the width of an MLP that every token passes through; 0: none
-load_balancing_weight: 0.01  # of the auxiliary loss that balances the experts
+load_balancing_weight: null  # of the loss that balances the experts; null: 0.01, or a pretrained model's own
 
 # A model file may leave these out, and then has these values.
 # kv_lora_rank: null          # turns on latent attention: the size of the keys' and values' latent vector

@@ -1,4 +1,4 @@
-lr: 3.0e-3           # the peak learning rate
+lr: null             # the peak learning rate; null: 3e-3, or 5e-5 with train.from_pretrained
 schedule: cosine     # after the warm-up. Or wsd (stable, then a linear decay), linear, constant
 warmup_share: 0.1    # of train.steps, for a linear warm-up
 decay_share: 0.2     # of train.steps, for the decay of wsd

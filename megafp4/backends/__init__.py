@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
-from megafp4 import context
 from megafp4.backends.base import SUMS, Backend, Operand
+from megafp4.clock import context
 
 __all__ = [
     "SUMS",

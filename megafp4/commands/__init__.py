@@ -16,13 +16,15 @@ _COMMANDS = {
     "generate": ("megafp4.commands.generate", "have a model answer or continue a prompt"),
     "export": ("megafp4.export", "write a run as a Hugging Face folder that a server loads"),
     "report": ("megafp4.report.__main__", "compare runs on one HTML page"),
-    "doctor": ("megafp4.doctor", "show what is installed, and check each device's kernels"),
+    "doctor": ("megafp4.doctor.command", "show what is installed, and check each device's kernels"),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` or `sys.argv` name, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["-sc"]:
+        return _complete(arguments)
     listing = "\n".join(f"  {name:<10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="megafp4",
@@ -42,3 +44,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _complete(arguments: Sequence[str]) -> int:
+    """Answer Hydra's tab completion, whose shell script calls the line's first word alone."""
+    words = os.environ.get("COMP_LINE", "").split(" ")
+    if len(words) == 2:
+        print(*_COMMANDS)
+    elif len(words) == 1 or words[1] in ("train", "plan"):
+        os.environ["COMP_LINE"] = " ".join([words[0], *words[2:]])
+        return main(["train", *arguments])
+    return 0

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from megafp4.commands import models
 from megafp4.commands.models import OpenModel, open_model
-from megafp4.progress import progress
+from megafp4.conversion.progress import progress
+from megafp4.export.samples import sample_corpus, sample_run
 from megafp4.train.config.values import DATA_FORMATS
 from megafp4.train.data.batch import Batch
-from megafp4.train.data.samples import sample_corpus, sample_run
 
 _DEFAULT_LENGTH = 512
 

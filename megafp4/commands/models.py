@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from megafp4 import export, hf
-from megafp4.gpus import usable_gpus
 from megafp4.hf.plain import load_in_high_precision
 from megafp4.hf.tokenizer import load_tokenizer
+from megafp4.machine.gpus import usable_gpus
 from megafp4.train.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 
 HELP = "a run folder or a checkpoint, an export, or a Hugging Face model's folder or name"

@@ -3,37 +3,44 @@
 import argparse
 import itertools
 import sys
+import tempfile
 from collections.abc import Sequence
 
 from megafp4.recipe import Recipe, recipe_from_dict
-from megafp4.train.config.command_line import add_arguments, jobs_of
+from megafp4.train.command.jobs import run_jobs
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout, ranks_needed
-from megafp4.train.config.loading import load_config
+from megafp4.train.config.quoting import quoted
 from megafp4.train.config.schema import Config
 from megafp4.train.logs import console
 from megafp4.train.plan.memory import Memory, Rank, estimate
 from megafp4.train.plan.sizes import count_parameters, flops_per_token
+from megafp4.train.runtime.printing import say_fact
+
+_USAGE = "%(prog)s [options] [the arguments of megafp4 train]"
 
 
 def main(arguments: Sequence[str], program: str) -> int:
     """Print the plan of each run that `arguments` describe, and return the exit status."""
-    parser = argparse.ArgumentParser(prog=program, description=__doc__, add_help=False)
+    parser = argparse.ArgumentParser(prog=program, description=__doc__, allow_abbrev=False, usage=_USAGE)
     parser.add_argument("--gpus", type=int, help="in the whole job; default: the fewest that hold the layout")
     parser.add_argument("--memory", type=float, default=80, metavar="GB", help="of one GPU; default: 80")
     parser.add_argument("--cpu", action="store_true", help="plan for as many ranks on CPUs")
-    add_arguments(parser)
-    options = parser.parse_intermixed_args(arguments)
+    options, for_hydra = parser.parse_known_args(arguments)
     if options.gpus is not None and options.gpus < 1:
         parser.error("--gpus must be 1 or more")
-    status = 0
-    for overrides in jobs_of(parser, options):
+    errors = []
+
+    def plan(overrides: list[str]) -> None:
         config = load_config(overrides)
         try:
             _print_plan(config, options.gpus or ranks_needed(config), options.memory * 1e9, not options.cpu)
         except ValueError as error:  # the other layouts of a sweep may still divide
             print(f"error: {error}", file=sys.stderr)
-            status = 1
-    return status
+            errors.append(error)
+
+    with tempfile.TemporaryDirectory() as scratch:  # a plan leaves no files
+        return run_jobs([f"hydra.sweep.dir={quoted(scratch)}", *for_hydra], program, plan) or int(bool(errors))
 
 
 def _print_plan(config: Config, world_size: int, available: float, on_gpu: bool) -> None:
@@ -47,21 +54,21 @@ def _print_plan(config: Config, world_size: int, available: float, on_gpu: bool)
         return f"{count / divisor:,.1f} {unit}"
 
     active = f", of which a token uses {count_parameters(model, active=True):,}" * bool(model.num_experts)
-    console.say_fact("model", f"{model.name}: {count_parameters(model):,} parameters{active}")
+    say_fact("model", f"{model.name}: {count_parameters(model):,} parameters{active}")
     dtype = train.dtype or ("bfloat16" if on_gpu else "float32")
-    console.say_fact("recipe", f"{recipe.name}, {dtype}, recompute: {train.recompute}")
-    console.say_fact("GPUs" if on_gpu else "CPU ranks", world_size)
+    say_fact("recipe", f"{recipe.name}, {dtype}, recompute: {train.recompute}")
+    say_fact("GPUs" if on_gpu else "CPU ranks", world_size)
     console.say_layout(layout)
     tokens = train.global_batch_size * config.data.sequence_length
     work = tokens * flops_per_token(model, config.data.sequence_length)
-    console.say_fact("a step", f"{tokens:,} tokens, {work:.2e} FLOP; {train.steps * tokens:,} tokens in all")
+    say_fact("a step", f"{tokens:,} tokens, {work:.2e} FLOP; {train.steps * tokens:,} tokens in all")
 
     print(f"\nEach rank's tensors at their peak, estimated, in {unit}:")
     print(_table(ranks, divisor))
     fullest = max(range(layout.pp), key=lambda stage: sum(ranks[stage].memory))
     ours, theirs = ranks[fullest].memory, plain[fullest].memory
     if recipe.enabled:
-        console.say_fact(
+        say_fact(
             "NVFP4",
             f"saves {size(theirs.activations - ours.activations)} of activations, and adds "
             f"{size(ours.quantized_weights)} of quantized weights. With recipe=none the peak is {size(plain_peak)}",
@@ -69,7 +76,7 @@ def _print_plan(config: Config, world_size: int, available: float, on_gpu: bool)
     verdict = f"leaves {size(available - peak)}" if peak <= available else "DOES NOT FIT in"
     left_out = "CUDA, NCCL and the allocator's gaps" if on_gpu else "Python and PyTorch"
     ending = f"of {available / 1e9:g} GB, for {left_out}" if peak <= available else f"{available / 1e9:g} GB"
-    console.say_fact("peak", f"{size(peak)}, which {verdict} {ending}\n")
+    say_fact("peak", f"{size(peak)}, which {verdict} {ending}\n")
 
 
 def _table(ranks: list[Rank], divisor: float) -> str:

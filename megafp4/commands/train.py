@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
-from megafp4.train import cli, launch
+from megafp4.train.command.jobs import run_jobs
+from megafp4.train.command.launch import asks_for_layout, launch
+from megafp4.train.command.rank import train_as_one_rank
 
 
 def main(arguments: Sequence[str], program: str) -> int:
     """Train with the Hydra overrides in `arguments`, and return the exit status."""
-    return cli.run_jobs(arguments, program, _run_one)
+    return run_jobs(arguments, program, _run_one)
 
 
-def _run_one(overrides: list[str]) -> int:
-    if "RANK" in os.environ or not launch.asks_for_layout(overrides):
-        return cli.train_as_one_rank(overrides)
-    return launch.launch(overrides)
+def _run_one(arguments: list[str]) -> Path:
+    return (
+        launch(arguments) if "RANK" not in os.environ and asks_for_layout(arguments) else train_as_one_rank(arguments)
+    )

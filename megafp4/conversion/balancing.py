@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from megafp4.conversion.batches import Batch, run_batch, short_sample, tensors_in
+from megafp4.conversion.batches import Batch, run_batch, short_sample
 from megafp4.conversion.fold_search import Trace, find_folds, trace_model
 from megafp4.conversion.folds import Fold
 from megafp4.conversion.moments import Moments, add_moments, measure_moments
 from megafp4.conversion.survey import Layer, find_layers
 from megafp4.conversion.wrappers import is_adapter
+from megafp4.nn.data_parallel import tensors_in
 
 NOT_REACHED = "no batch reached it"
 #: Takes this rank's object, and returns that of each rank.
@@ -32,7 +33,7 @@ class Balanced(NamedTuple):
     output_change: float
 
 
-class _Check:
+class _FoldCheck:
     """Compares the model's output on one batch with what it was at first.
 
     A fold is tried with random powers of two. Those round nothing, so a right fold gives the same bits, in bfloat16 and
@@ -98,7 +99,7 @@ def _why_untestable(fold: Fold, layers: Sequence[Layer], trace: Trace, uses: Map
     return None
 
 
-def _tested_folds(model: Module, names: set[str], check: _Check) -> list[tuple[Fold, str | None]]:
+def _tested_folds(model: Module, names: set[str], check: _FoldCheck) -> list[tuple[Fold, str | None]]:
     """Return each fold that one of the layers `names` reads, with the reason why it cannot be used, if there is one."""
     layers = [layer for layer in find_layers(model) if not layer.places[0].in_adapter]
     trace = trace_model(model, layers, check.batch)
@@ -121,7 +122,7 @@ def _gathered_moments(model: Module, layers: Sequence[Layer], batches: Sequence[
 def balance_layers(model: Module, layers: Sequence[Layer], batches: list[Batch], gather: Gather) -> Balanced:
     """Balance the channels of `layers`, in place. The model must be running in high precision, without gradients."""
     moments = _gathered_moments(model, layers, batches, gather)
-    check = _Check(model, short_sample(batches))
+    check = _FoldCheck(model, short_sample(batches))
     tested = _tested_folds(model, set(moments), check)
 
     # Replicas must stay equal, so a fold is used only if every rank has found it and seen it pass.

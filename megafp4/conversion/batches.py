@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megafp4.conversion.padding import without_padding
+from megafp4.nn.data_parallel import tensors_in
 from megafp4.nn.owners import cores_in
 
 #: A tensor of token ids, or the keyword arguments of the model's `forward`.
@@ -52,14 +53,6 @@ def _is_token_ids(value: object, dims: int) -> bool:
 
 def _size(batch: Batch) -> int:
     return sum(tensor.numel() for tensor in tensors_in(batch))
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    """Return the tensors in `value`, which may be nested in lists, tuples and mappings."""
-    if isinstance(value, Mapping | list | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def short_sample(batches: list[Batch]) -> Batch:

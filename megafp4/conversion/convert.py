@@ -20,12 +20,12 @@ from megafp4.conversion.converted import (
     is_wrapped,
     restore,
 )
-from megafp4.conversion.data_parallel import join_replicas
 from megafp4.conversion.mlp import mlp_parts
 from megafp4.conversion.survey import ABSORBED_LAYER, Layer, find_layers, fused_names, is_native, why_not_convertible
 from megafp4.conversion.wrappers import innermost
 from megafp4.format.checks import check_type
 from megafp4.nn.core import LinearCore
+from megafp4.nn.data_parallel import join_replicas
 from megafp4.recipe import Recipe, as_recipe
 from megafp4.recipe.recipe import matches
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from megafp4.conversion.batches import Batch, run_batch, tensors_in
+from megafp4.conversion.batches import Batch, run_batch
 from megafp4.conversion.folds import UNTOUCHED, Fold, Part
 from megafp4.conversion.survey import Layer, is_fused_experts
 from megafp4.conversion.wrappers import innermost, is_adapter
+from megafp4.nn.data_parallel import tensors_in
 
 # For the linear that ends an attention block or an MLP, the siblings whose rows may scale its input.
 _VALUE_LAYERS = ("v_proj", "wv", "kv_b_proj", "qkv_proj")

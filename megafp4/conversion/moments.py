@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megafp4.conversion.batches import Batch, run_batch, tensors_in
+from megafp4.conversion.batches import Batch, run_batch
+from megafp4.conversion.progress import progress
 from megafp4.conversion.survey import Layer
-from megafp4.progress import progress
+from megafp4.nn.data_parallel import tensors_in
 
 
 class Moments(NamedTuple):

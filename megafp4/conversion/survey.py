@@ -19,7 +19,7 @@ from megafp4.conversion.wrappers import is_adapter, is_dtensor
 from megafp4.nn.core import LinearCore
 
 # These hold matrices too, but nobody takes them for linear layers.
-_NOT_LINEAR = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.modules.conv._ConvNd, torch.nn.LayerNorm)
+_NOT_LINEAR = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.Conv1d.__mro__[1], torch.nn.LayerNorm)
 # What transformers' experts can be, beside the plain form that `ConvertedExperts` computes.
 _EXPERT_VARIANTS = {
     "is_transposed": "transposed weights",

@@ -43,9 +43,9 @@ def export_calibrated(options: argparse.Namespace) -> str:
     """Export in high precision first, and then calibrate and quantize that model, which is held whole in memory."""
     from megafp4 import calibrate, convert, hf, quantize
     from megafp4.conversion.survey import ABSORBED_LAYER
+    from megafp4.export.samples import sample_corpus, sample_run
     from megafp4.hf.plain import load_in_high_precision
     from megafp4.hf.writer import check_unused
-    from megafp4.train.data.samples import sample_corpus, sample_run
 
     check_unused(options.directory.expanduser())
     path = find_checkpoint(options.source.expanduser())

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megafp4.progress import progress
+from megafp4.conversion.progress import progress
 from megafp4.recipe import Recipe, load_recipe, recipe_from_dict
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents
 from megafp4.train.checkpoint.keys import VOCABULARY_KEYS, as_stacked

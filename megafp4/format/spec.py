@@ -70,7 +70,7 @@ class QuantSpec:
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The code depends on the number of choices, which a pickle from an earlier release knew nothing of.
+        # A pickle also holds the cached `code`, which means another spec once a choice has been added.
         self.__dict__.update({name: state[name] for name in CHOICES})
         self.__post_init__()
 

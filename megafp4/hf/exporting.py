@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from megafp4.conversion.progress import progress
 from megafp4.conversion.survey import find_layers
 from megafp4.conversion.wrappers import bare_model, is_dtensor
 from megafp4.format.checks import as_integer, check_type
@@ -26,7 +27,6 @@ from megafp4.hf.packing import Packer, weight_spec
 from megafp4.hf.tokenizer import load_tokenizer, save_generation_config, save_tokenizer
 from megafp4.hf.writer import DEFAULT_SHARD_BYTES, Writer, check_unused, new_folder
 from megafp4.parallel import gather_objects
-from megafp4.progress import progress
 
 
 def export(

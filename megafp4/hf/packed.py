@@ -76,17 +76,9 @@ class PackedLinear(CalibratedOwner, torch.nn.Linear):
         self.register_buffer("scales", weight.scales.view(torch.uint8))
         self.register_buffer("tensor_scale_bits", weight.tensor_scale.flatten().view(torch.int32))
         self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias, requires_grad=False))
-        self._start(name, input_amax, dtype)
-
-    def _start(self, name: str | None, input_amax: float | None, dtype: torch.dtype) -> None:
         self.register_buffer("dtype_marker", self.codes.new_empty(0, dtype=dtype), persistent=False)
         self.core = LinearCore(name, _W4A16)
         self.input_amax = input_amax
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "core" not in state:  # pickled by a release whose layer had no backward pass
-            self._start(None, vars(self).pop("input_amax"), torch.float32)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

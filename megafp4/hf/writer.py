@@ -17,8 +17,8 @@ from megafp4.conversion.survey import ABSORBED_LAYER, fused_names
 from megafp4.format import NVFP4Tensor, QuantSpec
 from megafp4.hf.checksums import CHECKSUMS_KEY, save_tensors
 from megafp4.hf.formats import Format, check_servable, config_files, not_one_layer
+from megafp4.machine.disk import sync
 from megafp4.ops import quantize
-from megafp4.paths import sync
 
 DEFAULT_SHARD_BYTES = 2**31
 INDEX = "model.safetensors.index.json"

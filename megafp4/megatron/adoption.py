@@ -8,7 +8,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megafp4.megatron.chunks import Model, chunks_of
 from megafp4.megatron.layer import CheckpointedLayer
-from megafp4.megatron.progress import Progress, StepFollower, megatron_lm_steps
+from megafp4.megatron.progress import StepCount, StepFollower, megatron_lm_steps
 from megafp4.megatron.spec import apply_recipe
 from megafp4.megatron.weights import ScheduleFollower
 from megafp4.recipe import Recipe, as_recipe
@@ -77,7 +77,7 @@ def _with_earlier_stages(blocks: list[TransformerBlock]) -> list[TransformerBloc
 def _follow_steps(block: Any, steps_done: Callable[[], int | None]) -> None:
     layers = [layer for layer in block.layers if isinstance(layer, CheckpointedLayer)]
     # The layers have one already if a checkpoint was loaded, or if this is a second call.
-    progress = next((layer.progress for layer in layers if layer.progress), Progress())
+    progress = next((layer.progress for layer in layers if layer.progress), StepCount())
     for layer in layers:
         layer.progress = progress
     for follower in getattr(block, "followers", ()):

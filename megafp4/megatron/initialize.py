@@ -11,8 +11,8 @@ import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 
-from megafp4.boxes import overlap
 from megafp4.megatron.chunks import Model, chunks_of
+from megafp4.parallel.shards import overlap
 
 # These add to the residual stream, so they start smaller in a deeper model, as in Megatron's own initialization.
 _RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")

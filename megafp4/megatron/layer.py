@@ -5,7 +5,7 @@ from typing import Any
 from megatron.core.transformer import TransformerLayer
 
 from megafp4.megatron.checkpoint_keys import adopt_transformer_engine_names
-from megafp4.megatron.progress import Progress
+from megafp4.megatron.progress import StepCount
 
 # Every spec's checkpoints have this entry. A new one would keep other specs from loading ours, and ours theirs.
 _PROGRESS_KEY = "self_attention.linear_proj._extra_state"
@@ -18,7 +18,7 @@ class CheckpointedLayer(TransformerLayer):
         progress: Shared by a chunk's layers once `enable` is called. It is None in a loop that counts for itself.
     """
 
-    progress: Progress | None = None
+    progress: StepCount | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,7 +30,7 @@ class CheckpointedLayer(TransformerLayer):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         adopt_transformer_engine_names(self, state_dict, prefix)
-        if (loaded := Progress.from_extra_state(state_dict.get(prefix + _PROGRESS_KEY))) is not None:
+        if (loaded := StepCount.from_extra_state(state_dict.get(prefix + _PROGRESS_KEY))) is not None:
             self.progress = self.progress or loaded
             self.progress.move_to(loaded.steps, loaded.microbatches)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

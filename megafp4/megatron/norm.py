@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from megafp4.apex import find_apex
+from megafp4.machine.apex import find_apex
 
 
 class TorchNorm:

@@ -12,7 +12,9 @@ from typing import Any, Self
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from megafp4 import clock, context
+from megafp4 import clock
+from megafp4.clock import context
+from megafp4.machine.pytorch import uncompiled
 
 _optimizer_calls = 0
 #: For each optimizer that has made a step, whether a state has been loaded into it since.
@@ -23,7 +25,7 @@ _MARK = "megafp4_has_stepped"
 @functools.cache
 def _watch_optimizers() -> None:
     # Every optimizer of Megatron's ends in one of PyTorch's. A compiled step must not trace this.
-    register_optimizer_step_post_hook(torch._disable_dynamo(_count_optimizer_call))
+    register_optimizer_step_post_hook(uncompiled(_count_optimizer_call))
 
 
 def _count_optimizer_call(optimizer: Optimizer, *_: Any) -> None:
@@ -47,7 +49,7 @@ def _starts_new_run() -> bool:
 
 
 @dataclass
-class Progress:
+class StepCount:
     """How far one model chunk has trained. It is the same on data-parallel ranks, and checkpoints keep it.
 
     Attributes:
@@ -108,7 +110,7 @@ class StepFollower:
     def __init__(
         self,
         block: torch.nn.Module,
-        progress: Progress,
+        progress: StepCount,
         steps_done: Callable[[], int | None],
         data_rank: int,
         data_ranks: int,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from megafp4 import context
+from megafp4.clock import context
 from megafp4.megatron import compat
 from megafp4.nn.core import Projection
 from megafp4.nn.owners import hold, projections_in

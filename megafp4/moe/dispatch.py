@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from megafp4 import context
+from megafp4.clock import context
 from megafp4.moe.route import Exchange, Route, inverse
 from megafp4.ops.library import operator
 from megafp4.parallel import Group, all_gather_rows, group_named, name_of, rank_in, size_of

@@ -61,10 +61,6 @@ class MoELayer(torch.nn.Module):
             this rank's share.
     """
 
-    # For a layer that an earlier release pickled.
-    aux_loss_scale: Callable[[torch.Tensor], torch.Tensor] | None = None
-    shared_ffn_hidden_size: int | None = None
-
     def __init__(
         self,
         hidden_size: int,
@@ -101,6 +97,7 @@ class MoELayer(torch.nn.Module):
         Plan("row", tp_group).shard_size("ffn_hidden_size", ffn_hidden_size, recipe.enabled)
         self.name = layer_name(name, "moe")
         self.aux_loss_coeff, self.aux_loss_scale = aux_loss_coeff, aux_loss_scale
+        self.shared_ffn_hidden_size: int | None = None
         self.aux_loss: torch.Tensor | None = None
         self._groups = _Groups(ep_group, tp_group)
         self._router_shared = size_of(tp_group) == 1

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megafp4 import context
+from megafp4.clock import context
 from megafp4.format.checks import check_type
 from megafp4.ops.library import hidden_from_policy, operator
 from megafp4.parallel import Group
@@ -85,8 +85,6 @@ class TopKRouter(torch.nn.Module):
         **factory: The `device` and `dtype` of the weight, which is [num_experts, hidden_size].
     """
 
-    # For a router that an earlier release pickled.
-    score_function, bias_update_rate, routed_scale = "softmax", 0.0, 1.0
     expert_bias: torch.Tensor
 
     def __init__(

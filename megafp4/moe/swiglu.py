@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4.format.checks import check_float_tensor, check_same_device
+from megafp4.machine.pytorch import disable_modes
 from megafp4.moe.route import Route
 from megafp4.moe.swiglu_passes import SWIGLU
 from megafp4.nn.arguments import check_call, needed_gradients, output_dtype, splits_as_tensor, token_groups
@@ -40,7 +40,7 @@ def swiglu_linears(
     # Under expert parallelism, the number of rows is known only once the tokens are routed.
     varies = route is not None and not route.has_fixed_sizes
     if varies and under_checkpoint_policy():
-        with _disable_current_modes():
+        with disable_modes():
             return swiglu_linears(projections, x, m_splits, row_weights, route)
     _check(projections, x, m_splits, row_weights, route)
 

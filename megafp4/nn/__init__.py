@@ -1,7 +1,6 @@
 """NVFP4 layers: two passes over tensors, and thin modules around them."""
 
 from megafp4.format import QuantizedOperand
-from megafp4.nn import released as released
 from megafp4.nn.calibration import freeze_input_scales, record_input_amaxes
 from megafp4.nn.core import LinearCore
 from megafp4.nn.linear import ColumnParallelLinear, GroupedLinear, Linear, RowParallelLinear

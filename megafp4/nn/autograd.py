@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megafp4 import context
-from megafp4.clock import Position
+from megafp4.clock import Position, context
 from megafp4.format import Draw
 from megafp4.format.checks import check_memory
+from megafp4.machine.pytorch import uncompiled
 from megafp4.nn import noise
 from megafp4.nn.passes import Call, Passes
 from megafp4.ops.library import is_traced
@@ -100,7 +100,7 @@ def _for_megatron(call: Call, gradient: Tensor | None, weight: Tensor) -> Tensor
     return torch.zeros_like(weight) if getattr(call.parameter, "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
-_backward_outside_graph = torch._disable_dynamo(EagerFunction.backward)
+_backward_outside_graph = uncompiled(EagerFunction.backward)
 #: `EagerFunction.apply` without the Python around it, which only serves `torch.func`.
 apply_eagerly = super(torch.autograd.Function, EagerFunction).apply
 

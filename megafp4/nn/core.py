@@ -9,14 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from megafp4 import clock, context
+from megafp4 import clock
 from megafp4.backends import get_backend
-from megafp4.context import Context
+from megafp4.clock import context
+from megafp4.clock.context import Context
 from megafp4.format import Form, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_type
 from megafp4.format.layout import as_matrix, make
+from megafp4.machine.pytorch import disable_modes, uncompiled
 from megafp4.nn import noise
 from megafp4.nn.arguments import (
     QUANTIZED,
@@ -30,6 +31,7 @@ from megafp4.nn.arguments import (
     unwrap,
 )
 from megafp4.nn.autograd import LateArguments, Node, apply_eagerly
+from megafp4.nn.data_parallel import notice_wrapping
 from megafp4.nn.input_scale import InputScale
 from megafp4.nn.operands import ResolvedLayer
 from megafp4.nn.ops import LINEAR_OPS, PassOps, TracedCall, TracedLinear, draw_noise, layer_constants, number_of
@@ -88,6 +90,7 @@ class LinearCore:
         self.quantized_weight, self.passes = QuantizedWeight(), clock.PassCounter(count)
         self._copy, self._copies, self._latest_step, self.device = copy, 0, latest_step, torch.device("cpu")
         self.replica: int | None = None
+        notice_wrapping()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -131,8 +134,8 @@ class LinearCore:
         return {key: getattr(self, key) for key in public} | {"history": history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({key: value for key, value in state.items() if key[0] != "_" and key != "history"})
-        self._start(*state.get("history", (0, 0, None)))
+        vars(self).update({key: value for key, value in state.items() if key != "history"})
+        self._start(*state["history"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LinearCore:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -202,7 +205,7 @@ class LinearCore:
         self.end_call(call)
         return self._with_bias(out, shape, bias, None if m_splits is None else _ends(groups, bias))
 
-    @torch._disable_dynamo  # a graph takes only tensors
+    @uncompiled  # a graph takes only tensors
     def _call_with_operands(self, x: Any, weight: Any, bias: Any, m_splits: Any, fused_with: Any) -> Tensor:
         with hidden_from_policy():
             (x, x_floats), (weight, weight_floats) = unwrap("x", x), unwrap("weight", weight)
@@ -238,7 +241,7 @@ class LinearCore:
             out.view(-1) if len(shape) == 1 else out.view(self.plan.output_rows(shape[0]), *shape[1:-1], out.shape[1])
         )
 
-    @torch._disable_dynamo
+    @uncompiled
     def operand(
         self, role: Literal["input", "weight"], tensor: torch.Tensor, m_splits: Splits | None = None
     ) -> QuantizedOperand:
@@ -247,7 +250,7 @@ class LinearCore:
         An input for experts needs its `m_splits`. The result's `with_source(None)` is frozen, and holds no floats.
         """
         if under_checkpoint_policy():
-            with _disable_current_modes():
+            with disable_modes():
                 return self.operand(role, tensor, m_splits)
         check_float_tensor("tensor", tensor)
         if role not in ("input", "weight"):
@@ -275,7 +278,7 @@ class LinearCore:
             self.input_scale.observe(operand.amax)
         return operand
 
-    @torch._disable_dynamo
+    @uncompiled
     def hold_weight(self, weight: Tensor, fused_with: Sequence[Tensor] = ()) -> None:
         """Quantize `weight` now, for all calls while `quantized_weight.is_held`. It must not change meanwhile."""
         now, held = context.current(), self.quantized_weight
@@ -389,7 +392,7 @@ class Projection(NamedTuple):
 
 def _prepare_device(backend_name: str, device: torch.device, shape: tuple[int, ...]) -> None:
     """Make what must exist before a graph runs a weight of this `shape`, and must outlive that graph's memory."""
-    with _disable_current_modes():
+    with disable_modes():
         backend = get_backend(device, backend_name)
         if backend.has_graphs:
             clock.keep_table_on(device)

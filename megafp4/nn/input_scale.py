@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp4.clock import at_fixed_address
+from megafp4.machine.pytorch import disable_modes, uncompiled
 
 _frozen_scales: weakref.WeakSet[InputScale] = weakref.WeakSet()
 
@@ -18,7 +18,7 @@ _frozen_scales: weakref.WeakSet[InputScale] = weakref.WeakSet()
 @functools.cache
 def _follow_optimizers() -> None:
     # Between steps a scale stands still, so that a recompute, a sampler and an export all quantize as the forward pass.
-    @torch._disable_dynamo
+    @uncompiled
     def raise_frozen_scales(*_: Any) -> None:
         if scales := list(_frozen_scales):
             frozen: list[Any] = [scale.frozen_amax for scale in scales]
@@ -43,17 +43,17 @@ class InputScale:
 
     def __init__(self) -> None:
         self.recording = self.tracking = self._has_met_a_step = False
-        with torch.inference_mode(False), _disable_current_modes():  # real even in a model of fake tensors
+        with torch.inference_mode(False), disable_modes():  # real even in a model of fake tensors
             self.seen = at_fixed_address(torch.full((3,), -1.0, dtype=torch.float32, device="cpu"))
         self.frozen_amax: torch.Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        with _disable_current_modes():
+        with disable_modes():
             return {name: getattr(self, name) for name in ("recording", "tracking", "largest", "frozen", "is_trained")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         InputScale.__init__(self)
-        with _disable_current_modes():
+        with disable_modes():
             for name, value in state.items():
                 setattr(self, name, value)
 

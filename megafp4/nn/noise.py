@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from megafp4 import clock, context
-from megafp4.clock import Position, hash64
-from megafp4.context import Context
+from megafp4 import clock
+from megafp4.clock import Position, context, hash64
+from megafp4.clock.context import Context
 from megafp4.format import NO_DRAW, Draw
 from megafp4.format.layout import make
 from megafp4.recipe import Recipe

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
-from torch.utils._python_dispatch import _disable_current_modes
 
-from megafp4 import clock, context
+from megafp4 import clock
 from megafp4.backends import get_backend
 from megafp4.backends.encoding import Target, allocators
+from megafp4.clock import context
 from megafp4.format import BLOCK, Draw, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
+from megafp4.machine.pytorch import disable_modes
 from megafp4.nn import noise
 from megafp4.nn.autograd import without_second_derivative
 from megafp4.nn.noise import Identity
@@ -198,7 +199,7 @@ class PassOps:
     def _fake_forward(self, x: Tensor, _: Any, frozen_amaxes: Any, gives_amaxes: Any, *rest: Any) -> Any:
         shared, device = Shared(*rest), x.device
         layers, route = _layers(shared, device, is_fake=True), self._route(shared)
-        with _disable_current_modes():  # a GPU's first use runs its self-checks
+        with disable_modes():  # a GPU's first use runs its self-checks
             swizzles = layers[0].backend.swizzles(device)
             align = BLOCK if device.type == "meta" else layers[0].backend.group_alignment(device)
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megafp4.format.checks import check_type
+from megafp4.machine.pytorch import uncompiled
 from megafp4.nn.core import LinearCore, Projection
 from megafp4.nn.input_scale import InputScale
 from megafp4.nn.trainers import follow_transformers_trainers
@@ -155,7 +156,7 @@ def hold_weights(model: torch.nn.Module) -> Iterator[None]:
     projections = [each for each in projections_in(model) if not each.core.quantized_weight.is_held]
     versions = {weight: weight._version for _, weight, _ in projections if not weight.is_inference()}
 
-    @torch._disable_dynamo
+    @uncompiled
     def refuse_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         updated = (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
         if any(each in versions for each in updated):

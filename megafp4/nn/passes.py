@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megafp4 import context
+from megafp4.clock import context
 from megafp4.format import NO_DRAW, Draw, Form, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.format.checks import check_memory
 from megafp4.format.layout import make

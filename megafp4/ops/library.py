@@ -9,9 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _modes
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from megafp4.backends import SUMS, get_backend, kernels
 from megafp4.backends.base import product_shape
@@ -19,9 +16,9 @@ from megafp4.backends.encoding import Target, allocators, measure
 from megafp4.backends.encoding import encode as encode_layouts
 from megafp4.format import UNSHARDED, Draw, Layout, Layouts, Packed, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS, has_own_dispatch
+from megafp4.machine.pytorch import disable_modes, open_modes
 
 _LIBRARY = torch.library.Library("megafp4", "DEF")
-_POLICY_MODES = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -50,18 +47,20 @@ def is_traced(*tensors: Tensor | None) -> bool:
         if (type(tensor) not in PLAIN_TENSORS and has_own_dispatch(tensor)) or tensor.is_meta or tensor.is_neg():
             return True
     # Other dispatch modes only watch, and so they may see a layer's collectives and PyTorch's own products.
-    return torch._C._len_torch_dispatch_stack() > 0 and any(mode.is_infra_mode() for mode in _modes())
+    return torch._C._len_torch_dispatch_stack() > 0 and any(mode.is_infra_mode() for mode in open_modes())
 
 
 def under_checkpoint_policy() -> bool:
     """Return whether a selective checkpoint is choosing which ops' results to keep. It must not keep a bare buffer."""
-    return torch._C._len_torch_dispatch_stack() > 0 and any(isinstance(mode, _POLICY_MODES) for mode in _modes())
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        type(mode).__module__ == "torch.utils.checkpoint" for mode in open_modes()
+    )
 
 
 def hidden_from_policy() -> contextlib.AbstractContextManager[Any]:
     """Return a context for work whose results go on changing, so that no selective checkpoint may keep them."""
     hides = not torch.compiler.is_compiling() and under_checkpoint_policy()
-    return _disable_current_modes() if hides else contextlib.nullcontext()
+    return disable_modes() if hides else contextlib.nullcontext()
 
 
 def _fake_amax(x: Tensor, offsets: Tensor | None, padded_rows: int, spec: int, transposed: bool) -> Tensor:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from megafp4.nested import flatten
 from megafp4.report.statistics import Accumulator, Statistics
+from megafp4.train.config.schema import flatten
 
 # Larger values would overflow when summed, and mean the same as infinity.
 _LARGEST = 1e100

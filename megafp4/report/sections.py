@@ -17,7 +17,7 @@ from megafp4.report.heat_maps import Panel, heat_maps
 from megafp4.report.markup import Markup, number, table, tag
 from megafp4.report.runs import CURVE_TITLES, Run
 from megafp4.report.statistics import TENSORS, Statistics, layer_order
-from megafp4.stats.keys import Key
+from megafp4.stats.keys import StatisticKey
 
 _MEANINGS = {
     "snr_db": "signal-to-noise ratio in dB; lower is worse",
@@ -67,7 +67,7 @@ def training(runs: Sequence[Run]) -> list[Markup]:
     return [tag("h2", "Training"), tag("div", *charts, class_="charts")] if charts else []
 
 
-def _worst_cell(statistic: str, entries: list[tuple[Key, float]]) -> Markup:
+def _worst_cell(statistic: str, entries: list[tuple[StatisticKey, float]]) -> Markup:
     if statistic == "snr_db":
         # An exact tensor's ratio is infinite, and logged as null too.
         ranked = [(-value, key, value) for key, value in entries if not math.isnan(value)]
@@ -85,7 +85,7 @@ def _worst_cell(statistic: str, entries: list[tuple[Key, float]]) -> Markup:
 
 
 def _worst_table(statistics: Statistics, experts: bool) -> Markup | None:
-    cells: defaultdict[tuple[str, str], list[tuple[Key, float]]] = defaultdict(list)
+    cells: defaultdict[tuple[str, str], list[tuple[StatisticKey, float]]] = defaultdict(list)
     for key, row in statistics.index.items():
         tensor = "weight" if key.statistic == _ZERO_GRADIENTS else key.tensor
         # A block that left the max scale is no fault.
@@ -122,7 +122,9 @@ def _by_step(statistics: Statistics, name: str) -> tuple[list[str], dict[str, _G
     keys = [key for key in statistics.index if key.statistic == name and key.expert is None and key.tensor]
     layers, grids = sorted({key.layer for key in keys}, key=layer_order), {}
     for tensor in TENSORS:
-        rows = np.array([statistics.index.get(Key(layer, None, tensor, name), -1) for layer in layers], dtype=int)
+        rows = np.array(
+            [statistics.index.get(StatisticKey(layer, None, tensor, name), -1) for layer in layers], dtype=int
+        )
         if (logged := rows[:, None] >= 0).any():
             means = np.where(logged, statistics.means[rows], np.nan)
             grids[tensor] = _Grid(means, logged & statistics.not_finite[rows])
@@ -167,7 +169,10 @@ def _expert_panels(statistics: Statistics) -> tuple[list[str], list[Panel]]:
     experts = sorted({key.expert for key in keys if key.expert is not None})
 
     def rows_of(name: str) -> np.ndarray:
-        rows = [[statistics.index.get(Key(layer, expert, None, name), -1) for expert in experts] for layer in layers]
+        rows = [
+            [statistics.index.get(StatisticKey(layer, expert, None, name), -1) for expert in experts]
+            for layer in layers
+        ]
         return np.array(rows, dtype=int)
 
     def late(rows: np.ndarray) -> np.ndarray:

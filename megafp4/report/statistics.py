@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megafp4.stats.keys import Key, parse_key
+from megafp4.stats.keys import StatisticKey, parse_key
 
 TENSORS = ("activation", "weight", "gradient")
 MAX_COLUMNS = 96
@@ -26,7 +26,7 @@ class Statistics:
         late: Each key's mean over the last fifth of the columns that logged it, [keys].
     """
 
-    index: dict[Key, int]
+    index: dict[StatisticKey, int]
     steps: list[int]
     means: np.ndarray
     not_finite: np.ndarray

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from megafp4 import clock, context
-from megafp4.context import Context
+from megafp4 import clock
+from megafp4.clock import context
+from megafp4.clock.context import Context
 from megafp4.format.checks import as_integer, check_type
 from megafp4.parallel import Group, gather_objects
 from megafp4.stats.gradients import ExpertWeights, GradientShard, count_zeros
-from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Key, Ledger, combine, values
+from megafp4.stats.ledger import TOKENS, ZERO_GRADIENTS, Ledger, LedgerKey, combine, values
 from megafp4.stats.measure import STATISTICS, merge
 from megafp4.stats.selection import TENSORS, Request, Section
 from megafp4.stats.te_yaml import read_sections
@@ -29,7 +30,7 @@ class _Period:
 
     ledger: Ledger = field(default_factory=Ledger)
     counted_weights: set[tuple[str, int | None]] = field(default_factory=set)
-    expert_weights: dict[Key, ExpertWeights] = field(default_factory=dict)
+    expert_weights: dict[LedgerKey, ExpertWeights] = field(default_factory=dict)
     has_calls: bool = False
 
 
@@ -66,15 +67,15 @@ class Recorder:
         """
         ledger = self._period.ledger
         ledger.wanted[self.layer, tensor] |= self.wanted[tensor]
-        ledger.add(Key(self.layer, tensor), sums if len(sums) == 1 else merge(sums).unsqueeze(0))
+        ledger.add(LedgerKey(self.layer, tensor), sums if len(sums) == 1 else merge(sums).unsqueeze(0))
         if first_expert is not None and self.collector.per_expert:
-            ledger.add(Key(self.layer, tensor, first_expert), sums)
+            ledger.add(LedgerKey(self.layer, tensor, first_expert), sums)
         if tensor == "weight":
             self._period.counted_weights.add((self.layer, self.step))
 
     def add_tokens(self, counts: torch.Tensor, first_expert: int) -> None:
         """Record the `counts` of tokens, [local experts], of the experts numbered from `first_expert` on."""
-        self._period.ledger.add(Key(self.layer, TOKENS, first_expert), counts.double().unsqueeze(1))
+        self._period.ledger.add(LedgerKey(self.layer, TOKENS, first_expert), counts.double().unsqueeze(1))
 
     def watch_gradient(self, weight: torch.Tensor, in_main_grad: bool, first_expert: int) -> None:
         """Have `reduce` count the zeros in the gradient of `weight`, [local experts, out, in].
@@ -82,7 +83,9 @@ class Recorder:
         By then, every microbatch and every replica has added to it. `in_main_grad` says that the gradient is
         `weight.main_grad` instead of `weight.grad`, and `first_expert` is the number of the first expert.
         """
-        self._period.expert_weights[Key(self.layer, ZERO_GRADIENTS, first_expert)] = ExpertWeights(weight, in_main_grad)
+        self._period.expert_weights[LedgerKey(self.layer, ZERO_GRADIENTS, first_expert)] = ExpertWeights(
+            weight, in_main_grad
+        )
 
     def note_unquantized(self, tensor: str) -> None:
         """Note that `tensor` is in high precision, so that `reduce` can warn a user who asked for its statistics."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _KEY = re.compile(r"stats/(.*?)(?:/expert(\d{1,6}))?(?:/(activation|weight|gradient))?/([^/]+)", re.DOTALL)
 
 
-class Key(NamedTuple):
+class StatisticKey(NamedTuple):
     """The parts of a logged name, which has the form `stats/<layer>[/expert<i>][/<tensor>]/<statistic>`."""
 
     layer: str
@@ -17,9 +17,9 @@ class Key(NamedTuple):
 
 
 @functools.cache  # every logged step has the same tens of thousands
-def parse_key(name: str) -> Key | None:
+def parse_key(name: str) -> StatisticKey | None:
     """Return the parts of `name`, or None if it is not that of a statistic."""
     if (match := _KEY.fullmatch(name)) is None:
         return None
     layer, expert, tensor, statistic = match.groups()
-    return Key(layer, None if expert is None else int(expert), tensor, statistic)
+    return StatisticKey(layer, None if expert is None else int(expert), tensor, statistic)

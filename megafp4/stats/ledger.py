@@ -14,7 +14,7 @@ from megafp4.stats.measure import STATISTICS, merge, statistics
 TOKENS, ZERO_GRADIENTS = "tokens", "zero_weight_gradients%"
 
 
-class Key(NamedTuple):
+class LedgerKey(NamedTuple):
     """Identifies one table of a `Ledger`.
 
     Attributes:
@@ -43,11 +43,11 @@ class Ledger:
         unquantized: For each layer, the tensors that were selected but are not in NVFP4.
     """
 
-    tables: dict[Key, torch.Tensor] = field(default_factory=dict)
+    tables: dict[LedgerKey, torch.Tensor] = field(default_factory=dict)
     wanted: dict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     unquantized: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
-    def add(self, key: Key, table: torch.Tensor) -> None:
+    def add(self, key: LedgerKey, table: torch.Tensor) -> None:
         """Merge `table`, [rows, columns], into the one that is kept under `key`."""
         if key in self.tables:
             if self.tables[key].shape != table.shape:
@@ -66,7 +66,7 @@ class Ledger:
 class HostLedger(NamedTuple):
     """A `Ledger` as plain Python values, to send to other ranks. `flat` holds all tables, in the order of `shapes`."""
 
-    shapes: dict[Key, tuple[int, int]]
+    shapes: dict[LedgerKey, tuple[int, int]]
     flat: list[float]
     wanted: dict[tuple[str, str], set[str]]
     unquantized: dict[str, set[str]]
@@ -87,7 +87,7 @@ def combine(parts: Iterable[HostLedger]) -> Ledger:
     return total
 
 
-def _row_values(ledger: Ledger, key: Key, row: list[float]) -> Iterator[tuple[str, float]]:
+def _row_values(ledger: Ledger, key: LedgerKey, row: list[float]) -> Iterator[tuple[str, float]]:
     count = row[0]  # of the tokens or the elements, which every kind of table holds first
     if key.subject == TOKENS:
         yield TOKENS, round(count)

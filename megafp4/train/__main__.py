@@ -2,7 +2,7 @@
 
 import sys
 
-from megafp4.train.cli import main
+from megafp4.train.command.rank import main
 
 if __name__ == "__main__":
     sys.exit(main())

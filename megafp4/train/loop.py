@@ -20,16 +20,16 @@ from megafp4.parallel import gather_objects
 from megafp4.recipe import Recipe
 from megafp4.stats.sinks import Sink
 from megafp4.train.checkpoint.data_changes import files_checksum, has_other_data
-from megafp4.train.checkpoint.manifest import Progress, list_checkpoints, read_manifest, step_of
+from megafp4.train.checkpoint.manifest import TrainingState, list_checkpoints, read_manifest, step_of
 from megafp4.train.checkpoint.saving import (
     load_checkpoint,
     newest_sound_checkpoint,
     remove_old_checkpoints,
     save_checkpoint,
 )
-from megafp4.train.config.composing import path_override
-from megafp4.train.config.layout import Layout
-from megafp4.train.config.loading import run_directory
+from megafp4.train.config.layout import ParallelLayout
+from megafp4.train.config.naming import run_directory
+from megafp4.train.config.quoting import path_override
 from megafp4.train.config.schema import Config
 from megafp4.train.data.batch import Batch, read_batch
 from megafp4.train.data.blend import Series
@@ -50,18 +50,19 @@ from megafp4.train.model.padding import ignore_padding
 from megafp4.train.model.pretrained import load_pretrained
 from megafp4.train.model.router_bias import remember_biases
 from megafp4.train.model.teacher import Teacher
-from megafp4.train.replay import Replayer, choose_graphs, prepare_for_graphs
-from megafp4.train.row import LateRow
 from megafp4.train.runtime.chores import unhurried
 from megafp4.train.runtime.non_finite import find_first_non_finite
 from megafp4.train.runtime.optional_packages import describe_adam, describe_norms
+from megafp4.train.runtime.printing import say, say_fact
 from megafp4.train.runtime.process_groups import choose_device, process_groups
 from megafp4.train.runtime.signals import Termination
 from megafp4.train.runtime.watchdog import ending_if_stuck
-from megafp4.train.step import Microbatch, launch_microbatches, own_microbatches, run_batch
+from megafp4.train.step.passes import Microbatch, launch_microbatches, own_microbatches, run_batch
+from megafp4.train.step.replay import Replayer, choose_graphs, prepare_for_graphs
+from megafp4.train.step.row import LateRow
 
 
-def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | None:
+def train(config: Config, recipe: Recipe, layout: ParallelLayout) -> signal.Signals | None:
     """Train to step `train.steps`, resuming from the run folder's newest checkpoint. Every rank must call it.
 
     Args:
@@ -102,9 +103,7 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | No
             if is_first_rank:
                 files.callback(finish_logs, folder, config, trainer.progress.step)
             reached = f"This run has reached step {trainer.progress.step}."
-            console.say(
-                f"{reached} To continue it, raise train.steps with {shlex.quote(path_override('run.dir', folder))}"
-            )
+            say(f"{reached} To continue it, raise train.steps with {shlex.quote(path_override('run.dir', folder))}")
             return None
 
         sinks: list[Sink] = []
@@ -112,7 +111,7 @@ def train(config: Config, recipe: Recipe, layout: Layout) -> signal.Signals | No
             if is_first_rank:
                 sinks = files.enter_context(open_sinks(folder, config, trainer.progress.step, lock))
                 run_folder.record_files(folder, trainer.corpora)
-                console.say_fact("logs", ", ".join(str(sink) for sink in sinks))
+                say_fact("logs", ", ".join(str(sink) for sink in sinks))
         return trainer.run(sinks)
 
 
@@ -128,7 +127,7 @@ class Trainer:
         device: This rank's device.
     """
 
-    def __init__(self, config: Config, recipe: Recipe, layout: Layout, device: torch.device) -> None:
+    def __init__(self, config: Config, recipe: Recipe, layout: ParallelLayout, device: torch.device) -> None:
         self.config = config
         self.layout = layout
         self.device = device
@@ -145,7 +144,7 @@ class Trainer:
         with unhurried():
             files = (path for *_, listing in self.corpora for path in listing.files)
             checksum = files_checksum(files) if dist.get_rank() == 0 else 0
-        self.progress = Progress(config.train.seed, 0, 0, 0, data_fingerprint, gather_objects(checksum)[0])
+        self.progress = TrainingState(config.train.seed, 0, 0, 0, data_fingerprint, gather_objects(checksum)[0])
 
         dtype_name = config.train.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         dtype = getattr(torch, dtype_name)
@@ -158,7 +157,7 @@ class Trainer:
         self.teacher = None
         if train.distillation:
             self.teacher = Teacher(config, transformer_config(config.model, layout, device, dtype), device)
-            console.say_fact("teacher", f"{train.from_pretrained}, for {train.distillation:.0%} of the loss")
+            say_fact("teacher", f"{train.from_pretrained}, for {train.distillation:.0%} of the loss")
         in_nvfp4 = apply_recipe(self.chunks, recipe, fuse_main_grad=True)
         for core in cores_in(self.chunks):
             core.input_scale.tracking = True  # for an export's activation scales
@@ -180,24 +179,24 @@ class Trainer:
         self._is_skipping = torch.zeros((), dtype=torch.bool, device=device)
         mf.manual_seed(config.train.seed)
 
-        console.say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
-        console.say_fact("Megatron-Core", compat.VERSION)
-        console.say_fact("optimizer", describe_adam(self.optimizer))
-        console.say_fact("norms", describe_norms(self.gpt))
+        say_fact("model", f"{config.model.name}, {dtype_name}, recompute: {config.train.recompute}")
+        say_fact("Megatron-Core", compat.VERSION)
+        say_fact("optimizer", describe_adam(self.optimizer))
+        say_fact("norms", describe_norms(self.gpt))
         if device.type == "cuda":
-            console.say_fact("fusions", describe_fusions(megatron_config))
-        console.say_fact("compile", about_compile)
-        console.say_fact("CUDA graphs", about_graphs)
-        console.say_fact("recipe", recipe.name)
+            say_fact("fusions", describe_fusions(megatron_config))
+        say_fact("compile", about_compile)
+        say_fact("CUDA graphs", about_graphs)
+        say_fact("recipe", recipe.name)
         console.say_precisions(in_nvfp4)
-        console.say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
+        say_fact("backend", f"{mf.backends.describe(device)}, {dist.get_backend()}")
         console.say_layout(layout)
         counts = f"{len(self.training_data):,} sequences, and {len(self.validation_data):,} held out"
-        console.say_fact("data", f"{describe_source(config.data)}: {counts}")
+        say_fact("data", f"{describe_source(config.data)}: {counts}")
 
     def _start_from(self, source: str, dtype: torch.dtype) -> None:
         config = self.config
-        console.say_fact("weights", source)
+        say_fact("weights", source)
         with contextlib.ExitStack() as stack:
             if config.train.calibrate:
                 count = math.ceil(config.train.calibration_tokens / config.data.sequence_length)
@@ -219,16 +218,16 @@ class Trainer:
             is_new_data = has_other_data(read_manifest(checkpoint), now, self.config)
             checksums = {"data_fingerprint": now.data_fingerprint, "files_checksum": now.files_checksum}
             self.progress = dataclasses.replace(then, **checksums)
-            console.say_fact("resumed from", checkpoint)
+            say_fact("resumed from", checkpoint)
             if is_new_data:
-                console.say_fact("changed", "the data has changed: its order and its held-out part are new")
+                say_fact("changed", "the data has changed: its order and its held-out part are new")
         elif self._must_resume:
             raise ValueError(f"{self.checkpoints} was emptied as the run started: run the command again to start over")
         elif (self.folder / "metrics.jsonl").exists():
-            console.say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
+            say_fact("starting over", f"{self.folder} has metrics but no checkpoint")
         if dist.get_rank() == 0:
             for change in run_folder.changed_settings(self.folder, self.config):
-                console.say_fact("changed", change)
+                say_fact("changed", change)
 
     def run(self, sinks: list[Sink]) -> signal.Signals | None:
         """Train the remaining steps, with their validation and checkpoints, and write each one's row to `sinks`.
@@ -301,9 +300,9 @@ class Trainer:
                 saved = save_checkpoint(self.checkpoints, self.chunks, self.optimizer, self.progress, config)
                 save_due, removal_due = False, True
             if skipped_in_a_row and ending:
-                console.say_fact("WARNING", self.describe_skips(skipped_in_a_row, row))
+                say_fact("WARNING", self.describe_skips(skipped_in_a_row, row))
             if stopped_by and step < config.train.steps:
-                console.say(f"Stopped by {stopped_by.name}. The same command resumes from {saved}")
+                say(f"Stopped by {stopped_by.name}. The same command resumes from {saved}")
                 return stopped_by
         with unhurried():
             if not skipped_in_a_row:
@@ -405,7 +404,7 @@ class Trainer:
         if not (by_default if validation.at_start is None else validation.at_start):
             return {}
         loss = self.validate(0)
-        console.say(f"before training  validation loss {loss:.4f}")
+        say(f"before training  validation loss {loss:.4f}")
         return {"initial_val_loss": loss}
 
     def read_batch(self, data: Series, first: int) -> Batch:

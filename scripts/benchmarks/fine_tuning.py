@@ -16,8 +16,8 @@ import torch
 import megafp4 as mf
 from megafp4.commands.evaluate import measure
 from megafp4.commands.models import open_model
+from megafp4.export.samples import sample_corpus
 from megafp4.hf.plain import load_in_high_precision
-from megafp4.train.data.samples import sample_corpus
 
 LENGTH, HELD_OUT, CALIBRATION = 256, 16, 16  # tokens a sequence, and two numbers of sequences
 EVERY_LINEAR = "exclude_last_fraction=0"

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from timing import uneven_splits
 
 import megafp4 as mf
-from megafp4.gpus import usable_gpus
+from megafp4.machine.gpus import usable_gpus
 from megafp4.moe import SwiGLUExperts
-from megafp4.paths import config_dir
+from megafp4.recipe.shipped import config_dir
 
 Calls = Sequence[Callable[[], object]]
 Forward = Callable[[torch.Tensor], torch.Tensor]

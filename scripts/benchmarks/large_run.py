@@ -19,8 +19,8 @@ import torch.distributed as dist
 from megafp4.recipe import recipe_from_dict
 from megafp4.report import read_runs, render
 from megafp4.stats.measure import STATISTICS
-from megafp4.train.cli import prepare_megatron
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
+from megafp4.train.command.rank import prepare_megatron
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.logs.sinks import open_sinks
 from megafp4.train.plan.sizes import count_parameters, linears

@@ -70,8 +70,8 @@ def host_time() -> Iterator[Row]:
 
 def training() -> Iterator[Row]:
     from megafp4.recipe import recipe_from_dict
-    from megafp4.train.cli import prepare_megatron
-    from megafp4.train.config import load_config
+    from megafp4.train.command.loading import load_config
+    from megafp4.train.command.rank import prepare_megatron
     from megafp4.train.config.layout import plan_layout
 
     prepare_megatron()

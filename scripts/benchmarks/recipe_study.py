@@ -67,7 +67,7 @@ class Run(NamedTuple):
 
 
 def train(run: Run) -> None:
-    from megafp4.train.cli import main
+    from megafp4.train.command.rank import main
 
     shutil.rmtree(run.folder, ignore_errors=True)
     run.folder.mkdir(parents=True)

@@ -8,7 +8,7 @@ if [ -z "${MEGAFP4_PYTHON:-}" ]; then
 fi
 
 if [ -z "${RANKS_PER_NODE:-}" ]; then
-  RANKS_PER_NODE=$("$MEGAFP4_PYTHON" -m megafp4.gpus)
+  RANKS_PER_NODE=$("$MEGAFP4_PYTHON" -m megafp4.machine.gpus)
   if [ "$RANKS_PER_NODE" = 0 ]; then
     echo "error: this node has no GPU, or hides them; to train on its CPU, set RANKS_PER_NODE" >&2
     exit 1

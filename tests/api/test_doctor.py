@@ -6,14 +6,14 @@ import sys
 import pytest
 import torch
 
-from megafp4 import doctor
-from megafp4.apex import Apex, find_apex
 from megafp4.backends import get_backend
+from megafp4.doctor import command as doctor
+from megafp4.machine.apex import Apex, find_apex
 
 ONLY_PYTORCH = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["yaml", "numpy", "hydra", "omegaconf", "megatron", "wandb", "psutil"]))
-runpy.run_module("megafp4.doctor", run_name="__main__")
+runpy.run_module("megafp4.doctor.command", run_name="__main__")
 """
 
 

@@ -16,7 +16,7 @@ from commands import succeed
 
 import megafp4 as mf
 from megafp4.recipe import recipe_from_dict
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 FIGURE = re.compile(r"GB/s|TFLOP|\d ms|µs|\bmet\b|missed|nan")

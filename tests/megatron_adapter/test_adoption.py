@@ -15,8 +15,8 @@ from ranks import run_ranks
 from torch.utils.checkpoint import checkpoint
 
 import megafp4 as mf
-from megafp4 import context
 from megafp4.backends.cuda.emulated_graph import EmulatedGraph
+from megafp4.clock import context
 from megafp4.megatron import apply_recipe, enable
 from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.nn.operands import Quantizer

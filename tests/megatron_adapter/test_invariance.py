@@ -12,7 +12,7 @@ from ranks import run_ranks
 import megafp4 as mf
 from megafp4.megatron import apply_recipe
 from megafp4.nn.operands import Quantizer
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.model.building import build_gpt, transformer_config
 from megafp4.train.runtime.process_groups import start_model_parallel

@@ -22,7 +22,7 @@ from megafp4.megatron.compat import InProcessSaveStrategy
 from megafp4.megatron.dispatch import FourBitDispatcher
 from megafp4.megatron.mlp import JoinedMLP
 from megafp4.megatron.norm import TorchNorm
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.model.building import build_gpt, transformer_config
 from megafp4.train.runtime.process_groups import start_model_parallel

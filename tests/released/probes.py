@@ -4,9 +4,8 @@ import argparse
 import dataclasses
 import hashlib
 import importlib
-import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ import megafp4 as mf
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 RECIPES = ("none", "nvidia", "4over6", "search", "qat")
 FORMATS = ("compressed-tensors", "modelopt", "float")
+MAINS = {"megafp4.doctor": "megafp4.doctor.command"}
 SPLITS = [19, 0, 21]
 # Few values, so that it is rare for one to lie within a last bit of a rounding boundary.
 TINY_RUN = """model.num_layers=2 model.hidden_size=32 model.ffn_hidden_size=32 model.num_attention_heads=2
@@ -45,19 +45,11 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
     return {path: leaf for name, child in value.items() for path, leaf in flatten(child, f"{key}.{name}").items()}
 
 
-def parameters(function: Callable[..., Any]) -> list[dict[str, Any]]:
-    return [
-        {"name": each.name, "kind": each.kind.name}
-        | ({} if each.default is each.empty else {"default": plain(each.default)})
-        for each in inspect.signature(function).parameters.values()
-    ]
-
-
 def flags(module: str) -> dict[str, Any]:
     """A command's arguments, by flag or by position. Its parser exists only inside `main`."""
     with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit) as parse:
         try:
-            importlib.import_module(module).main([])
+            importlib.import_module(MAINS.get(module, module)).main([])
         except SystemExit:
             actions = parse.call_args.args[0]._actions
     positional = [action for action in actions if not action.option_strings]
@@ -132,13 +124,6 @@ def layer_results(recipe: mf.Recipe | str, device: torch.device | str) -> dict[s
     return flatten(found)
 
 
-def module_results(modules: dict[str, torch.nn.Module]) -> dict[str, torch.Tensor]:
-    mf.manual_seed(11)
-    with mf.step(7):
-        in_step = {name: one_pass(module) for name, module in modules.items()}
-    return flatten({"in a step": in_step, "outside": {name: one_pass(module) for name, module in modules.items()}})
-
-
 def export_logits(folder: Path) -> torch.Tensor:
     """The last token's, for eight sequences. Activation scales are static, so a flipped code stays in its sequence."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -158,9 +143,9 @@ def new_trainer(config: Any) -> Any:
     from megatron.core import parallel_state
 
     from megafp4.recipe import recipe_from_dict
-    from megafp4.train.distributed import start_model_parallel
-    from megafp4.train.layout import plan_layout
+    from megafp4.train.config.layout import plan_layout
     from megafp4.train.loop import Trainer
+    from megafp4.train.runtime.process_groups import start_model_parallel
 
     recipe, device = recipe_from_dict(config.recipe), torch.device("cpu")
     layout = plan_layout(config, torch.distributed.get_world_size(), recipe.enabled)

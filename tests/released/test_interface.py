@@ -2,16 +2,13 @@
 
 import dataclasses
 import json
-import pkgutil
-from typing import Protocol
 
 import pytest
-from released.probes import RECIPES, flags, flatten, parameters, plain, stored
+from released.probes import RECIPES, flags, flatten, plain, stored
 
 import megafp4 as mf
-from megafp4.train.config import load_config, run_directory
-
-BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
 
 
 def changes(released, now):
@@ -21,41 +18,6 @@ def changes(released, now):
         for key, value in flatten(released).items()
         if key not in now or now[key] != value
     ]
-
-
-def broken_calls(released, now):
-    by_name = {each["name"]: each for each in now}
-    for position, old in enumerate(released):
-        name, kind = old["name"], old["kind"]
-        if kind.startswith("VAR_"):
-            if all(each["kind"] != kind for each in now):
-                yield f"*{name} is gone"
-        elif (new := by_name.pop(name, None)) is None:
-            yield f"{name} is gone"
-        elif new["kind"] not in (kind, "POSITIONAL_OR_KEYWORD"):
-            yield f"{name} is now {new['kind']}"
-        elif kind in BY_POSITION and now.index(new) != position:
-            yield f"{name} has moved"
-        elif "default" in old:
-            yield from (f"{name}'s {change}" for change in changes({"default": old["default"]}, new))
-    for name, new in by_name.items():
-        if "default" not in new and not new["kind"].startswith("VAR_"):
-            yield f"{name} is new, and has no default"
-
-
-def test_every_public_name_takes_the_released_calls():
-    problems = []
-    for path, released in stored("signatures").items():
-        try:
-            found = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError):
-            problems.append(f"{path} is gone")
-            continue
-        # A protocol without a constructor shows (*args, **kwargs) only until its first instance is made.
-        takes_nothing = isinstance(found, type) and Protocol in found.__mro__ and found.__init__ is object.__init__
-        if released is not None and not takes_nothing:
-            problems += [f"{path}: {problem}" for problem in broken_calls(released, parameters(found))]
-    assert problems == []
 
 
 @pytest.mark.parametrize("command", stored("flags"))

@@ -27,7 +27,8 @@ from megafp4 import export
 from megafp4.report import read_runs, render
 from megafp4.stats.sinks import JsonLinesSink
 from megafp4.train.checkpoint.manifest import read_manifest
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
 
 TIGHT, LOOSE = 2e-5, 1e-2
 RUN = stored("run")

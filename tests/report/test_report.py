@@ -20,7 +20,7 @@ from megafp4.report import read_runs, render
 from megafp4.report.__main__ import main
 from megafp4.report.colours import LEVELS, NOT_FINITE, NOT_LOGGED
 from megafp4.report.statistics import MAX_COLUMNS, layer_order
-from megafp4.stats.keys import Key
+from megafp4.stats.keys import StatisticKey
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 DARKEST = LEVELS - 1
@@ -100,7 +100,7 @@ def test_merged_columns_hold_the_means_of_their_steps(tmp_path):
         {"step": s, "stats/a/weight/mse": s} | ({"stats/b/weight/mse": 7} if s > 501 else {}) for s in range(1, 1001)
     ]
     statistics = read_runs([write(tmp_path / "run", rows)])[0].statistics
-    a, b = (statistics.means[statistics.index[Key(layer, None, "weight", "mse")]] for layer in "ab")
+    a, b = (statistics.means[statistics.index[StatisticKey(layer, None, "weight", "mse")]] for layer in "ab")
     ends = np.array([0, *statistics.steps])
     assert MAX_COLUMNS / 2 <= len(a) <= MAX_COLUMNS and ends[-1] == 1000
     np.testing.assert_array_equal(a, (ends[:-1] + 1 + ends[1:]) / 2)

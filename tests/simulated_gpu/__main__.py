@@ -67,10 +67,10 @@ def main() -> int:
     sys.modules.update(apex=None, transformer_engine=None)
     gc.disable()  # for the imports, as the trainer does
     simulated_gpu.install(arguments.sm)
-    from megafp4.train import cli
+    from megafp4.train.command import rank
     from simulated_gpu import disguise
 
-    cli.prepare_megatron()
+    rank.prepare_megatron()
     disguise.share_generator_with_megatron()
     steps: list[dict[str, Any]] = []
     _record_steps(steps)
@@ -78,7 +78,7 @@ def main() -> int:
         _spoil_step(arguments.spoil_step)
     gc.freeze()
     gc.enable()
-    status = cli.main(arguments.overrides)
+    status = rank.main(arguments.overrides)
     if arguments.report:
         arguments.report.mkdir(parents=True, exist_ok=True)
         (arguments.report / f"rank_{os.environ.get('RANK', 0)}.json").write_text(json.dumps(steps, indent=1))

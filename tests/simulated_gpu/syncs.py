@@ -7,7 +7,7 @@ import torch
 
 from simulated_gpu import memory
 
-#: How often each (function, reason) has waited. A function is named as in "megafp4.train.step.run_batch".
+#: How often each (function, reason) has waited. A function is named as in "megafp4.train.step.passes.run_batch".
 counts: Counter[tuple[str, str]] = Counter()
 
 

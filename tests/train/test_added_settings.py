@@ -8,9 +8,10 @@ import pytest
 import yaml
 from released.probes import FIXTURES, stored
 
-from megafp4.paths import config_dir
+from megafp4.recipe.shipped import config_dir
 from megafp4.train.checkpoint.manifest import read_manifest
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
 from megafp4.train.config.schema import added_settings
 from megafp4.train.logs import run_folder
 

@@ -9,7 +9,8 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from megafp4.hf.tokenizer import byte_tokenizer
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
 from megafp4.train.data.sequences import fingerprint, load_sequences
 from megafp4.train.data.sources import open_tokens, tokenizer_name
 

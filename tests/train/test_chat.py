@@ -9,7 +9,7 @@ from pyarrow import parquet
 from ranks import run_ranks
 from trainers import make_trainer
 
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.data.batch import read_batch
 from megafp4.train.data.sequences import load_sequences
 

@@ -8,7 +8,7 @@ import pytest
 from chats import conversation, write_records
 
 from megafp4.hf.tokenizer import byte_tokenizer
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.data.tokens.chat import pack_conversations
 from megafp4.train.data.tokens.token_file import ANSWER, FLAG_BITS
 

@@ -11,9 +11,10 @@ from torch._dynamo.utils import counters
 from trainers import make_trainer
 
 from megafp4.recipe import recipe_from_dict
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout
-from megafp4.train.replay import choose_graphs
+from megafp4.train.config.naming import run_directory
+from megafp4.train.step.replay import choose_graphs
 
 slow = pytest.mark.slow
 # Each step has two microbatches, and the second collects statistics.

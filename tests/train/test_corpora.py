@@ -15,7 +15,7 @@ import pyarrow
 import pytest
 from pyarrow import ipc, parquet
 
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.data.sources import files_of, open_tokens
 from megafp4.train.data.tokens import json_records, text
 

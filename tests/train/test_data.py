@@ -22,7 +22,7 @@ import torch.distributed as dist
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from ranks import run_ranks
 
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.data.permutation import permute
 from megafp4.train.data.sequences import load_sequences
 from megafp4.train.data.sources import open_tokens
@@ -407,7 +407,7 @@ def test_unusable_cache_folder_is_refused(corpus):
 
 KILLED_WHILE_TOKENIZING = """
 import os, signal, sys
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.data.sources import open_tokens
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 open_tokens(load_config(sys.argv[1:]).data, 256)

@@ -12,7 +12,7 @@ from trainers import make_trainer, run
 import megafp4 as mf
 from megafp4.export import main as export
 from megafp4.hf.tokenizer import byte_tokenizer
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.model.hugging_face import hf_config, model_settings
 
 SHORT = "train.steps=2 validation.batches=1 stats.every=0 train.global_batch_size=2"

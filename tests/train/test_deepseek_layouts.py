@@ -10,10 +10,10 @@ from ranks import run_ranks
 from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, run, train_each
 
 from megafp4.train.checkpoint.files import CheckpointFiles
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.logs import run_folder
 from megafp4.train.logs.sinks import open_sinks
-from megafp4.train.step import Batch, own_microbatches, run_batch
+from megafp4.train.step.passes import Batch, own_microbatches, run_batch
 
 CP, VIRTUAL = "parallel.cp=2", "parallel.pp=2 parallel.virtual_stages=2"
 OVERLAP = "optimizer.distributed=true parallel.overlap_grad_reduce=true parallel.overlap_param_gather=true"

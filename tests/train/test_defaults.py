@@ -7,7 +7,8 @@ from tiny_models import tiny_model
 
 import megafp4 as mf
 from megafp4.stats.sinks import choose_wandb_mode
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
 from megafp4.train.logs import run_folder
 
 
@@ -56,12 +57,12 @@ def test_an_empty_or_monstrous_file_is_refused_in_one_line(text):
     for file in ("my/recipe/bad.yaml", "my/optimizer/bad.yaml", "my/job.yaml"):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         Path(file).write_text(text)
-    folder = f"hydra.config_dir={Path.cwd()}/my"
+    folder = f"--config-dir={Path.cwd()}/my"
     for read in (
         lambda: mf.load_recipe("my/recipe/bad.yaml"),
         lambda: load_config([folder, "recipe=bad"]),
         lambda: load_config([folder, "optimizer=bad"]),
-        lambda: load_config([f"hydra.config_name={Path.cwd()}/my/job.yaml"]),
+        lambda: load_config([folder, "--config-name=job"]),
     ):
         with pytest.raises(ValueError, match=rf"\.yaml.*({MONSTERS[text]})") as error:
             read()

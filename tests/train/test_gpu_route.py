@@ -13,7 +13,7 @@ import yaml
 from commands import ONE_RANK, succeed
 from trainers import without_timings
 
-from megafp4.paths import config_dir
+from megafp4.recipe.shipped import config_dir
 
 pytestmark = pytest.mark.emulator
 
@@ -26,7 +26,7 @@ PLAIN_STEP, STATISTICS_STEP = 2, 4
 slow = pytest.mark.slow
 
 # The wait for a step's numbers, after its last launch.
-ROW = "megafp4.train.row.LateRow._read: synchronize"
+ROW = "megafp4.train.step.row.LateRow._read: synchronize"
 # The host needs each rank's number of tokens for an all-to-all, as it does under Megatron's own dispatcher.
 EXCHANGE = "megafp4.moe.dispatch.Dispatch._plan_exchange: read"
 

@@ -14,7 +14,7 @@ from trainers import make_trainer, run
 import megafp4 as mf
 from megafp4.export import main as export
 from megafp4.hf.tokenizer import byte_tokenizer
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 
 
 def train_and_probe(runs):

@@ -1,25 +1,38 @@
 """Hydra's own flags."""
 
 import dataclasses
+import os
+import pickle
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
-from commands import SMALL, succeed
+from commands import SMALL, run, succeed
 from trainers import read_rows
 
 from megafp4.commands import main
-from megafp4.train.cli import parse_jobs
-from megafp4.train.config import load_config, run_directory
-from megafp4.train.config.help import meanings
-from megafp4.train.config.schema import added_settings
-from megafp4.train.launch import plan_launch
+from megafp4.train.command.jobs import run_jobs
+from megafp4.train.command.launch import plan_launch
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def printed(capsys, *arguments):
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", *map(str, arguments)])
+    assert main(["train", *map(str, arguments)]) == 0, capsys.readouterr().err
     return capsys.readouterr().out
+
+
+def parse_jobs(arguments):
+    jobs = []
+    assert run_jobs(arguments, "megafp4", jobs.append) == 0
+    return jobs
 
 
 @pytest.fixture
@@ -33,14 +46,17 @@ def own(tmp_path):
 
 
 def test_cfg_prints_the_settings_that_a_run_would_have(capsys):
-    expected = dataclasses.asdict(load_config(["recipe=qat", "train.seed=${train.steps}"]))
-    assert yaml.safe_load(printed(capsys, "recipe=qat", "--cfg", "job", "train.seed=${train.steps}")) == expected
-    assert yaml.safe_load(printed(capsys, "-c", "job", "--resolve", "-p", "checkpoint")) == expected["checkpoint"]
+    overrides = "recipe=qat", "optimizer.lr=0.1", "model.load_balancing_weight=0", "train.seed=${train.steps}"
+    expected = dataclasses.asdict(load_config(overrides))
+    assert yaml.safe_load(printed(capsys, *overrides[:2], "--cfg", "job", "--resolve", *overrides[2:])) == expected
+    assert yaml.safe_load(printed(capsys, "-c", "job", "-p", "checkpoint")) == expected["checkpoint"]
+    assert "seed: ${train.steps}" in printed(capsys, "--cfg", "job", *overrides)
+    assert not list(Path().iterdir())
 
 
 def test_a_config_dir_adds_files_and_a_config_name_starts_from_one(own, capsys):
     assert "num_layers: 6" in printed(capsys, "--config-dir", own, "model=deep", "--cfg", "job")
-    (overrides,) = parse_jobs(["-cd", str(own), "--config-name", "job", "recipe.exclude_first=1"], "")
+    (overrides,) = parse_jobs(["-cd", str(own), "--config-name", "job", "recipe.exclude_first=1"])
     ranks, overrides = plan_launch(overrides, gpus=0)
     config = load_config(overrides)
     assert (ranks, config.model.num_layers, config.train.steps, config.recipe["exclude_first"]) == (3, 6, 7, 1)
@@ -54,23 +70,39 @@ def test_printed_settings_run_again_and_a_files_layout_is_kept(own, capsys):
     (own / "experiment").mkdir()
     (own / "experiment/two.yaml").write_text("# @package _global_\nparallel: {dp: 2}")
     for arguments, ranks in ((["-cn", "train"], 1), (["+experiment=two"], 2)):
-        (overrides,) = parse_jobs(["-cd", str(own), *arguments], "")
+        (overrides,) = parse_jobs(["-cd", str(own), *arguments])
         assert plan_launch(overrides, gpus=0) == (ranks, overrides)
 
 
 def test_help_lists_the_groups_and_explains_every_setting(own, capsys):
-    text = printed(capsys, "--help", "--config-dir", own, "train.steps=17")
+    text = printed(capsys, "--help", "--config-dir", own)
     assert "deep, deepseek_v3" in text and "4over6, fast" in text
-    settings = text.partition("settings, changed as")[2].splitlines()[1:]
-    assert [line for line in settings if line.startswith(" ") and "  # " not in line] == []
-    assert yaml.safe_load("\n".join(settings)) == dataclasses.asdict(load_config(["train.steps=17"]))
-    assert meanings().keys() >= added_settings().keys()
+    explained = set(re.findall(r"^[# ]+(\w+): .*  # ", text, re.MULTILINE))
+    assert {key for section in dataclasses.asdict(load_config()).values() for key in section} <= explained
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("megafp4 tr", "train"),
+        ("megafp4 train recipe=n", "recipe=none recipe=nvidia"),
+        ("megafp4 plan model=tiny_dense model.router_s", "model.router_scale="),
+    ],
+)
+def test_the_shell_completes_commands_groups_and_settings(line, expected):
+    words = len(line.split()) - 1
+    script = f"""eval "$(megafp4 train -sc install=bash)"
+        COMP_LINE={line!r} COMP_POINT={len(line)} COMP_CWORD={words} hydra_bash_completion; echo "${{COMPREPLY[@]}}" """
+    assert (
+        succeed("env", f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}", "bash", "-c", script)
+        == expected + "\n"
+    )
 
 
 def test_a_sweep_gives_each_run_a_folder_of_its_own(tmp_path):
     sweep = ["-m", "recipe=glob(n*)", "train.seed=range(2)", "run.profile_steps=[1,2]"]
     for more in ([], [f"run.dir={tmp_path}"]):
-        configs = [load_config(job) for job in parse_jobs([*sweep, *more], "")]
+        configs = [load_config(job) for job in parse_jobs([*sweep, *more])]
         found = [(config.recipe["name"], config.train.seed) for config in configs]
         assert found == [("none", 0), ("none", 1), ("nvidia", 0), ("nvidia", 1)]
         assert len(set(map(run_directory, configs))) == 4
@@ -86,7 +118,7 @@ def test_a_bad_sweep_is_refused_before_any_run(capsys):
 @pytest.mark.parametrize(
     "launcher",
     [
-        "megafp4.train.launch",
+        "megafp4.train.command.launch",
         "torch.distributed.run --standalone --local-addr=localhost --nproc-per-node=2 -m megafp4.train parallel.tp=2",
     ],
 )
@@ -98,3 +130,31 @@ def test_a_sweep_trains_each_run_as_it_would_alone(tmp_path, launcher):
         read_rows(tmp_path / name) for name in ("model.num_layers=1", "model.num_layers=2", "alone")
     )
     assert first[-1]["loss"] != second[-1]["loss"] == alone[-1]["loss"]
+
+
+def test_a_sweep_over_paths_names_its_folders_for_them():
+    configs = map(load_config, parse_jobs(["-m", "data.path=a.txt,é (2).txt", "run.dir=my runs"]))
+    found = [(config.data.path, str(run_directory(config))) for config in configs]
+    assert found == [("a.txt", "my runs/data.path=a.txt"), ("é (2).txt", "my runs/data.path=é_2_.txt")]
+
+
+SUBMITIT = [sys.executable, "-m", "megafp4", "train", "-m", "hydra/launcher=submitit_local", *SMALL, "train.steps=2"]
+
+
+def test_the_submitit_launcher_trains_each_run_in_a_process_of_its_own(own):
+    sweep = "model=deep", "recipe.weight.fast_math=true", "train.seed=1,2", "wandb.mode=disabled", "run.dir=sweep"
+    assert "output dir" in succeed(*SUBMITIT, *sweep, "--config-dir", own, "model.num_layers=1")
+    first, second = (read_rows(Path(f"sweep/train.seed={seed}")) for seed in (1, 2))
+    assert first[-1]["step"] == second[-1]["step"] == 2 and first[-1]["loss"] != second[-1]["loss"]
+    results = sorted(Path("multirun").glob("*/*/.submitit/*/*_result.pkl"))
+    returned = {pickle.loads(path.read_bytes())[1].return_value for path in results}
+    assert returned == {first[-1]["val_loss"], second[-1]["val_loss"]}  # which a sweeper would minimise
+
+
+@pytest.mark.slow
+def test_submitits_tasks_are_the_ranks_of_one_run_and_a_failure_is_reported():
+    job = *SUBMITIT, "hydra.launcher.tasks_per_node=2", "parallel.tp=2", "wandb.mode=disabled", "run.dir=run"
+    succeed(*job)
+    assert read_rows(Path("run"))[-1]["step"] == 2
+    result = run(*job, "model.num_layers=1")
+    assert result.returncode == 1 and "ended with status 1" in result.stderr.splitlines()[-1]

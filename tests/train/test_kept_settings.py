@@ -14,13 +14,14 @@ from released import probes
 from tiny_models import tiny_model
 from trainers import make_trainer, read_rows, train_each
 
-from megafp4 import paths
-from megafp4.nested import flatten
+from megafp4.recipe import shipped
 from megafp4.train.checkpoint.data_changes import files_checksum
-from megafp4.train.checkpoint.manifest import Manifest, Progress
-from megafp4.train.config.composing import path_override
-from megafp4.train.config.loading import load_config, run_directory
-from megafp4.train.launch import plan_launch
+from megafp4.train.checkpoint.manifest import Manifest, TrainingState
+from megafp4.train.command.launch import plan_launch
+from megafp4.train.command.loading import load_config
+from megafp4.train.config.naming import run_directory
+from megafp4.train.config.quoting import path_override
+from megafp4.train.config.schema import flatten
 from megafp4.train.logs import run_folder
 from megafp4.train.logs.sinks import open_sinks
 
@@ -35,8 +36,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def set_default(tmp_path, monkeypatch):
     """Points the package at a copy of its configs, and gives a function that changes the default recipe there."""
-    settings = shutil.copytree(paths.config_dir(), tmp_path / "install/configs") / "train.yaml"
-    monkeypatch.setattr(paths, "__file__", str(tmp_path / "install/megafp4/paths.py"))
+    settings = shutil.copytree(shipped.config_dir(), tmp_path / "install/configs") / "train.yaml"
+    monkeypatch.setattr(shipped, "__file__", str(tmp_path / "install/megafp4/recipe/shipped.py"))
 
     def set_default(name):
         settings.write_text(settings.read_text().replace(f"recipe: {run_folder.default_recipe()}", f"recipe: {name}"))
@@ -110,7 +111,7 @@ def test_without_config_yaml_the_newest_readable_checkpoint_tells():
     for step, name in enumerate(["4over6", "nvidia", "qat"], 1):
         (checkpoint := Path(f"run/checkpoints/step_{step:08d}")).mkdir(parents=True)
         settings = dataclasses.asdict(load(f"recipe={name}"))
-        Manifest(Progress(0, step), "float32", settings, "bytes", {}, {}).write(checkpoint)
+        Manifest(TrainingState(0, step), "float32", settings, "bytes", {}, {}).write(checkpoint)
     (checkpoint / "megafp4.json").write_text("{")
     assert load("run.dir=run").recipe["name"] == "none"
     Path("run/config.yaml").write_text("model: {")
@@ -171,7 +172,7 @@ def test_only_what_a_command_names_changes():
     assert differences(before, load("run.dir=r optimizer.lr=3e-3")) == {"optimizer.lr": 3e-3}  # the default's value
     assert differences(before, load("run.dir=r stats=default")) == {"stats.every": 10}
     Path("job.yaml").write_text("defaults: [train, _self_]\ncheckpoint: {keep: 3}\n")
-    assert differences(before, load(f"run.dir=r hydra.config_name={Path.cwd()}/job.yaml")) == {"checkpoint.keep": 3}
+    assert differences(before, load("run.dir=r --config-name=job")) == {"checkpoint.keep": 3}
     shutil.move("r", "moved")
     assert differences(before, load("run.dir=moved")) == {"run.dir": "moved"}
 
@@ -189,7 +190,7 @@ def test_the_same_command_again_changes_nothing(command):
     for group, default in (("data", "bytes"), ("optimizer", "adamw")):
         Path("my", group).mkdir(parents=True)
         Path("my", group, "mine.yaml").write_text(f"defaults: [{default}]")
-    before = begin(command := f"hydra.config_dir={Path.cwd()}/my run.dir=r {command}")
+    before = begin(command := f"--config-dir={Path.cwd()}/my run.dir=r {command}")
     assert load(command) == load("run.dir=r") == before
     assert load("run.dir=r data.path=c.txt").data.corpora == {"c.txt": 1}
 

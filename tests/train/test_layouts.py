@@ -10,9 +10,9 @@ import torch.distributed as dist
 from ranks import run_ranks
 from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, run, train_each
 
-from megafp4.paths import config_dir
+from megafp4.recipe.shipped import config_dir
 from megafp4.train.checkpoint.manifest import list_checkpoints
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 
 SHARED = "model.shared_expert_hidden_size=64"
 DISTRIBUTED = "optimizer.distributed=true"

@@ -16,8 +16,8 @@ from trainers import read_rows, train_each
 import megafp4 as mf
 from megafp4.commands import main
 from megafp4.export import find_checkpoint
+from megafp4.export.samples import sample_corpus, sample_run
 from megafp4.train.checkpoint.manifest import read_manifest
-from megafp4.train.data.samples import sample_corpus, sample_run
 
 
 @pytest.fixture(scope="module")

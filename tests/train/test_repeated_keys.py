@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import megafp4 as mf
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 
 RECIPES = {
     "exclude": "exclude: [mlp]\nweight: {}\nexclude: [attention]\n",

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainers import make_trainer, read_rows, run
 
 from megafp4.train.checkpoint.manifest import list_checkpoints
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.logs import run_folder
 from megafp4.train.logs.sinks import open_sinks
 from megafp4.train.logs.speed import peak_tflops

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.model.optimizer import build_scheduler, set_learning_rate
 
 

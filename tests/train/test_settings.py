@@ -2,9 +2,10 @@
 
 import pytest
 
-from megafp4.train.config import load_config, run_directory
+from megafp4.train.command.launch import plan_launch
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout
-from megafp4.train.launch import plan_launch
+from megafp4.train.config.naming import run_directory
 from megafp4.train.logs import run_folder
 from megafp4.train.logs.sinks import open_sinks
 

@@ -10,7 +10,7 @@ from tiny_models import tiny_model
 from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, train_each
 
 from megafp4.report import read_runs
-from megafp4.train.config import load_config
+from megafp4.train.command.loading import load_config
 from megafp4.train.model.pretrained import load_pretrained
 
 

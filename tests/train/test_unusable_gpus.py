@@ -1,37 +1,43 @@
-"""A machine whose GPUs PyTorch cannot use is refused. nvidia-smi and the system's device files are stand-ins."""
+"""A machine whose GPUs PyTorch cannot use is refused. The driver's NVML library is a stand-in."""
 
+import ctypes.util
 import os
+import subprocess
 import sys
 from pathlib import Path
 
+import pynvml
 import pytest
 import torch
 from commands import LAUNCHER, ONE_RANK, SMALL, run
 
-from megafp4 import doctor, gpus
+from megafp4.doctor import command as doctor
+from megafp4.machine import gpus
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="PyTorch can use this machine's GPUs")
 
 
+NVML = """
+#include <stdlib.h>
+#include <string.h>
+static const char *driver(void) { return getenv("STAND_IN_DRIVER"); }
+int nvmlInitWithFlags(unsigned flags) { return strcmp(driver(), "unloaded") ? 0 : 9; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = strcmp(driver(), "idle") ? 2 : 0; return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { strncpy(text, driver(), size); return 0; }
+"""
+
+
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Sets up a machine with these files, and with an nvidia-smi that lists two GPUs if there is a `driver`."""
-
-    def build(driver=None, files=None):
-        answer = f"echo {driver}; echo {driver}" if driver else "echo NVIDIA-SMI has failed; exit 9"
-        for name, text in ({"bin/nvidia-smi": f"#!/bin/sh\n{answer}\n"} | (files or {})).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        (tmp_path / "bin/nvidia-smi").chmod(0o755)
-
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    """Gives a function that sets the version of the driver that NVML reports."""
+    library = tmp_path / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=NVML, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(library))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(gpus, "_ROOT", tmp_path)
-    return build
-
-
-def pci_device(vendor, kind):
-    return {"sys/bus/pci/devices/0/vendor": f"{vendor}\n", "sys/bus/pci/devices/0/class": f"{kind}\n"}
+    return lambda driver: monkeypatch.setenv("STAND_IN_DRIVER", driver)
 
 
 def fail_to_start():
@@ -39,21 +45,20 @@ def fail_to_start():
 
 
 @pytest.mark.parametrize(
-    ("cuda", "driver", "files", "expected"),
+    ("cuda", "driver", "expected"),
     [
-        ("13.0", "570.86.15", None, ["CUDA 13.0", "needs driver 580 or later", "has 570.86.15", "for CUDA 12"]),
-        ("12.8", "470.1", None, ["needs driver 525 or later", "has 470.1"]),
-        (None, "570.86.15", None, ["built without CUDA", "CUDA 12", "570.86.15"]),
-        (None, "590.1", None, ["built without CUDA", "CUDA 13", "590.1"]),
-        (None, "470.1", None, ["built without CUDA", "driver 525 or later"]),
-        ("13.0", None, pci_device("0x10de", "0x030200"), ["no NVIDIA driver", "driver 580 or later", "--gpus"]),
-        ("13.0", None, {"dev/nvidia0": "", "sys/module/nvidia/version": "535.1\n"}, ["has 535.1", "driver 580"]),
-        ("13.0", "580.65", None, ["Error 802: system not yet initialized", "driver 580 or later", "has 580.65"]),
-        ("99.0", "580.65", None, ["Error 802", "a driver for CUDA 99.0"]),
+        ("13.0", "570.86.15", ["CUDA 13.0", "needs driver 580 or later", "has 570.86.15", "for CUDA 12"]),
+        ("12.8", "470.1", ["needs driver 525 or later", "has 470.1"]),
+        (None, "570.86.15", ["built without CUDA", "CUDA 12", "570.86.15"]),
+        (None, "590.1", ["built without CUDA", "CUDA 13", "590.1"]),
+        (None, "470.1", ["built without CUDA", "driver 525 or later"]),
+        ("13.0", "unloaded", ["driver is installed", "Driver Not Loaded"]),
+        ("13.0", "580.65", ["Error 802: system not yet initialized", "driver 580 or later", "has 580.65"]),
+        ("99.0", "580.65", ["Error 802", "a driver for CUDA 99.0"]),
     ],
 )
-def test_the_cause_and_the_driver_are_named(machine, monkeypatch, cuda, driver, files, expected):
-    machine(driver, files)
+def test_the_cause_and_the_driver_are_named(machine, monkeypatch, cuda, driver, expected):
+    machine(driver)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "init", fail_to_start)
     with pytest.raises(ValueError, match="PyTorch cannot use") as raised:
@@ -72,10 +77,15 @@ def test_a_choice_of_gpus_that_are_not_there_is_named(machine, monkeypatch):
         gpus.usable_gpus()
 
 
-@pytest.mark.parametrize("files", [None, pci_device("0x8086", "0x030000"), pci_device("0x10de", "0x060400")])
-def test_a_machine_without_nvidia_gpus_uses_its_cpu(machine, files):
-    machine(files=files)
+def test_a_driver_without_gpus_leaves_the_cpu(machine):
+    machine("idle")
     assert gpus.usable_gpus() == 0
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="this machine has NVIDIA's driver")
+def test_a_machine_without_a_driver_uses_its_cpu(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert run(sys.executable, "-m", "megafp4.machine.gpus").stdout == "0\n"
 
 
 @pytest.mark.parametrize("choice", ["", "-1"])

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from megafp4.backends.base import Backend, Operand, fits_grouped_mm, float_product_shape, product_shape
 from megafp4.backends.cuda import torch_gemms
+from megafp4.backends.cuda.library import LibraryProducts
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
 from megafp4.backends.cuda.trials import FAST_GRADIENT, FAST_INPUT
 from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, operand_args
 from megafp4.format import BLOCK, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
-from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS, swizzled_size
+from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS
 from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradient
 
 # Decoding needs to know only whether each row has a tensor scale of its own.
@@ -69,7 +68,7 @@ def _has_fused_kernel(producer: Producer, operands: tuple[Operand | None, ...], 
     )
 
 
-class CudaBackend(NativeBackend):
+class CudaBackend(LibraryProducts):
     """Chooses between our CUDA kernels and PyTorch's products. `Backend` describes the methods' arguments."""
 
     decodes_operands = has_graphs = True
@@ -84,32 +83,7 @@ class CudaBackend(NativeBackend):
 
     def findings(self, device: torch.device) -> Findings:
         """Run the self-checks on `device`, and return what they found."""
-        return check_paths(self, device, self.paths(device))
-
-    def fuses_tensor_scales(self, device: torch.device) -> bool:
-        """Return whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
-        return True
-
-    # These five are PyTorch's GPU-only products, which the emulator stands in for.
-    def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """Return a @ b of 16-bit matrices in float32."""
-        return torch.mm(a, b, out_dtype=torch.float32)
-
-    def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-        """Add a @ b of 16-bit matrices to the float32 `total`, and return that."""
-        return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-
-    def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """Return `F.grouped_mm` of bfloat16 operands, whose groups end at the int32 `ends`."""
-        return F.grouped_mm(a, b, offs=ends)
-
-    def scaled_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Return `F.scaled_mm` of these arguments."""
-        return F.scaled_mm(*args, **kwargs)
-
-    def scaled_grouped_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Return `F.scaled_grouped_mm` of these arguments."""
-        return F.scaled_grouped_mm(*args, **kwargs)  # type: ignore[attr-defined]
+        return check_paths(self.on_paths, device, self.paths(device))
 
     def swizzles(self, device: torch.device) -> bool:
         """Return whether a path on `device` ends in one of PyTorch's FP4 products."""
@@ -181,25 +155,6 @@ class CudaBackend(NativeBackend):
         args = operand_args(groups, cols, None if transposed else operand, operand if transposed else None, out.dtype)
         self._launch("decode_operand", args, out.device)
 
-    def fill_unwritten(self, result: torch.Tensor, groups: RowGroups) -> torch.Tensor:
-        """Give one of PyTorch's grouped products zeros for its empty groups, or NaN if the splits were bad."""
-        over_contraction = result.dim() == 3
-        size = result.nbytes // (len(result) if over_contraction else 1)
-        self._launch("fill_unwritten", (result.data_ptr(), size, groups, over_contraction), result.device)
-        return result
-
-    def swizzled_scales(self, operand: Packed) -> torch.Tensor:
-        """Return the scales of a matrix or a stack in the tensor cores' order: the quantizer's copy if that fits."""
-        *stack, rows, blocks = operand.scales.shape
-        count = stack[0] if stack else 1
-        size = count * swizzled_size(rows, blocks)
-        if operand.swizzled is not None and len(operand.swizzled) == size:
-            return operand.swizzled
-        out = operand.scales.new_empty(size)
-        args = (operand.scales, out.data_ptr(), count, rows, blocks)
-        self._launch("swizzle_scales", args, out.device)
-        return out
-
     def gemm(
         self,
         a: Packed | torch.Tensor,
@@ -255,11 +210,6 @@ class CudaBackend(NativeBackend):
         if out.numel():
             self.float_gemm_kernel(a, b, starts, out, total is not None)
         return out
-
-    def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """Return a @ b with its float32 sums unrounded."""
-        with torch.autocast(a.device.type, enabled=False):
-            return a @ b if a.dtype == torch.float32 else self.mm_float32(a, b)
 
     def float_gemm_kernel(
         self, a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, accumulate: bool

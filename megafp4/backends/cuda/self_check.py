@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from megafp4.backends.base import Backend
 from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_SIDE, Gemm, Paths
 from megafp4.backends.cuda.trials import Results, Trials
 from megafp4.backends.reference import ReferenceBackend
 from megafp4.format import Form
 
-if TYPE_CHECKING:
-    from megafp4.backends.cuda.backend import CudaBackend
-
+#: Gives a backend that takes these paths on this device, unchecked.
+OnPaths = Callable[[torch.device, Paths], Backend]
 #: Our own GEMMs, by their names in the extension.
 KERNELS = {
     Gemm.DECODING: "gemm_decoding",
@@ -125,8 +125,8 @@ def _difference(found: Results, expected: Results, exact: bool, rounded: bool) -
     return None
 
 
-def _problem(backend: CudaBackend, device: torch.device, paths: Paths, check: _Check) -> str | None:
-    tried = backend.on_paths(device, paths)
+def _problem(on_paths: OnPaths, device: torch.device, paths: Paths, check: _Check) -> str | None:
+    tried = on_paths(device, paths)
     align = tried.group_alignment(device)
     expected = check.work(Trials(ReferenceBackend(), torch.device("cpu"), align), paths)
     try:
@@ -140,8 +140,8 @@ def _problem(backend: CudaBackend, device: torch.device, paths: Paths, check: _C
     return _difference(found, expected, check.exact, rounded)
 
 
-def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Findings:
-    """Try each of `paths` with `backend` on `device`, and the fallback of each that fails. Return what was found."""
+def check_paths(on_paths: OnPaths, device: torch.device, paths: Paths) -> Findings:
+    """Try each of `paths` on `device`, and the fallback of each that fails. Return what was found."""
     outcomes: list[Outcome] = []
     unusable: dict[str, Outcome] = {}
     pending = list(_CHECKS)
@@ -151,7 +151,7 @@ def check_paths(backend: CudaBackend, device: torch.device, paths: Paths) -> Fin
         if path is False:
             continue
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-            problem = _problem(backend, device, paths, check)
+            problem = _problem(on_paths, device, paths, check)
         name, consequence = f"{check.name} ({path.value})" if isinstance(path, Gemm) else check.name, _NO_FALLBACK
         replaced = problem is not None and check.field is not None and paths.without(check.field) != paths
         if replaced and check.field is not None:

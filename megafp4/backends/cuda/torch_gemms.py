@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from megafp4.backends.cuda.library import LibraryProducts
 from megafp4.backends.cuda.paths import MOST_GROUPS
 from megafp4.format import BLOCK, Packed, RowGroups
 from megafp4.format.layout import SWIZZLE_ROWS
-
-if TYPE_CHECKING:
-    from megafp4.backends.cuda.backend import CudaBackend
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _EXPONENT_BITS = 0x7F800000
@@ -81,7 +79,7 @@ def _one(device: torch.device) -> torch.Tensor:
     return torch.ones(1, 1, dtype=torch.float32, device=device)
 
 
-def decode_then_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
+def decode_then_mm(backend: LibraryProducts, product: Product) -> torch.Tensor:
     """Multiply a dense product by decoding its packed operands for cuBLAS.
 
     code × block scale is exact in every float type, so only the accumulation differs from FP4 tensor cores. `b` is
@@ -144,7 +142,7 @@ def _scale_arguments(product: Product, a_scales: torch.Tensor, b_scales: torch.T
     return arguments
 
 
-def scaled_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
+def scaled_mm(backend: LibraryProducts, product: Product) -> torch.Tensor:
     """Multiply a dense product on FP4 tensor cores, through PyTorch's `scaled_mm`.
 
     Args:
@@ -168,7 +166,7 @@ def scaled_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
     return product.finish(result[:, : len(b.codes)], factor)
 
 
-def _unpadded(backend: CudaBackend, padded: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+def _unpadded(backend: LibraryProducts, padded: torch.Tensor, groups: RowGroups) -> torch.Tensor:
     if len(padded) == groups.rows:
         return padded
     rows = padded.new_empty(groups.rows, padded.shape[1])
@@ -176,7 +174,7 @@ def _unpadded(backend: CudaBackend, padded: torch.Tensor, groups: RowGroups) -> 
     return rows
 
 
-def _grouped_factor(backend: CudaBackend, product: Product) -> torch.Tensor | None:
+def _grouped_factor(backend: LibraryProducts, product: Product) -> torch.Tensor | None:
     """Return both tensor scales as one factor of a grouped result, or None if PyTorch applies them itself."""
     a, b, groups = product.a, product.b, product.groups
     if not (_per_row(a) or _per_row(b)):
@@ -188,7 +186,7 @@ def _grouped_factor(backend: CudaBackend, product: Product) -> torch.Tensor | No
     return _exact_factor(a_scale, b.tensor_scale[group_of_row])
 
 
-def scaled_grouped_mm(backend: CudaBackend, product: Product) -> torch.Tensor:
+def scaled_grouped_mm(backend: LibraryProducts, product: Product) -> torch.Tensor:
     """Multiply a grouped product on FP4 tensor cores, through PyTorch's `scaled_grouped_mm`.
 
     PyTorch gives bfloat16 only. Over rows it takes the codes without padding, and each group's scales padded.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megafp4.train.checkpoint.manifest import Manifest, Progress
+from megafp4.train.checkpoint.manifest import Manifest, TrainingState
 from megafp4.train.config.schema import Config, DataConfig
 
 # The most that is read of all files together, at each start. Of more, it is spread evenly over them in pieces.
@@ -41,7 +41,7 @@ def _choices(data: DataConfig) -> DataConfig:
     return dataclasses.replace(data, cache_dir=None, document_masks=False, blend=blend, **paths)
 
 
-def has_other_data(saved: Manifest, now: Progress, config: Config) -> bool:
+def has_other_data(saved: Manifest, now: TrainingState, config: Config) -> bool:
     """Return whether the data of `now` is not that of the `saved` checkpoint. If no setting says so, raise instead."""
     then = saved.progress
     if then.data_fingerprint == now.data_fingerprint and then.files_checksum in (0, now.files_checksum):

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import metadata as torch_metadata
 
-from megafp4.boxes import overlap
+from megafp4.parallel.shards import overlap
 from megafp4.train.checkpoint.keys import stacked_dimensions
 from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest
 

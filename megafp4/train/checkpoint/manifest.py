@@ -27,7 +27,7 @@ class DamagedCheckpoint(ValueError):
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """Where a run stands.
 
     Attributes:
@@ -60,7 +60,7 @@ class Manifest:
         files: The size and the CRC-32 of each other file in the checkpoint, by name.
     """
 
-    progress: Progress
+    progress: TrainingState
     dtype: str
     settings: dict[str, Any]
     tokenizer: str | None
@@ -95,7 +95,9 @@ def read_manifest(folder: Path) -> Manifest:
                 section, name = key.split(".")
                 content["settings"].get(section, {}).setdefault(name, default)
             content.setdefault("files_checksum", 0)
-            progress = Progress(**{field.name: int(content[field.name]) for field in dataclasses.fields(Progress)})
+            progress = TrainingState(
+                **{field.name: int(content[field.name]) for field in dataclasses.fields(TrainingState)}
+            )
             return Manifest(progress, *(content[field.name] for field in dataclasses.fields(Manifest)[1:]))
     except FileNotFoundError:
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing") from None

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 
-from megafp4.boxes import overlap
 from megafp4.megatron.compat import OptimizerShare, optimizer_shares
+from megafp4.parallel.shards import overlap
 from megafp4.train.checkpoint.files import CheckpointFiles
 from megafp4.train.checkpoint.pieces import Piece, as_boxes, corner_of, read_piece, shards_of
 

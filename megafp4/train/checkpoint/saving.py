@@ -11,24 +11,30 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from torch.distributed.checkpoint import CheckpointException
 
+from megafp4.machine.disk import sync
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
 from megafp4.parallel import gather_objects
-from megafp4.paths import sync
 from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
-from megafp4.train.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, list_checkpoints, read_manifest
+from megafp4.train.checkpoint.manifest import (
+    DamagedCheckpoint,
+    Manifest,
+    TrainingState,
+    list_checkpoints,
+    read_manifest,
+)
 from megafp4.train.checkpoint.optimizer_state import load_state, pieces_to_save
 from megafp4.train.checkpoint.pieces import Piece, SaveWithPieces, read_piece, shards_of
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config
 from megafp4.train.data.sources import tokenizer_name
-from megafp4.train.logs import console
 from megafp4.train.runtime.chores import unhurried
+from megafp4.train.runtime.printing import say_fact
 
 _PARTIAL = ".partial"
 _SAVED_SETTINGS = ("model", "recipe", "data", "parallel", "optimizer", "train", "validation", "checkpoint", "stats")
 
 
-def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> Path:
+def save_checkpoint(directory: Path, chunks: Any, optimizer: Any, progress: TrainingState, config: Config) -> Path:
     """Save the model and the optimizer in a new checkpoint, and return its path. Every rank must call it.
 
     Args:
@@ -79,7 +85,7 @@ def _remove(checkpoint: Path) -> None:
         shutil.rmtree(checkpoint)
 
 
-def _write(folder: Path, chunks: Any, optimizer: Any, progress: Progress, config: Config) -> None:
+def _write(folder: Path, chunks: Any, optimizer: Any, progress: TrainingState, config: Config) -> None:
     model = _model_state(chunks)
     strategy = SaveWithPieces(pieces_to_save(optimizer, model))
     dist_checkpointing.save({"model": model}, str(folder), sharded_strategy=strategy)
@@ -125,7 +131,7 @@ def newest_sound_checkpoint(directory: Path) -> Path | None:
             kept = each.path.with_suffix(".damaged")
             while kept.exists():
                 kept = kept.with_name(f"{kept.name}_")
-            console.say_fact("WARNING", f"{each}; it is kept as {each.path.rename(kept).name}")
+            say_fact("WARNING", f"{each}; it is kept as {each.path.rename(kept).name}")
         return path
     if damaged:
         raise ValueError(f"{damaged[0]}, and there is no sound one before it: to start over, remove {directory}")
@@ -148,7 +154,7 @@ def _on_all_ranks(check: Callable[[Path, int, int], None], path: Path) -> None:
         raise error_of_rank
 
 
-def load_checkpoint(path: Path, chunks: Any, optimizer: Any, config: Config) -> Progress:
+def load_checkpoint(path: Path, chunks: Any, optimizer: Any, config: Config) -> TrainingState:
     """Restore `chunks` and `optimizer` from the checkpoint `path` of any layout, and return where its run stood.
 
     If its model, dtype or seed is not that of `config`, it raises `ValueError`. Every rank must call it.

@@ -12,7 +12,7 @@ _VOCABULARY_ALIGNMENT = 8  # a GPU multiplies faster where a shard has a multipl
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """How a run is spread over ranks: the `parallel` settings and the batch's split, with every null decided.
 
     Attributes:
@@ -60,7 +60,7 @@ def padded_size(vocab_size: int, tp: int) -> int:
     return vocab_size if vocab_size % tp == 0 else vocab_size + -vocab_size % (_VOCABULARY_ALIGNMENT * tp)
 
 
-def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
+def plan_layout(config: Config, world_size: int, nvfp4: bool) -> ParallelLayout:
     """Return the layout of `config` on `world_size` ranks, or raise `ValueError` and say what would fit.
 
     With `nvfp4`, each rank's part of a linear layer and of a microbatch must also be whole blocks of 16 values.
@@ -100,7 +100,7 @@ def plan_layout(config: Config, world_size: int, nvfp4: bool) -> Layout:
     micro_batch_size = _choose_micro_batch_size(config, dp)
     microbatches = config.train.global_batch_size // (dp * micro_batch_size)
     stages = parallel.virtual_stages, parallel.last_stage_layers
-    layout = Layout(tp, pp, dp, ep, expert_tp, sequence_parallel, micro_batch_size, microbatches, cp, *stages)
+    layout = ParallelLayout(tp, pp, dp, ep, expert_tp, sequence_parallel, micro_batch_size, microbatches, cp, *stages)
     _check_tokens(config.data.sequence_length, layout, nvfp4)
     _check_microbatches(layout)
     return layout
@@ -199,7 +199,7 @@ def _choose_micro_batch_size(config: Config, dp: int) -> int:
     return chosen or share // math.gcd(share, config.parallel.pp)
 
 
-def _check_tokens(sequence_length: int, layout: Layout, nvfp4: bool) -> None:
+def _check_tokens(sequence_length: int, layout: ParallelLayout, nvfp4: bool) -> None:
     ranks = layout.cp * (layout.tp if layout.sequence_parallel else 1)
     # The weight gradient's blocks run along the tokens, so a rank's share of a microbatch must be whole blocks.
     multiple = ranks * (BLOCK_SIZE // math.gcd(BLOCK_SIZE, layout.micro_batch_size) if nvfp4 else 1)
@@ -215,7 +215,7 @@ def _check_tokens(sequence_length: int, layout: Layout, nvfp4: bool) -> None:
         )
 
 
-def _check_microbatches(layout: Layout) -> None:
+def _check_microbatches(layout: ParallelLayout) -> None:
     if layout.virtual_stages > 1 and layout.microbatches % layout.pp:
         raise ValueError(
             f"parallel.virtual_stages needs a multiple of parallel.pp={layout.pp} microbatches on each data-parallel "

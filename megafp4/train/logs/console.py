@@ -1,29 +1,16 @@
-"""What a run prints. Only rank 0 does."""
+"""The lines that describe a run and its progress."""
 
 import itertools
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
-from megafp4.stats.sinks import without_wandb_key
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.data.tokens.files import Listing
+from megafp4.train.runtime.printing import say, say_fact
 
 
-def say(line: str) -> None:
-    """Print `line` on rank 0, with any wandb API key in it hidden."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(without_wandb_key(line), flush=True)
-
-
-def say_fact(label: str, value: object) -> None:
-    """Print `label` and `value` as one row of the run's two-column summary."""
-    say(f"{label:<15}{value}")
-
-
-def say_layout(layout: Layout) -> None:
+def say_layout(layout: ParallelLayout) -> None:
     """Print the sizes of `layout`'s kinds of parallelism, and of its microbatches."""
     text = f"tp={layout.tp} pp={layout.pp} dp={layout.dp} ep={layout.ep}"
     if layout.cp > 1:

@@ -10,15 +10,15 @@ from typing import Any
 
 import yaml
 
-from megafp4.nested import flatten
-from megafp4.paths import config_dir, sync
+from megafp4.machine.disk import sync
+from megafp4.recipe.shipped import config_dir
 from megafp4.recipe.yaml_parsing import parse_yaml
 from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
-from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings
+from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings, flatten
 from megafp4.train.data.tokens.files import Listing
-from megafp4.train.logs import console
 from megafp4.train.logs.lock import FolderLock
+from megafp4.train.runtime.printing import say_fact
 
 _DEFAULT_RECIPE = ".default_recipe"
 # Every recipe that a release has had as its default, oldest first. Folders without the file above are of the first.
@@ -123,7 +123,7 @@ def record_settings(folder: Path, config: Config) -> dict[str, Any]:
     if not holds_run(folder):
         write_atomically(folder / _DEFAULT_RECIPE, default_recipe())
     if path.exists() and not _stored_settings(folder):
-        console.say_fact("WARNING", f"{path} was damaged, and is kept as {path.replace(f'{path}.damaged').name}")
+        say_fact("WARNING", f"{path} was damaged, and is kept as {path.replace(f'{path}.damaged').name}")
     write_atomically(path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     return settings
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from megafp4.stats.sinks import JsonLinesSink, Sink, WandbSink
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config
-from megafp4.train.logs import console, run_folder
+from megafp4.train.logs import run_folder
 from megafp4.train.logs.lock import FolderLock, is_same_file
+from megafp4.train.runtime.printing import say_fact
 
 _LOGS_CLOSED = ".logs_closed"
 _RUN_ID = "wandb_run_id"
@@ -51,7 +52,7 @@ def open_sinks(folder: Path, config: Config, resumed_step: int, lock: FolderLock
 
     with _MetricsFile(folder / "metrics.jsonl", resumed_step, restore_folder) as metrics:
         if resumed_step and next(metrics.rows(resumed_step), None) is None:
-            console.say_fact("WARNING", f"{metrics.path} lacks rows before step {resumed_step + 1}, and goes on there")
+            say_fact("WARNING", f"{metrics.path} lacks rows before step {resumed_step + 1}, and goes on there")
         run_id = (folder / _RUN_ID).read_text(errors="replace").strip("\0 \n") if (folder / _RUN_ID).exists() else ""
         # wandb cannot take back the dropped steps.
         if not run_id or (diverges and metrics.dropped_rows):
@@ -103,7 +104,7 @@ class _MetricsFile(JsonLinesSink):
             self._restore()
         elif self.path.stat().st_size < self._size:
             self._drop_rows_after(None)
-            console.say_fact("WARNING", f"{self.path} was cut short, and goes on with step {row['step']}")
+            say_fact("WARNING", f"{self.path} was cut short, and goes on with step {row['step']}")
         super().write(row)
         self._size = os.fstat(self._file.fileno()).st_size
 
@@ -117,7 +118,7 @@ class _MetricsFile(JsonLinesSink):
             unnamed.seek(0)
             shutil.copyfileobj(unnamed, self._file)
         self.was_restored = True
-        console.say_fact(
+        say_fact(
             "WARNING",
             f"{self.path} was removed, moved or replaced. It is written again with all its rows, and so are the "
             "settings; checkpoints that went with it are not",

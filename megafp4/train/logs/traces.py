@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megafp4.train.logs import console
 from megafp4.train.runtime.chores import unhurried
+from megafp4.train.runtime.printing import say_fact
 
 
 @contextlib.contextmanager
@@ -19,4 +19,4 @@ def traced(folder: Path, step: int) -> Iterator[None]:
     with unhurried():
         (traces := folder / "traces").mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(traces / f"step_{step:08d}_rank_{dist.get_rank()}.json.gz"))
-    console.say_fact("trace", f"step {step}, in {traces}")
+    say_fact("trace", f"step {step}, in {traces}")

@@ -12,7 +12,7 @@ import megafp4 as mf
 from megafp4.parallel import gather_objects
 from megafp4.train.data.batch import Batch
 from megafp4.train.data.sources import patient_group
-from megafp4.train.logs import console
+from megafp4.train.runtime.printing import say_fact
 from megafp4.train.runtime.watchdog import waiting_for_others
 
 
@@ -28,9 +28,9 @@ def balanced_copy(source: str, batch: Batch, dtype: torch.dtype, scratch: Path) 
             from megafp4.hf.plain import load_in_high_precision
             from megafp4.train.model.hf_weights import merged_model
 
-            console.say_fact("calibrating", f"on {batch.count_inputs():,} tokens")
+            say_fact("calibrating", f"on {batch.count_inputs():,} tokens")
             model = merged_model(source) or load_in_high_precision(source, dtype)
-            console.say_fact("", str(mf.balance(model, batch.for_transformers(), alone=True)).partition("\n")[0])
+            say_fact("", str(mf.balance(model, batch.for_transformers(), alone=True)).partition("\n")[0])
             scratch.mkdir(parents=True, exist_ok=True)
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".balanced-", dir=scratch.resolve()))
             model.save_pretrained(folder)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.config.schema import ModelConfig
 
 _FUSIONS = {
@@ -19,7 +19,7 @@ _FUSIONS = {
 
 def transformer_config(
     model: ModelConfig,
-    layout: Layout,
+    layout: ParallelLayout,
     device: torch.device,
     dtype: torch.dtype,
     recompute: str = "none",
@@ -77,7 +77,7 @@ def describe_fusions(config: TransformerConfig) -> str:
     return ", ".join(name for flag, name in _FUSIONS.items() if getattr(config, flag)) or "none"
 
 
-def _layout_settings(layout: Layout) -> dict[str, Any]:
+def _layout_settings(layout: ParallelLayout) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "tensor_model_parallel_size": layout.tp,
         "context_parallel_size": layout.cp,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from megafp4.recipe import Recipe
-from megafp4.train.config.layout import Layout, padded_size
+from megafp4.train.config.layout import ParallelLayout, padded_size
 from megafp4.train.config.schema import Config
-from megafp4.train.plan.sizes import Linear, has_experts, linears, query_width
+from megafp4.train.plan.sizes import MatrixShape, has_experts, linears, query_width
 
 NVFP4_BYTES = 4.5 / 8
 FLOAT32_BYTES = 4
@@ -25,7 +25,7 @@ class Activations:
 
     config: Config
     recipe: Recipe
-    layout: Layout
+    layout: ParallelLayout
     value_bytes: int
     on_gpu: bool
 
@@ -48,7 +48,7 @@ class Activations:
     def _expert_rows(self) -> float:
         return self.own_tokens * self.config.model.top_k * self.layout.expert_tp
 
-    def recipe_of(self, layer: int, linear: Linear) -> Recipe:
+    def recipe_of(self, layer: int, linear: MatrixShape) -> Recipe:
         """Return the recipe of one linear."""
         return self.recipe.for_layer(f"decoder.layers.{layer}.{linear.path}", layer, self.config.model.num_layers)
 
@@ -103,7 +103,7 @@ class Activations:
     def _norm(self, elements: float) -> float:
         return elements * (self.value_bytes if self.on_gpu else 2 * FLOAT32_BYTES)
 
-    def _input_bytes(self, layer: int, linear: Linear) -> float:
+    def _input_bytes(self, layer: int, linear: MatrixShape) -> float:
         """Return the size of one element of a linear's input as it is saved."""
         recipe = self.recipe_of(layer, linear)
         return NVFP4_BYTES if recipe.input_t or recipe.follows_forward("input") else self.value_bytes

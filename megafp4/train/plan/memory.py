@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from megafp4.recipe import Recipe
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.config.schema import Config
 from megafp4.train.plan.activations import FLOAT32_BYTES, NVFP4_BYTES, Activations
 from megafp4.train.plan.sizes import linears, unsharded_parameters
@@ -37,14 +37,14 @@ class Rank(NamedTuple):
     memory: Memory
 
 
-def estimate(config: Config, recipe: Recipe, layout: Layout, on_gpu: bool = True) -> list[Rank]:
+def estimate(config: Config, recipe: Recipe, layout: ParallelLayout, on_gpu: bool = True) -> list[Rank]:
     """Return what the ranks of each pipeline stage will hold, if `config` runs under `recipe` in `layout`."""
     is_float32 = config.train.dtype == "float32" or (config.train.dtype is None and not on_gpu)
     sizes = Activations(config, recipe, layout, 4 if is_float32 else 2, on_gpu)
     return [_estimate_stage(sizes, stage) for stage in range(layout.pp)]
 
 
-def layers_of(stage: int, layers: int, layout: Layout) -> list[int]:
+def layers_of(stage: int, layers: int, layout: ParallelLayout) -> list[int]:
     """Return which of the model's `layers` lie on a pipeline `stage`. Virtual stages deal them out in rounds."""
     last = layout.last_stage_layers or layers // layout.pp
     counts = [(layers - last) // max(1, layout.pp - 1)] * (layout.pp - 1) + [last]
@@ -53,7 +53,7 @@ def layers_of(stage: int, layers: int, layout: Layout) -> list[int]:
     return [layer for start in starts for layer in range(start, start + chunks[stage])]
 
 
-def _microbatches_in_flight(stage: int, layout: Layout) -> float:
+def _microbatches_in_flight(stage: int, layout: ParallelLayout) -> float:
     """Return how many microbatches have passed forward through all of `stage`'s layers before one has gone back."""
     later_stages, chunks = layout.pp - 1 - stage, layout.virtual_stages
     ahead = later_stages + 1 if chunks == 1 else (2 * later_stages + (chunks - 1) * layout.pp + 1) / chunks

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megafp4.train.config.schema import ModelConfig
 
 
-class Linear(NamedTuple):
+class MatrixShape(NamedTuple):
     """One linear of a transformer layer, before sharding.
 
     Attributes:
@@ -37,7 +37,7 @@ def query_width(model: ModelConfig) -> int:
     return model.head_dim + model.rope_head_dim * model.has_latent_attention
 
 
-def linears(model: ModelConfig, layer: int) -> list[Linear]:
+def linears(model: ModelConfig, layer: int) -> list[MatrixShape]:
     """Return the linears of `layer` that a recipe can quantize."""
     if not has_experts(model, layer):
         return _attention(model) + _mlp(model, "mlp", model.dense_width)
@@ -45,12 +45,12 @@ def linears(model: ModelConfig, layer: int) -> list[Linear]:
     return _attention(model) + _mlp(model, "mlp.experts", model.ffn_hidden_size, model.num_experts) + shared
 
 
-def _mlp(model: ModelConfig, path: str, width: int, experts: int = 0) -> list[Linear]:
-    first = Linear(f"{path}.linear_fc1", 2 * width, model.hidden_size, experts)
-    return [first, Linear(f"{path}.linear_fc2", model.hidden_size, width, experts)] if width else []
+def _mlp(model: ModelConfig, path: str, width: int, experts: int = 0) -> list[MatrixShape]:
+    first = MatrixShape(f"{path}.linear_fc1", 2 * width, model.hidden_size, experts)
+    return [first, MatrixShape(f"{path}.linear_fc2", model.hidden_size, width, experts)] if width else []
 
 
-def _attention(model: ModelConfig) -> list[Linear]:
+def _attention(model: ModelConfig) -> list[MatrixShape]:
     hidden, heads = model.hidden_size, model.num_attention_heads
     shapes = {"proj": (hidden, heads * model.value_width)}
     if model.kv_lora_rank is None:
@@ -63,7 +63,7 @@ def _attention(model: ModelConfig) -> list[Linear]:
         else:
             shapes["q_down_proj"] = model.q_lora_rank, hidden
             shapes["q_up_proj"] = heads * query_width(model), model.q_lora_rank
-    return [Linear(f"self_attention.linear_{name}", *shape) for name, shape in shapes.items()]
+    return [MatrixShape(f"self_attention.linear_{name}", *shape) for name, shape in shapes.items()]
 
 
 def unsharded_parameters(model: ModelConfig, layer: int) -> int:

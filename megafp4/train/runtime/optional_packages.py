@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megafp4.apex import find_apex
+from megafp4.machine.apex import find_apex
 
 _MAKERS = {"torch": "PyTorch", "apex": "NVIDIA apex", "transformer_engine": "TransformerEngine"}
 

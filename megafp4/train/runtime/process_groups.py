@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from megafp4.gpus import usable_gpus
+from megafp4.machine.gpus import usable_gpus
 from megafp4.megatron import compat, run_megatron_on_cpu
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.runtime.chores import connect_hosts
 
 _runs_of_this_process = itertools.count()
@@ -37,7 +37,7 @@ def barrier() -> None:
     dist.barrier(device_ids=[torch.cuda.current_device()] if dist.get_backend() == "nccl" else None)
 
 
-def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> None:
+def start_model_parallel(layout: ParallelLayout, device: torch.device, seed: int, timeout: timedelta) -> None:
     """Make Megatron's process groups and random generators, within a default process group that exists.
 
     Args:
@@ -64,7 +64,7 @@ def start_model_parallel(layout: Layout, device: torch.device, seed: int, timeou
 
 
 @contextlib.contextmanager
-def process_groups(layout: Layout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
+def process_groups(layout: ParallelLayout, device: torch.device, seed: int, timeout: timedelta) -> Iterator[None]:
     """Join the job's default process group and Megatron's groups for the length of a `with` block.
 
     The arguments are those of `start_model_parallel`. Without torchrun, the job is this one process.

@@ -16,7 +16,7 @@ from megafp4.megatron import document_params
 from megafp4.megatron.context_parallel import own_places
 from megafp4.megatron.weights import BlockWeights
 from megafp4.stats import Collector
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.data.batch import Batch
 from megafp4.train.model.balancing_loss import BalancingLoss
 from megafp4.train.model.padding import PADDING
@@ -41,7 +41,7 @@ class Microbatch(NamedTuple):
     documents: Any
 
 
-def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backward: bool) -> float:
+def run_batch(models: list[Any], batch: Batch, layout: ParallelLayout, step: int, backward: bool) -> float:
     """Run one global `batch` as step number `step`, wait for its mean loss, and return that on every rank."""
     microbatches = own_microbatches(batch, layout, next(models[0].parameters()).device)
     return launch_microbatches(models, microbatches, layout, step, backward)[0].item()
@@ -50,7 +50,7 @@ def run_batch(models: list[Any], batch: Batch, layout: Layout, step: int, backwa
 def launch_microbatches(
     models: list[Any],
     microbatches: list[Microbatch],
-    layout: Layout,
+    layout: ParallelLayout,
     step: int,
     backward: bool,
     teacher: Teacher | None = None,
@@ -119,7 +119,7 @@ def _weights_held(models: list[Any], position: clock.Position) -> Iterator[None]
         yield
 
 
-def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: Layout) -> list[torch.Tensor]:
+def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: ParallelLayout) -> list[torch.Tensor]:
     """Return the teacher's last hidden state for each microbatch, on the last pipeline stage."""
 
     def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
@@ -131,7 +131,11 @@ def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: Layout) -> 
 
 
 def _run_schedule(
-    models: list[Any], microbatches: list[Microbatch], forward: Callable[..., Any], layout: Layout, backward: bool
+    models: list[Any],
+    microbatches: list[Microbatch],
+    forward: Callable[..., Any],
+    layout: ParallelLayout,
+    backward: bool,
 ) -> list[torch.Tensor]:
     """Run `forward(microbatch, chunk)` under Megatron's schedule, and return what the last stage keeps of each."""
     with torch.set_grad_enabled(backward):
@@ -146,7 +150,7 @@ def _run_schedule(
         )
 
 
-def own_microbatches(batch: Batch, layout: Layout, device: torch.device) -> list[Microbatch]:
+def own_microbatches(batch: Batch, layout: ParallelLayout, device: torch.device) -> list[Microbatch]:
     """Return the microbatches of `batch` that this rank runs, with only its own tokens under context parallelism."""
     size = layout.micro_batch_size
     numbers = range(parallel_state.get_data_parallel_rank(), layout.microbatches * layout.dp, layout.dp)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import platform
-import sys
 from collections.abc import Sequence
 
 import torch
 
 import megafp4
-from megafp4.apex import find_apex
 from megafp4.backends import get_backend
 from megafp4.backends.cuda import built_architectures
 from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.paths import FEW_ROWS, LARGE_GROUP, LARGE_SIDE, Gemm
-from megafp4.gpus import driver_version, usable_gpus
+from megafp4.machine.apex import find_apex
+from megafp4.machine.gpus import driver_version, usable_gpus
 
 
 def _print_row(label: str, value: object) -> None:
@@ -48,7 +47,10 @@ def _print_versions() -> None:
     _print_row("NVIDIA apex", _apex_version())
     _print_row("TransformerEngine", _version("transformer-engine"))
     _print_row("CUDA kernels built for", ", ".join(f"sm_{sm}" for sm in built_architectures()) or "none")
-    _print_row("NVIDIA driver", driver_version() or "none")
+    try:
+        _print_row("NVIDIA driver", driver_version() or "none")
+    except (ValueError, ModuleNotFoundError) as error:
+        _print_row("NVIDIA driver", f"unknown: {error}")
 
 
 def _count_gpus() -> tuple[int, bool]:
@@ -110,7 +112,3 @@ def main(arguments: Sequence[str] | None = None, program: str = "python -m megaf
             _print_row("  FAILED", error)
             healthy = False
     return 0 if healthy else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

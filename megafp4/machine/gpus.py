@@ -7,17 +7,13 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import torch
 
 # For each major version of CUDA, the oldest driver that runs all of its releases.
 _OLDEST_DRIVERS = {12: 525, 13: 580}
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
-_ROOT = Path("/")
 
 
 def usable_gpus() -> int:
@@ -31,51 +27,43 @@ def usable_gpus() -> int:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="CUDA initialization")  # the error below says it
         available = torch.cuda.is_available()
-    if not available and not _has_gpus():
+    if not available:
+        if driver := driver_version():
+            raise _unusable(_why_unavailable(driver))
         return 0
-    if cause := _missing_kernels() if available else _why_unavailable():
-        raise ValueError(f"PyTorch cannot use this machine's GPUs: {cause}. For the CPU, set CUDA_VISIBLE_DEVICES=")
+    if cause := _missing_kernels():
+        raise _unusable(cause)
     return torch.cuda.device_count()
 
 
 def driver_version() -> str | None:
-    """Return the version of NVIDIA's driver, such as "580.65.06", or None if no driver is loaded."""
-    return next(iter(_drivers_of_listed_gpus()), None) or _read(_ROOT / "sys/module/nvidia/version") or None
+    """Return the version of NVIDIA's driver, such as "580.65.06", or None if it is not installed or has no GPU.
 
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
-def _drivers_of_listed_gpus() -> list[str]:
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return re.findall(r"^\d+\.[\d.]+$", listing, re.MULTILINE)
-
-
-def _has_gpus() -> bool:
-    """Return whether the machine has an NVIDIA GPU.
-
-    The PCI bus shows one even without a driver, or in a container that was not given it.
+    Raises:
+        ValueError: If it is installed and does not answer.
     """
-    on_the_bus = any(
-        _read(device / "vendor") == _NVIDIA_VENDOR and _read(device / "class").startswith(_DISPLAY_CLASS)
-        for device in _ROOT.glob("sys/bus/pci/devices/*")
-    )
-    return on_the_bus or any(_ROOT.glob("dev/nvidia[0-9]*")) or bool(_drivers_of_listed_gpus())
+    import pynvml  # here, since a machine whose GPUs work need not ask
+
+    try:
+        pynvml.nvmlInit()
+        version = pynvml.nvmlSystemGetDriverVersion() if pynvml.nvmlDeviceGetCount() else None
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError_LibraryNotFound:
+        return None
+    except pynvml.NVMLError as error:
+        raise _unusable(f"NVIDIA's driver is installed, but answers: {error}") from None
+    return version
 
 
-def _why_unavailable() -> str:
-    driver, cuda, pytorch = driver_version(), torch.version.cuda, f"PyTorch {torch.__version__}"
-    release = int(driver.partition(".")[0]) if driver else 0
+def _unusable(cause: str) -> ValueError:
+    return ValueError(f"PyTorch cannot use this machine's GPUs: {cause}. For the CPU, set CUDA_VISIBLE_DEVICES=")
+
+
+def _why_unavailable(driver: str) -> str:
+    cuda, pytorch = torch.version.cuda, f"PyTorch {torch.__version__}"
+    release = int(driver.partition(".")[0])
     runs = max((major for major, oldest in _OLDEST_DRIVERS.items() if release >= oldest), default=None)
-    has = f"this machine has {driver or 'no NVIDIA driver loaded'}"
+    has = f"this machine has {driver}"
     if cuda is None:
         if runs is not None:
             return f"{pytorch} was built without CUDA. Install a build for CUDA {runs}, which driver {driver} runs"
@@ -85,8 +73,6 @@ def _why_unavailable() -> str:
     needed = _OLDEST_DRIVERS.get(int(cuda.partition(".")[0]))
     wanted = f"driver {needed} or later" if needed else f"a driver for CUDA {cuda}"
     facts = f"{pytorch}, built for CUDA {cuda}, needs {wanted}, and {has}"
-    if driver is None:
-        return f"{facts}. A container must be given the GPUs, as with docker's --gpus all"
     if needed and release < needed:
         return f"{facts}. Update the driver" + (f", or use a PyTorch and an nvcc for CUDA {runs}" if runs else "")
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,6 +1,5 @@
-"""The command line of one rank."""
+"""One rank of a run, from its arguments to the training loop."""
 
-import argparse
 import ctypes
 import gc
 import importlib
@@ -9,51 +8,22 @@ import os
 import re
 import signal
 import sys
-import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
-from megafp4.gpus import usable_gpus
+import torch
+
+from megafp4.machine.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
 from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
-from megafp4.train.config.command_line import add_arguments, jobs_of
+from megafp4.train.command.jobs import fail, run_jobs
+from megafp4.train.command.loading import load_config_and_notice
 from megafp4.train.config.layout import plan_layout
-from megafp4.train.config.loading import load_config_and_notice
+from megafp4.train.config.naming import run_directory
 from megafp4.train.runtime.optional_packages import hide_unusable_apex, hide_unusable_transformer_engine
 
-_SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 _PR_SET_PDEATHSIG = 1
-
-
-def parse_jobs(arguments: Sequence[str] | None, program: str) -> list[list[str]]:
-    """Return the Hydra overrides of each run that `arguments` ask for, or `sys.argv` if that is None.
-
-    With --help or --cfg, print the usage of `program` or the settings, and exit.
-    """
-    parser = argparse.ArgumentParser(prog=program, description="Train a model in NVFP4.", add_help=False)
-    add_arguments(parser)
-    return jobs_of(parser, parser.parse_intermixed_args(arguments))
-
-
-def run_jobs(arguments: Sequence[str] | None, program: str, run_one: Callable[[list[str]], int]) -> int:
-    """Call `run_one` with the overrides of each run of `parse_jobs`, until one fails or is stopped.
-
-    Returns:
-        The exit status: 0 if all finished, 128 plus the number of a signal that stopped one, and 1 after an error.
-    """
-    try:
-        jobs = parse_jobs(arguments, program)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
-        return _report(error, str(error))
-    try:
-        for number, overrides in enumerate(jobs, start=1):
-            if len(jobs) > 1 and os.environ.get("RANK", "0") == "0":
-                print(without_wandb_key(f"\nRun {number} of {len(jobs)}: {' '.join(overrides)}"), flush=True)
-            if status := run_one(overrides):
-                return status
-    except KeyboardInterrupt:  # outside of the steps, where there is nothing to save, or a second one
-        return 128 + signal.SIGINT
-    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -61,15 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return run_jobs(arguments, "torchrun -m megafp4.train", train_as_one_rank)
 
 
-def train_as_one_rank(overrides: list[str]) -> int:
-    """Do this rank's part of the run that the Hydra `overrides` describe, and return its exit status."""
+def train_as_one_rank(arguments: list[str]) -> Path:
+    """Do this rank's part of the run that the Hydra `arguments` describe, and return its folder. It is a `Job`."""
     _end_with_torchrun()
     try:
         ranks = int(os.environ.get("WORLD_SIZE", "1"))
-        config, notice = load_config_and_notice(overrides, ranks)
+        config, notice = load_config_and_notice(arguments, ranks)
         recipe = recipe_from_dict(config.recipe)
         layout = plan_layout(config, ranks, nvfp4=recipe.enabled)
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_rank := os.environ.get("RANK", "0") == "0":
             choose_wandb_mode(config.wandb.mode)
             if notice:
                 print(without_wandb_key(notice), flush=True)
@@ -78,26 +48,18 @@ def train_as_one_rank(overrides: list[str]) -> int:
         # CUDA reads this as it starts, which looking for GPUs makes it do.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         # Megatron is slow to import, so bad settings and unusable GPUs are refused first.
-        usable_gpus()
+        if not usable_gpus() and torch.version.cuda and "CUDA_VISIBLE_DEVICES" not in os.environ and is_first_rank:
+            print("No NVIDIA driver shows a GPU, so this runs on the CPU. A container needs --gpus all.", flush=True)
         prepare_megatron()
         _import_quickly("megafp4.train.loop")
         from megafp4.train.loop import train
 
         stopped_by = train(config, recipe, layout)
     except (ValueError, FloatingPointError, OSError, ModuleNotFoundError, RuntimeError) as error:
-        return _report(error, _explain(error) if isinstance(error, RuntimeError) else str(error))
-    return 128 + stopped_by if stopped_by else 0
-
-
-def _report(error: Exception, message: str | None) -> int:
-    """Print `message` as one line and return the exit status. Without a message, raise `error`."""
-    if message is None or os.environ.get("MEGAFP4_TRACEBACK"):
-        raise error
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        # Usually every rank has the same error. torchrun ends this one once the first has reported it.
-        time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
-    print(without_wandb_key(f"error: {message}"), file=sys.stderr, flush=True)
-    return 1
+        fail(error, _explain(error) if isinstance(error, RuntimeError) else str(error))
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
+    return run_directory(config)
 
 
 def _import_quickly(module: str) -> None:

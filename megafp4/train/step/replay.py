@@ -7,10 +7,10 @@ from megatron.core import tensor_parallel
 
 from megafp4 import clock
 from megafp4.recipe import Recipe
-from megafp4.train.config.layout import Layout
+from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.config.schema import Config
 from megafp4.train.plan.sizes import flops_per_token
-from megafp4.train.step import Microbatch
+from megafp4.train.step.passes import Microbatch
 
 # They compile, and make all that has to outlive the graph's own memory.
 _WARM_UP_STEPS = 2
@@ -18,7 +18,7 @@ _WARM_UP_STEPS = 2
 _FLOPS_THAT_HIDE_THE_HOST = 1e12
 
 
-def choose_graphs(config: Config, recipe: Recipe, layout: Layout, device: torch.device) -> tuple[bool, str]:
+def choose_graphs(config: Config, recipe: Recipe, layout: ParallelLayout, device: torch.device) -> tuple[bool, str]:
     """Return whether to replay the steps, and what the run says of that. An impossible `true` raises `ValueError`."""
     train, length = config.train, config.data.sequence_length
     switches = recipe.high_precision_from, recipe.high_precision_forward_from

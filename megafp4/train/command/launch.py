@@ -5,18 +5,21 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from megafp4.gpus import usable_gpus
+from megafp4.machine.gpus import usable_gpus
 from megafp4.recipe import recipe_from_dict
-from megafp4.train.cli import run_jobs
-from megafp4.train.config.composing import CONFIG_DIR_KEY, CONFIG_NAME_KEY
+from megafp4.recipe.shipped import config_dir
+from megafp4.train.command.arguments import config_source, key_of
+from megafp4.train.command.jobs import run_jobs
+from megafp4.train.command.loading import load_config
 from megafp4.train.config.layout import plan_layout, ranks_needed
-from megafp4.train.config.loading import load_config, run_directory
+from megafp4.train.config.naming import run_directory
 from megafp4.train.logs.run_folder import holds_run
 
 _THREADS_ASKED_FOR = os.environ.get("OMP_NUM_THREADS")  # read once, since each run of a sweep sets it
@@ -25,12 +28,10 @@ _LAYOUT_KEYS = {"parallel", "parallel.tp", "parallel.cp", "parallel.pp", "parall
 
 def asks_for_layout(overrides: Sequence[str]) -> bool:
     """Return whether the Hydra `overrides` set the size of a kind of parallelism, or choose a file that may."""
-    # The first release took "parallel.cp=1" and kept its two ranks, which are part of a default run folder's name.
-    settings = (override.lstrip("+") for override in overrides)
-    if any(each.partition("=")[0] in _LAYOUT_KEYS and each != "parallel.cp=1" for each in settings):
+    if any(key_of(each) in _LAYOUT_KEYS and each != "parallel.cp=1" for each in overrides):
         return True
-    keys = {override.partition("=")[0] for override in overrides}
-    return CONFIG_NAME_KEY in keys or (CONFIG_DIR_KEY in keys and ranks_needed(load_config(overrides)) > 1)
+    source = config_source(overrides)
+    return source.folder != str(config_dir()) or bool(source.others and ranks_needed(load_config(overrides)) > 1)
 
 
 def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
@@ -45,7 +46,7 @@ def plan_launch(overrides: Sequence[str], gpus: int) -> tuple[int, list[str]]:
     Returns:
         The number of ranks, and the overrides to give each of them.
     """
-    names_folder = any(each.lstrip("+").startswith("run.dir=") for each in overrides)
+    names_folder = any(key_of(each) == "run.dir" for each in overrides)
     has_layout = asks_for_layout(overrides) or gpus == 1
     has_layout = has_layout or (names_folder and holds_run(run_directory(load_config(overrides))))
     overrides = list(overrides) if has_layout else ["parallel.tp=2", *overrides]
@@ -62,13 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return run_jobs(arguments, "scripts/train.sh", launch)
 
 
-def launch(overrides: list[str]) -> int:
-    """Start the ranks of the one run that the Hydra `overrides` describe, and return its exit status."""
-    try:
-        ranks, overrides = plan_launch(overrides, usable_gpus())
-    except (ValueError, ModuleNotFoundError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+def launch(overrides: list[str]) -> Path:
+    """Start the ranks of the one run that the Hydra `overrides` describe, and return its folder. It is a `Job`."""
+    ranks, overrides = plan_launch(overrides, usable_gpus())
     # torchrun would give each rank one thread, however many cores there are.
     os.environ["OMP_NUM_THREADS"] = _THREADS_ASKED_FOR or str(max(1, torch.get_num_threads() // ranks))
     # A rank that fails says why. torchrun's account of ending the others would bury that.
@@ -81,10 +78,11 @@ def launch(overrides: list[str]) -> int:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
             print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
-        return failure.exitcode if failure.exitcode - 128 in (signal.SIGTERM, signal.SIGINT) else 1
+        was_stopped = failure.exitcode - 128 in (signal.SIGTERM, signal.SIGINT)
+        raise SystemExit(failure.exitcode if was_stopped else 1) from None
     except SignalException as error:
-        return 128 + error.sigval
-    return 0
+        raise SystemExit(128 + error.sigval) from None
+    return run_directory(load_config(overrides))
 
 
 if __name__ == "__main__":

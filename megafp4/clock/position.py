@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from megafp4 import context
+from megafp4.clock import context
 from megafp4.format.checks import as_integer
+from megafp4.machine.pytorch import disable_modes
 
 
 def hash64(*parts: object) -> int:
@@ -72,7 +72,7 @@ class PassCounter:
 
     def __init__(self, count: int = 0) -> None:
         # Real even in a model of fake tensors. Not a scalar, which on a CPU the compiler would take for a number.
-        with torch.inference_mode(False), _disable_current_modes():
+        with torch.inference_mode(False), disable_modes():
             self.count = at_fixed_address(torch.full((1,), count, dtype=torch.int64, device="cpu"))
         state.counters.add(self)
 
@@ -82,7 +82,7 @@ class PassCounter:
             self.count = at_fixed_address(self.count.to(device))
 
     def __int__(self) -> int:
-        with _disable_current_modes():
+        with disable_modes():
             return int(self.count)
 
     def restart(self, count: int) -> None:

@@ -1,0 +1,63 @@
+"""PyTorch's own products on a GPU, and our small kernels that fit operands and results to them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megafp4.backends.native import NativeBackend
+from megafp4.format import Packed, RowGroups
+from megafp4.format.layout import swizzled_size
+
+
+class LibraryProducts(NativeBackend):
+    """The part of the CUDA backend that `torch_gemms` builds its paths from."""
+
+    def fuses_tensor_scales(self, device: torch.device) -> bool:
+        """Return whether `scaled_mm` may be given the tensor scales now. If not, they cost a pass over its result."""
+        return True
+
+    # These five are PyTorch's GPU-only products, which the emulator stands in for.
+    def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Return a @ b of 16-bit matrices in float32."""
+        return torch.mm(a, b, out_dtype=torch.float32)
+
+    def add_mm_float32(self, a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        """Add a @ b of 16-bit matrices to the float32 `total`, and return that."""
+        return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+    def grouped_mm(self, a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Return `F.grouped_mm` of bfloat16 operands, whose groups end at the int32 `ends`."""
+        return F.grouped_mm(a, b, offs=ends)
+
+    def scaled_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return `F.scaled_mm` of these arguments."""
+        return F.scaled_mm(*args, **kwargs)
+
+    def scaled_grouped_mm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return `F.scaled_grouped_mm` of these arguments."""
+        return F.scaled_grouped_mm(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def wide_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Return a @ b with its float32 sums unrounded."""
+        with torch.autocast(a.device.type, enabled=False):
+            return a @ b if a.dtype == torch.float32 else self.mm_float32(a, b)
+
+    def fill_unwritten(self, result: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+        """Give one of PyTorch's grouped products zeros for its empty groups, or NaN if the splits were bad."""
+        over_contraction = result.dim() == 3
+        size = result.nbytes // (len(result) if over_contraction else 1)
+        self._launch("fill_unwritten", (result.data_ptr(), size, groups, over_contraction), result.device)
+        return result
+
+    def swizzled_scales(self, operand: Packed) -> torch.Tensor:
+        """Return the scales of a matrix or a stack in the tensor cores' order: the quantizer's copy if that fits."""
+        *stack, rows, blocks = operand.scales.shape
+        count = stack[0] if stack else 1
+        size = count * swizzled_size(rows, blocks)
+        if operand.swizzled is not None and len(operand.swizzled) == size:
+            return operand.swizzled
+        out = operand.scales.new_empty(size)
+        args = (operand.scales, out.data_ptr(), count, rows, blocks)
+        self._launch("swizzle_scales", args, out.device)
+        return out

@@ -1,0 +1,1 @@
+"""`megafp4 doctor`: what is installed, and whether each device's kernels are right."""

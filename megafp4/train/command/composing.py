@@ -1,0 +1,151 @@
+"""Has Hydra compose the settings from configs/, the user's own files and the overrides."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+from unittest.mock import patch
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from megafp4.format import QuantSpec
+from megafp4.recipe import Recipe, load_recipe
+from megafp4.recipe.shipped import config_dir
+from megafp4.recipe.yaml_parsing import parse_yaml
+from megafp4.stats.sinks import without_wandb_key
+from megafp4.train.command.arguments import config_source, overrides_in
+from megafp4.train.command.help import help_template
+from megafp4.train.config.quoting import as_literal, quoted
+from megafp4.train.config.schema import added_settings
+
+GROUPS = ("model", "recipe", "parallel", "data", "optimizer", "stats")
+_STORED = "_stored"  # the entry of train.yaml's defaults list at which a run's own settings come in
+
+
+def store_base_config() -> None:
+    """Give Hydra the `base` that train.yaml starts from: what a file may leave out, and Hydra's own settings."""
+    base = OmegaConf.create(
+        {
+            # A run has its own folder and logs.
+            "defaults": [{"override /hydra/job_logging": "none"}, {"override /hydra/hydra_logging": "none"}],
+            "hydra": {"run": {"dir": "."}, "output_subdir": None, "help": {"template": help_template()}},
+            "recipe": {},
+        }
+    )
+    for key, default in added_settings().items():
+        OmegaConf.update(base, key, default)
+    OmegaConf.set_struct(base.recipe, False)  # `megafp4.recipe` checks its keys
+    ConfigStore.instance().store("base", base)
+
+
+def compose_settings(arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> DictConfig:
+    """Return the settings that a command's `arguments` give. A run's `stored` ones stand in for the default files."""
+    source, overrides = config_source(arguments), overrides_in(arguments)
+    # Hydra refuses to add a key twice or to delete one twice, and a run has its command's edits already.
+    edits = [each for each in overrides if re.match(r"[+~]+\w+\.|[+~]*recipe(\.|=\s*\{)", each)]
+    overrides = [each for each in overrides if each not in edits]
+    if source.others:
+        overrides.insert(0, f"hydra.searchpath=[{quoted(f'file://{as_literal(source.others)}')}]")
+    store_base_config()
+    GlobalHydra.instance().clear()  # a job of `hydra.main` has that one's
+    with checked_files(), hydra.initialize_config_dir(source.folder, version_base="1.3"):
+        # A file of the user's that does not start from train.yaml names every setting.
+        if stored and _STORED in hydra.compose(source.name, overrides, return_hydra_config=True).hydra.runtime.choices:
+            _store_run(stored)
+            overrides.insert(0, f"{_STORED}=run")
+        composed = hydra.compose(source.name, overrides)
+        ConfigStore.instance().repo.pop(_STORED, None)
+        with open_dict(composed):
+            for edit in OverridesParser.create().parse_overrides(edits):
+                _apply(edit, composed)
+    return composed
+
+
+def _store_run(stored: Mapping[str, Any]) -> None:
+    """Make each of the run's sections a config. A group that the command or one of its files chooses replaces it."""
+    store, sections = ConfigStore.instance(), as_literal(stored)
+    groups = [group for group in GROUPS if group in stored]
+    for group in groups:
+        store.store("_run", sections.pop(group), group=group)
+    sections["data"] = {"version": stored["data"]["version"]}
+    sections["defaults"] = [{f"override /{group}": "_run"} for group in groups]
+    store.store("run", sections, group=_STORED, package="_global_")
+
+
+def _apply(edit: Override, composed: DictConfig) -> None:
+    parent, _, key = edit.key_or_group.rpartition(".")
+    section = OmegaConf.select(composed, parent)
+    if edit.is_delete():
+        if isinstance(section, DictConfig):
+            section.pop(key, None)
+        return
+    # An operand in high precision has no options, so that setting one of them cannot quantize it by accident.
+    options = {field.name for field in dataclasses.fields(Recipe if parent == "recipe" else QuantSpec)}
+    if edit.type is OverrideType.CHANGE and not (isinstance(section, DictConfig) and key in {*section, *options}):
+        raise ValueError(f"unknown setting {edit.key_or_group}; --help lists them all")
+    OmegaConf.update(composed, edit.key_or_group, edit.value(), force_add=True)
+
+
+@contextlib.contextmanager
+def checked_files() -> Iterator[None]:
+    """Have Hydra read its files through `_load`, with `errors_in_one_line`."""
+    with errors_in_one_line(), patch.object(OmegaConf, "load", _load):
+        yield
+
+
+def _load(file: IO[str], load: Any = OmegaConf.load) -> Any:
+    """Stand in for the reader of Hydra's files, which takes an empty one for no settings and expands any aliases."""
+    path = Path(str(getattr(file, "name", "")))
+    if path.parent == config_dir().resolve() / "recipe":  # with its defaults, so that a run's record has every option
+        return OmegaConf.create(json.dumps(dataclasses.asdict(load_recipe(path))))
+    if path.is_file() and not any(map(path.is_relative_to, (config_dir(), Path(hydra.__file__).resolve().parent))):
+        try:
+            with path.open("rb") as raw:
+                content = parse_yaml(raw)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        if not isinstance(content, Mapping):
+            raise ValueError(
+                f"{path} must hold a mapping of settings, and {'is empty' if content is None else 'does not'}"
+            )
+    return load(file)
+
+
+@contextlib.contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    """Turn what Hydra and OmegaConf raise in the block into a `ValueError` of one line."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ValueError(without_wandb_key(_summarize(error))) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"a config file is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise ValueError("a setting is nested too deeply") from None
+
+
+def _summarize(error: Exception) -> str:
+    """Return one line for Hydra's and OmegaConf's many, whose advice to add a key with + is wrong for a schema."""
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"there is no config {error.missing_cfg_file}; choose from {', '.join(error.options)}"
+    first_line = str(error).splitlines()[0]
+    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", first_line):
+        return f"{ambiguous[1]} has several values: add --multirun to run each, or write a list as [a,b]"
+    if unknown := re.match(r"Could not override '(.+?)'", first_line):
+        return f"unknown setting {unknown[1]}; --help lists them all"
+    if key := getattr(error, "full_key", None):
+        return f"{key}: {first_line}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read the override {error.override!r}; write key=value"
+    return first_line

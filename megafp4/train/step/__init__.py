@@ -1,0 +1,1 @@
+"""One step: its forward and backward passes, their replay as a CUDA graph, and its row of metrics."""
