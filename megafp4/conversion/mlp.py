@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-
-_SILU_NAMES = {"torch", "nn", "functional", "F", "silu"}
 
 
 class MLPParts(NamedTuple):
@@ -28,10 +25,14 @@ def is_silu(module: object) -> bool:
 
 
 class _Step:
-    """Stands for a tensor while a `forward` is read: the result of `operation` on the `inputs`."""
+    """Stands for a tensor while a `forward` runs: the result of `operation` on the `inputs`."""
 
     def __init__(self, operation: Any, *inputs: Any) -> None:
         self.operation, self.inputs = operation, inputs
+        self.modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        #: Every step so far, used or not.
+        self.all: list[_Step] = inputs[0].all if inputs else []
+        self.all.append(self)
 
     def __mul__(self, other: Any) -> _Step:
         return _Step(torch.mul, self, other)
@@ -43,19 +44,20 @@ class _Step:
 
 def mlp_parts(module: torch.nn.Module) -> MLPParts | None:
     """Return the parts of `module` if it is such an MLP."""
-    forward, children = type(module).forward, module._modules
-    # A function that names nothing else has no other effect, and no branch that could go another way later.
-    if not inspect.isfunction(forward) or not set(forward.__code__.co_names) <= {*children, *_SILU_NAMES}:
+    children = dict(module.named_children())
+    if sum(isinstance(child, torch.nn.Linear) for child in children.values()) < 3:
         return None
-    if forward.__closure__:  # a decorator's wrapper, which reaches the rest without naming it
+    if hasattr(type(module).forward, "__wrapped__"):  # a decorator may do anything
         return None
-    called: list[str] = []
+    with torch.no_grad():
+        without_gradients = _run_on_stand_ins(type(module).forward, children)
+    with torch.enable_grad():
+        return without_gradients if without_gradients == _run_on_stand_ins(type(module).forward, children) else None
 
-    def call(child: str, *inputs: Any) -> _Step:
-        called.append(child)
-        return _Step(child, *inputs)
 
-    stand_in, x = SimpleNamespace(**{name: functools.partial(call, name) for name in children}), _Step("input")
+def _run_on_stand_ins(forward: Any, children: dict[str, torch.nn.Module]) -> MLPParts | None:
+    # The stand-in has only the children, so a `forward` that could branch on a setting or on `training` raises.
+    stand_in, x = SimpleNamespace(**{name: functools.partial(_Step, name) for name in children}), _Step("input")
     try:
         down = forward(stand_in, x)
         (product,) = down.inputs
@@ -67,8 +69,8 @@ def mlp_parts(module: torch.nn.Module) -> MLPParts | None:
     silu = activated.operation is F.silu or is_silu(children.get(activated.operation))
     if not silu or product.operation is not torch.mul or not gate.inputs == up.inputs == (x,):
         return None
-    if len(set(linears)) < 3 or len(called) != 3 + (activated.operation is not F.silu):
+    if len(x.all) != len((x, gate, activated, up, product, down)) or any(step.modes != x.modes for step in x.all):
         return None
-    if not all(isinstance(children.get(name), torch.nn.Linear) for name in linears):
+    if len(set(linears)) < 3 or not all(isinstance(children.get(name), torch.nn.Linear) for name in linears):
         return None
     return MLPParts(*linears, None if activated.operation is F.silu else activated.operation)  # type: ignore[call-arg]

@@ -1,6 +1,8 @@
 """The private names of PyTorch that modules need as they are imported. A missing one fails only where it is used."""
 
+import functools
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,5 +22,11 @@ def private(path: str) -> Any:
 
 disable_modes = private("torch.utils._python_dispatch:_disable_current_modes")
 open_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
-#: As the public `torch.compiler.disable`, which spends seconds on importing the compiler.
-uncompiled: Any = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+
+
+def _disable_when_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *args, **kwargs: torch.compiler.disable(function)(*args, **kwargs))
+
+
+#: `torch.compiler.disable` as a decorator that does not spend seconds on importing the compiler.
+uncompiled: Any = getattr(torch, "_disable_dynamo", _disable_when_called)

@@ -1,6 +1,7 @@
 """NVFP4 layers for Megatron-Core: build a model from `gpt_block_spec`, then call `enable` on it."""
 
 from megafp4.megatron.adoption import enable
+from megafp4.megatron.checkpoint_keys import accept_either_norm_name
 from megafp4.megatron.cpu import run_megatron_on_cpu
 from megafp4.megatron.documents import document_params
 from megafp4.megatron.initialize import initialize_weights
@@ -8,6 +9,7 @@ from megafp4.megatron.spec import NVFP4SpecProvider, apply_recipe, gpt_block_spe
 
 __all__ = [
     "NVFP4SpecProvider",
+    "accept_either_norm_name",
     "apply_recipe",
     "document_params",
     "enable",

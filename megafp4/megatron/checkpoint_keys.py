@@ -38,7 +38,8 @@ def norm_keys(config: TransformerConfig, is_moe: bool) -> dict[str, str]:
 def accept_either_norm_name() -> None:
     """Make Megatron's `dist_checkpointing.load` find a norm under its other name, where the one asked for is missing.
 
-    A model names its entries before anyone knows the checkpoint, so this cannot be left to the model.
+    It holds for the whole process. A model names its entries before anyone knows the checkpoint, so this cannot be left
+    to the model.
     """
     original = serialization.load
     replacement = _with_either_norm_name(original)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import megatron.core
 import torch
@@ -28,15 +29,25 @@ if VERSION not in TESTED_VERSIONS and os.environ.get("RANK", "0") == "0":
 
 
 def patch_without_transformer_engine() -> None:
-    """Mend the places where Megatron-Core fails unless TransformerEngine is installed."""
+    """Mend, for the whole process, the places where Megatron's own layers fail without TransformerEngine."""
     vars(moe_utils).setdefault("te_general_gemm", None)
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
-    if getattr(multi_latent_attention, "QuantizedTensor", ()) is None:
-        multi_latent_attention.QuantizedTensor = ()  # passed to `isinstance`
+    mend_latent_forward()
     if _RELEASE < (0, 21) and not hasattr(tensor_parallel.random, "FP8GlobalStateManager"):
         # It takes any `fp8` but None to mean FP8, and that includes its own default of False.
         tensor_parallel.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
+
+
+def building_latent_attention() -> contextlib.AbstractContextManager[Any]:
+    """Return a block in which that can be built without TransformerEngine, which 0.16 takes for installed."""
+    return patch.object(multi_latent_attention, "HAVE_TE", isinstance(multi_latent_attention.TELinear, type))
+
+
+def mend_latent_forward() -> None:
+    """Without TransformerEngine, every forward pass of 0.21's latent attention would give None to `isinstance`."""
+    if getattr(multi_latent_attention, "QuantizedTensor", ()) is None:
+        multi_latent_attention.QuantizedTensor = ()
 
 
 def import_deferred_modules() -> None:
@@ -64,14 +75,18 @@ def experts_for_spec(experts_class: type) -> Any:
 
 @functools.cache
 def tell_layers_their_microbatch() -> None:
-    """Have the schedules set each layer's `current_microbatch`. 0.21 does so only for TransformerEngine's graphs."""
+    """Have the schedules set `current_microbatch` on the layers under `enable`.
+
+    0.21 does so only for TransformerEngine's graphs, and has no hook.
+    """
     if (tell := getattr(schedules, "set_te_cuda_graph_current_microbatch", None)) is None:
         return
 
     def tell_all(model: torch.nn.Module, number: int) -> None:
         tell(model, number)
         with contextlib.suppress(RuntimeError):  # it has no decoder
-            for layer in get_attr_wrapped_model(model, "decoder", allow_none=False).layers:
+            decoder = get_attr_wrapped_model(model, "decoder", allow_none=False)
+            for layer in decoder.layers if hasattr(decoder, "followers") else ():
                 layer.current_microbatch = number
 
     schedules.set_te_cuda_graph_current_microbatch = tell_all

@@ -167,6 +167,7 @@ def run_megatron_on_cpu() -> None:
     A second call covers the modules that were imported since the first.
     """
     compat.import_deferred_modules()
+    compat.patch_without_transformer_engine()
     torch_view = _install()
     for name, module in list(sys.modules.items()):
         if not name.startswith("megatron."):

@@ -7,6 +7,7 @@ from megatron.core.tensor_parallel.mappings import all_to_all_sp2hp
 from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
+from megafp4.megatron import compat
 from megafp4.megatron.context_parallel import own_places
 from megafp4.megatron.documents import DocumentParams
 from megafp4.megatron.linear import RowParallelLinear
@@ -56,7 +57,9 @@ class LatentAttention(MLASelfAttention):
     """Megatron's `MLASelfAttention`, with the same arguments and checkpoint keys, and with `DownProjection`s."""
 
     def __init__(self, config: MLATransformerConfig, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
+        with compat.building_latent_attention():
+            super().__init__(config, *args, **kwargs)
+        compat.mend_latent_forward()
         # Megatron builds only down projections of its own exact classes, so they are replaced afterwards.
         self.linear_kv_down_proj = DownProjection(
             config.kv_lora_rank, config.qk_pos_emb_head_dim, config, self.tp_group

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megatron.core.tensor_parallel import CheckpointWithoutOutput
 from megatron.core.transformer import TransformerLayer
 
 from megafp4.megatron.checkpoint_keys import adopt_transformer_engine_names
@@ -23,6 +24,11 @@ class CheckpointedLayer(TransformerLayer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.self_attention.linear_proj._register_state_dict_hook(self._save_progress)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, CheckpointWithoutOutput):
+            value.fp8 = False  # before 0.21, its default means FP8, which needs TransformerEngine
+        super().__setattr__(name, value)
 
     def _save_progress(self, linear: Any, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
         if self.progress is not None:

@@ -19,6 +19,21 @@ from megafp4.parallel import group_named, name_of
 _routers: weakref.WeakValueDictionary[int, "TraceableRouter"] = weakref.WeakValueDictionary()
 _numbers = itertools.count(2)  # the compiler takes 0 and 1 for constants
 _FOR_TOKENS = ("valid_token_count", "aux_loss_scale_")
+_ROUTER_DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
+
+
+class _WideLinear(torch.autograd.Function):
+    """`x @ weight.T` in `dtype`, which saves `x` in its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.to(dtype) @ weight.to(dtype).t()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight), dtype = ctx.saved_tensors, gradient.dtype
+        return (gradient @ weight.to(dtype)).to(x.dtype), (gradient.t() @ x.to(dtype)).to(weight.dtype), None
 
 
 class TraceableRouter(TopKRouter):
@@ -31,6 +46,12 @@ class TraceableRouter(TopKRouter):
 
     number: int
     loss_total: Tensor | None = None
+
+    def gating(self, input: Tensor) -> Tensor:
+        """Return the logits. Megatron-Core 0.16's own method needs TransformerEngine."""
+        dtype = _ROUTER_DTYPES.get(self.config.moe_router_dtype, input.dtype)
+        logits = _WideLinear.apply(input.flatten(0, -2), self.weight, dtype).unflatten(0, input.shape[:-1])
+        return logits if self.bias is None else logits + self.bias
 
     def attach_and_log_load_balancing_loss(
         self, probs: Tensor, coefficient: float, loss: Tensor, name: str, group: Any, **options: Any

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megafp4 import clock
 from megafp4.megatron import compat
 from megafp4.megatron.attention import CausalAttention
-from megafp4.megatron.checkpoint_keys import accept_either_norm_name, norm_keys
+from megafp4.megatron.checkpoint_keys import norm_keys
 from megafp4.megatron.chunks import Model, chunks_of
 from megafp4.megatron.dispatch import choose_dispatchers
 from megafp4.megatron.experts import GroupedExperts
@@ -87,8 +87,6 @@ def gpt_block_spec(
     stages = config.virtual_pipeline_model_parallel_size
     if stages and vp_stage not in range(stages):
         raise ValueError(f"with {stages} virtual pipeline stages, vp_stage must be 0 to {stages - 1}, got {vp_stage}")
-    compat.patch_without_transformer_engine()
-    accept_either_norm_name()
 
     layers = [_layer_spec(config, provider, is_moe) for is_moe in _moe_pattern(config)]
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)

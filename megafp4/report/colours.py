@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import base64
-import struct
-import zlib
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import matplotlib
 import numpy as np
+from PIL import Image
 
 LEVELS = 64
 _LEAST_DECIBELS = 6
 NOT_LOGGED, NOT_FINITE = LEVELS, LEVELS + 1
-_SEQUENTIAL = ((255, 247, 200), (250, 190, 90), (225, 95, 50), (150, 30, 60), (50, 10, 50))
-_DIVERGING = ((30, 80, 160), (130, 175, 215), (247, 245, 238), (235, 145, 110), (165, 20, 40))
 _SPECIAL = ((208, 212, 217), (0, 200, 220))
 
 
@@ -65,17 +64,8 @@ class Scale:
 
         An SVG rectangle for each cell would take megabytes.
         """
-        stops = np.array(_DIVERGING if self.diverging else _SEQUENTIAL)
-        ramp = [np.interp(np.linspace(0, len(stops) - 1, LEVELS), range(len(stops)), channel) for channel in stops.T]
-        chunks = {
-            b"IHDR": struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 8, 3, 0, 0, 0),
-            b"PLTE": np.vstack([np.transpose(ramp), _SPECIAL]).astype(np.uint8).tobytes(),
-            # Each row starts with its filter type, 0.
-            b"IDAT": zlib.compress(np.pad(levels.astype(np.uint8), ((0, 0), (1, 0))).tobytes(), 9),
-            b"IEND": b"",
-        }
-        png = b"\x89PNG\r\n\x1a\n" + b"".join(
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-            for kind, data in chunks.items()
-        )
-        return "data:image/png;base64," + base64.b64encode(png).decode()
+        ramp = matplotlib.colormaps["RdBu_r" if self.diverging else "YlOrRd"](np.linspace(0, 1, LEVELS), bytes=True)
+        image = Image.fromarray(levels.astype(np.uint8))
+        image.putpalette(np.vstack([ramp[:, :3], _SPECIAL]).astype(np.uint8).tobytes())
+        image.save(png := io.BytesIO(), "PNG", optimize=True)
+        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

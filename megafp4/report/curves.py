@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+import base64
+import io
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from megafp4.report.markup import Markup, number, tag
+from megafp4.report.markup import Markup, tag
 
 MAX_POINTS = 400
-_WIDTH, _HEIGHT = 580, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 556, 14, 280
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
-_DASHES = ("none", "6 3", "2 2")
-
-Axis = Callable[[float], float]
+# Each in matplotlib's words and in CSS's.
+_DASHES = ("solid", "dashed", "dotted")
+_STYLE = {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "", "axes.grid": True, "grid.color": "#e3e6ea"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Curve:
 
     Attributes:
         run: The run's position in the report, which picks the line's colour and dashes.
-        name: The text shown when the pointer is on the line.
+        name: The run's name.
         values: The values by step.
     """
 
@@ -36,80 +37,52 @@ class Curve:
     values: dict[int, float]
 
 
-def _stroke(run: int) -> dict[str, str]:
+def _pen(run: int) -> tuple[str, str]:
     round_, colour = divmod(run, len(_COLOURS))
-    return {"stroke": _COLOURS[colour], "stroke_dasharray": _DASHES[round_ % len(_DASHES)]}
+    return _COLOURS[colour], _DASHES[round_ % len(_DASHES)]
 
 
 def swatch(run: int) -> Markup:
     """Return a short sample of the line of the run at position `run`, to put beside its name."""
-    return tag("svg", tag("path", d="M0 5H22", stroke_width=3, **_stroke(run)), width=28, height=10)
+    colour, dashes = _pen(run)
+    return tag("span", class_="swatch", style=f"border-top: 3px {dashes} {colour}")
 
 
-class _Point(NamedTuple):
-    """A summary of consecutive steps. `mean`, `least` and `greatest` are of the finite values, or NaN without any."""
-
-    step: float
-    mean: float
-    least: float
-    greatest: float
-    any_not_finite: bool
-
-
-def _thin(values: dict[int, float]) -> list[_Point]:
-    """Return `values`, which are by step, summarised in at most `MAX_POINTS` points."""
-    points = []
-    for part in np.array_split(np.array(list(values.items())), min(len(values), MAX_POINTS)):
-        steps, logged = part.T
-        finite = logged[np.isfinite(logged)]
-        mean, least, greatest = (finite.mean(), finite.min(), finite.max()) if len(finite) else (np.nan,) * 3
-        points.append(_Point(steps.mean(), mean, least, greatest, any_not_finite=len(finite) < len(part)))
-    return points
+def _draw(axes: Axes, curve: Curve, band: bool) -> np.ndarray:
+    """Draw `curve` as at most `MAX_POINTS` means of consecutive steps. Return the values that the axis must show."""
+    parts = np.array_split(np.array(list(curve.values.items())), min(len(curve.values), MAX_POINTS))
+    steps = np.array([part[:, 0].mean() for part in parts])
+    finite = [part[np.isfinite(part[:, 1]), 1] for part in parts]
+    mean, least, greatest = np.array([(v.mean(), v.min(), v.max()) if len(v) else [np.nan] * 3 for v in finite]).T
+    colour, dashes = _pen(curve.run)
+    # A point between two gaps would not show as a line.
+    marked = np.isnan(np.r_[np.nan, mean[:-1]]) & np.isnan(np.r_[mean[1:], np.nan]) | (len(parts) <= 40)
+    axes.plot(steps, mean, "o", color=colour, linestyle=dashes, lw=1, ms=3, markevery=marked, label=curve.name)
+    if band and len(curve.values) > MAX_POINTS:
+        axes.fill_between(steps, least, greatest, color=colour, alpha=0.22)
+    if len(broken := steps[[len(values) < len(part) for values, part in zip(finite, parts, strict=True)]]):
+        axes.scatter(broken, np.full(len(broken), 0.98), 16, colour, marker="x", transform=axes.get_xaxis_transform())
+    # The band is cut off at the top, so that a spike does not flatten the curves.
+    return np.append(mean, least if band else 0)
 
 
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    power = 10.0 ** math.floor(math.log10((high - low) / 6))
-    gap = max(next(power * factor for factor in (1, 2, 5, 10, 20) if 6 * power * factor >= high - low), whole)
-    return [gap * multiple for multiple in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-
-
-def _vertical_axis(values: np.ndarray) -> tuple[Axis, list[float]]:
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
-    # One run that blew up must not flatten the others.
-    logarithmic = low > 0 and high > 30 * low
-    if logarithmic:
-        low, high = math.log10(low), math.log10(high)
-    margin = max(0.04 * (high - low), 1e-4 * abs(high), 1e-9)
-    low, high = low - margin, high + margin
-
-    def place(value: float) -> float:
-        share = ((math.log10(value) if logarithmic else value) - low) / (high - low)
-        return _BOTTOM - (_BOTTOM - _TOP) * min(share, 1)
-
-    return place, [10**tick if logarithmic else tick for tick in _ticks(low, high, whole=logarithmic)]
-
-
-def _draw(curve: Curve, points: list[_Point], x: Axis, y: Axis, band: bool) -> Markup:
-    def path(stretch: list[_Point], field: str) -> str:
-        return " ".join(f"{x(point.step):.1f},{y(getattr(point, field)):.1f}" for point in stretch)
-
-    stroke, parts = _stroke(curve.run), [tag("title", curve.name)]
-    for finite, group in itertools.groupby(points, key=lambda point: math.isfinite(point.mean)):
-        stretch = list(group)
-        if not finite:
-            continue
-        if band and len(curve.values) > MAX_POINTS:
-            outline = f"{path(stretch, 'least')} {path(stretch[::-1], 'greatest')}"
-            parts.append(tag("polygon", points=outline, fill=stroke["stroke"], stroke=stroke["stroke"]))
-        parts.append(tag("polyline", points=path(stretch, "mean"), **stroke))
-        if len(points) <= 40 or len(stretch) == 1:
-            parts += [
-                tag("circle", cx=x(point.step), cy=y(point.mean), r=2.5, fill=stroke["stroke"]) for point in stretch
-            ]
-    if crosses := "".join(f"M{x(point.step) - 3:.1f} 4l6 6m0-6l-6 6" for point in points if point.any_not_finite):
-        parts.append(tag("path", d=crosses, stroke=stroke["stroke"], class_="not-finite"))
-    return tag("g", *parts, class_="curve")
+def figure_of(curves: Sequence[Curve], gap: bool) -> Figure:
+    """Return the figure of `chart`."""
+    figure = Figure(figsize=(5.8, 3.2))
+    axes = figure.add_axes((0.12, 0.13, 0.85, 0.81), xlabel="step")
+    shown = np.concatenate([_draw(axes, curve, band=not gap) for curve in curves])
+    if len(shown := shown[np.isfinite(shown)]):
+        low, high = shown.min(), shown.max()
+        margin = max(0.04 * (high - low), 1e-4 * abs(high), 1e-9)
+        if low > 0 and high > 30 * low:  # one run that blew up must not flatten the others
+            axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        else:
+            axes.set_ylim(low - margin, high + margin)
+    if gap:
+        axes.axhline(0, color="#7c858f", lw=0.8)
+    axes.set_xlim(left=min(0, *(min(curve.values) for curve in curves)))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return figure
 
 
 def chart(title: str, curves: Sequence[Curve], gap: bool = False) -> Markup:
@@ -121,22 +94,7 @@ def chart(title: str, curves: Sequence[Curve], gap: bool = False) -> Markup:
     curves = [curve for curve in curves if curve.values]
     if not curves:
         return tag("figure", tag("figcaption", title), tag("p", "None was logged."))
-    thinned = [_thin(curve.values) for curve in curves]
-    first, last = min(0, *(min(curve.values) for curve in curves)), max(1, *(max(curve.values) for curve in curves))
-    means = [point.mean for points in thinned for point in points]
-    least = [point.least for points in thinned for point in points]
-    # The band is cut off at the top, so that a spike does not flatten the curves.
-    y, ticks = _vertical_axis(np.append(means, 0 if gap else least))
-
-    def x(step: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first)
-
-    parts = [tag("text", "step", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle")]
-    for tick in ticks:
-        parts.append(tag("path", d=f"M{_LEFT} {y(tick):.1f}H{_RIGHT}", class_="grid" if tick else "zero"))
-        parts.append(tag("text", number(tick, 5), x=_LEFT - 6, y=y(tick) + 4, text_anchor="end"))
-    for tick in _ticks(first, last, whole=True):
-        parts.append(tag("path", d=f"M{x(tick):.1f} {_TOP}V{_BOTTOM}", class_="grid"))
-        parts.append(tag("text", f"{tick:,.0f}", x=x(tick), y=_BOTTOM + 16, text_anchor="middle"))
-    parts += [_draw(curve, points, x, y, band=not gap) for curve, points in zip(curves, thinned, strict=True)]
-    return tag("figure", tag("figcaption", title), tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img"))
+    with matplotlib.rc_context(_STYLE), io.BytesIO() as svg:  # type: ignore[arg-type]
+        figure_of(curves, gap).savefig(svg, format="svg", metadata={"Date": None})
+        address = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return tag("figure", tag("figcaption", title), tag("img", src=address, alt=", ".join(each.name for each in curves)))

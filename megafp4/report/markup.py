@@ -21,7 +21,7 @@ def tag(name: str, *children: str, **attributes: str | float) -> Markup:
         text = html.escape(value) if isinstance(value, str) else f"{round(value, 1):g}"
         opening += f' {key.rstrip("_").replace("_", "-")}="{text}"'
     inner = "".join(child if isinstance(child, Markup) else html.escape(child) for child in children)
-    return Markup(f"<{opening}>{inner}</{name}>")
+    return Markup(f"<{opening}/>" if name == "img" else f"<{opening}>{inner}</{name}>")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str) -> Markup:

@@ -36,11 +36,9 @@ figcaption { font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 20px }
 text { font-size: 11px; fill: #424a54 }
 .heading { font-size: 12px; font-weight: 600 }
-.grid { stroke: #e3e6ea }
+.charts img { width: 100% }
+.swatch { display: inline-block; width: 22px; margin: 0 6px 3px 0 }
 .zero { stroke: #7c858f }
-.curve { stroke-width: 1.4 }
-.curve polyline { fill: none; stroke-linejoin: round }
-.curve polygon { opacity: .22 }
 .map { overflow-x: auto }
 .map > svg { min-width: 900px }
 .map image { image-rendering: pixelated }

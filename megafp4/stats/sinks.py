@@ -18,11 +18,11 @@ from typing import IO, Any, Self
 from urllib.parse import urlparse
 
 from megafp4.stats.dashboard import dashboard_row
-from megafp4.stats.wandb_files import first_step_not_on_disk
 
 _WANDB_CONNECT_SECONDS = 20
 _WANDB_CALL_SECONDS = 30
 _WANDB_UPLOAD_SECONDS = 600
+_NEXT_STEP = "megafp4_next_step"  # a file in the folder of each wandb job that has finished
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -155,7 +155,7 @@ class WandbSink(Sink):
         if statistics not in ("plain", "dashboard", "all"):
             raise ValueError(f"statistics must be plain, dashboard or all, not {statistics!r}")
         self._statistics = statistics
-        self._first_new_step = 0
+        self._first_new_step, self._has_history = 0, history is not None
         self.mode = choose_wandb_mode(mode)
         self._run: Any = None
         options = {"dir": directory, "project": project, "entity": entity, "name": name, "id": run_id, "config": config}
@@ -181,7 +181,7 @@ class WandbSink(Sink):
             self._first_new_step = run.step
             return run
         # Each job writes a file of its own. `wandb sync` appends one that resumes to those before it.
-        self._first_new_step = first_step_not_on_disk(Path(options["dir"], "wandb"), options["id"])
+        self._first_new_step = _first_step_to_log(Path(options["dir"], "wandb"), options["id"], self._has_history)
         resume: Any = "allow" if self._first_new_step else None
         return wandb.init(mode="offline", resume=resume, reinit="create_new", settings=settings, **options)
 
@@ -199,6 +199,7 @@ class WandbSink(Sink):
             if self._statistics != "plain":
                 values = dashboard_row(values) | (values if self._statistics == "all" else {})
             _within(_WANDB_CALL_SECONDS, self._run.log, values, step=row["step"], commit=True)
+            self._first_new_step = row["step"] + 1
         except Exception as error:
             self._fall_back("disabled", error)
 
@@ -208,13 +209,32 @@ class WandbSink(Sink):
             return
         try:
             seconds = _WANDB_UPLOAD_SECONDS if self.mode == "online" else _WANDB_CALL_SECONDS
+            folder = Path(self._run.dir).parent
             _within(seconds, self._run.finish, exit_code=int(failed))
+            with contextlib.suppress(FileNotFoundError):  # the run's folder has been removed
+                (folder / _NEXT_STEP).write_text(str(self._first_new_step))
             self._run = None
         except Exception as error:
             self._fall_back("disabled", error)
 
     def __str__(self) -> str:
         return f"wandb ({self._run.url if self._run and self.mode == 'online' else self.mode})"
+
+
+def _first_step_to_log(folder: Path, run_id: str | None, has_history: bool) -> int:
+    """Return the step after the last that finished jobs have logged in `folder` for the run `run_id`, or else 0.
+
+    A killed job's file ends anywhere, and `wandb sync` would stop there. So it is set aside, if its rows can be logged
+    again from the history.
+    """
+    steps = [0]
+    for job in [*folder.glob(f"offline-run-*-{run_id}"), *folder.glob(f"run-*-{run_id}")]:
+        try:
+            steps.append(int((job / _NEXT_STEP).read_bytes()))
+        except (FileNotFoundError, ValueError):
+            if has_history and job.name.startswith("offline"):
+                job.rename(job.with_name(f"superseded-{job.name}"))
+    return max(steps)
 
 
 class _Hung(TimeoutError):

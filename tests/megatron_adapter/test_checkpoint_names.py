@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron_adapter import small_gpt as gpt
 from ranks import run_ranks
 
+from megafp4.megatron import accept_either_norm_name
 from megafp4.megatron.compat import InProcessSaveStrategy
 
 # Where `get_gpt_layer_with_transformer_engine_spec` keeps the weight of each norm that it fuses into a linear.
@@ -47,6 +48,7 @@ def save(model, folder, fused_by_layer):
 
 
 def check_sharded_checkpoints(root):
+    accept_either_norm_name()
     for name, (options, fused_by_layer) in MODELS.items():
         stock = build_stock(options)
         expected = gpt.whole_tensors([stock])

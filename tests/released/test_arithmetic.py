@@ -1,4 +1,4 @@
-"""Released specs keep their bytes, and layers their results, noise included. So do pickled specs, recipes and tensors."""
+"""Released specs keep their bytes, and layers their results, noise included. So do pickled specs and tensors."""
 
 import ast
 import dataclasses

@@ -1,22 +1,22 @@
 import base64
+import io
 import itertools
 import json
 import math
 import random
 import re
-import struct
 import subprocess
 import sys
-import zlib
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import megafp4 as mf
 from megafp4.moe import MoELayer
-from megafp4.report import read_runs, render
+from megafp4.report import curves, read_runs, render
 from megafp4.report.__main__ import main
 from megafp4.report.colours import LEVELS, NOT_FINITE, NOT_LOGGED
 from megafp4.report.statistics import MAX_COLUMNS, layer_order
@@ -46,14 +46,17 @@ def maps(page):
     found = {}
     for panel in page.findall(".//figure[@class='map']/svg/g"):
         png = base64.b64decode(panel.findall("image")[1].get("href").partition(",")[2])
-        width, height = struct.unpack(">II", png[16:24])
-        pixels = np.frombuffer(zlib.decompressobj().decompress(png[png.index(b"IDAT") + 4 :]), np.uint8)
-        found.setdefault(panel.findtext("text"), []).append(pixels.reshape(height, width + 1)[:, 1:].tolist())
+        pixels = np.array(Image.open(io.BytesIO(png)))
+        found.setdefault(panel.findtext("text"), []).append(pixels.tolist())
     return found
 
 
-def heights(element):
-    return [float(point.split(",")[1]) for point in element.get("points").split()]
+@pytest.fixture
+def charts(monkeypatch):
+    """The axes of each chart that has been drawn."""
+    drawn, figure_of = [], curves.figure_of
+    monkeypatch.setattr(curves, "figure_of", lambda *args: drawn.append(figure_of(*args).axes[0]) or drawn[-1].figure)
+    return drawn
 
 
 def test_the_command_writes_a_page_that_needs_nothing_else(tmp_path):
@@ -64,22 +67,22 @@ def test_the_command_writes_a_page_that_needs_nothing_else(tmp_path):
     assert "2.5000" in page and "<script" not in page and "url(" not in page
 
 
-def test_curves_share_their_axes_and_show_the_gap(tmp_path):
+def test_curves_share_their_axes_and_show_the_gap(tmp_path, charts):
     first = write(tmp_path / "a" / "run", [{"step": s, "loss": 5 - s, "val_loss": 6 - s} for s in (1, 2, 3)])
     second = write(tmp_path / "b" / "run", [{"step": s, "loss": 4.0} for s in (1, 2, 3)])
-    training, validation, gap = body(first, second).findall(".//div[@class='charts']/figure")
-    falling, flat = map(heights, training.iter("polyline"))
-    assert falling[0] < falling[1] < falling[2] and flat == [falling[0]] * 3
-    assert [title.text for title in validation.iter("title")] == ["a/run"]
-    assert gap.findtext("figcaption") == "Training loss minus that of a/run"
-    assert heights(gap.find(".//polyline")) == falling[::-1]
+    figures = body(first, second).findall(".//div[@class='charts']/figure")
+    training, gap, validation = ([list(line.get_ydata()) for line in axes.lines] for axes in charts)
+    assert training == [[4, 3, 2], [4, 4, 4]] and validation == [[5, 4, 3]] and gap[0] == [0, 1, 2]
+    assert [figure.find("img").get("alt") for figure in figures] == ["a/run, b/run", "a/run", "b/run"]
+    assert figures[2].findtext("figcaption") == "Training loss minus that of a/run"
+    assert "step" in text(ElementTree.fromstring(base64.b64decode(figures[0].find("img").get("src").partition(",")[2])))
 
 
-def test_a_loss_that_is_not_finite_breaks_the_line_and_is_marked(tmp_path):
+def test_a_loss_that_is_not_finite_breaks_the_line_and_is_marked(tmp_path, charts):
     losses = [3, 2, None, math.inf, 2, 1]
     page = body(write(tmp_path / "run", [{"step": s, "loss": loss} for s, loss in enumerate(losses, 1)]))
-    assert len(page.findall(".//polyline")) == 2
-    assert page.find(".//path[@class='not-finite']").get("d").count("M") == 2
+    np.testing.assert_array_equal(charts[0].lines[0].get_ydata(), [3, 2, np.nan, np.nan, 2, 1])
+    assert list(charts[0].collections[0].get_offsets()[:, 0]) == [3, 4]
     assert "not finite: 2, the first at step 3" in text(page)
 
 
@@ -179,7 +182,8 @@ def test_names_stay_text(tmp_path):
     run, layer, statistic = '<img src=x> & "ü"', "</title></svg><script>alert(1)</script>", "<u>"
     row = {"step": 1, "loss": 1, f"stats/{layer}/weight/{statistic}": 1, f"stats/{layer}/expert0/tokens": 1}
     page = body(write(tmp_path / run, [row]), write(tmp_path / "other", [row]))
-    assert not {"script", "img", "u"} & {element.tag for element in page.iter()}
+    assert not {"script", "u"} & {element.tag for element in page.iter()}
+    assert all(image.get("src").startswith("data:") for image in page.iter("img"))
     assert {run, layer, statistic} <= set(page.itertext())
 
 
@@ -191,7 +195,7 @@ def test_names_stay_text(tmp_path):
         ([{"step": 1, "loss": 2}], '{"step": 2, "lo', "cut short"),
         ([{"step": 1, "loss": 2}], '{"step": 2, "loss": 4}', "3.0000"),
         ([{"step": 0, "loss": None, "stats/a/weight/mse": None, "stats/a/expert0/tokens": 0}], "", "not finite a"),
-        ([{"step": 1, "loss": 2}, {"step": 2, "loss": 3e38}, {"step": 3, "loss": 10**400}], "", "1e+30"),
+        ([{"step": 1, "loss": 2}, {"step": 2, "loss": 3e38}, {"step": 3, "loss": 10**400}], "", "first at step 3"),
     ],
 )
 def test_sparse_and_unfinished_runs(tmp_path, rows, tail, says):
@@ -219,7 +223,7 @@ def test_bad_input_is_one_clear_line(tmp_path, monkeypatch, capsys, arguments, t
     assert message in line and not (tmp_path / "report.html").exists()
 
 
-def test_a_long_wide_run_stays_small_and_keeps_its_spike(tmp_path):
+def test_a_long_wide_run_stays_small_and_keeps_its_spike(tmp_path, charts):
     noise = random.Random(0)
     keys = [f"stats/layers.{n}/{tensor}/mse" for n in range(200) for tensor in ("activation", "weight", "gradient")]
     rows = (
@@ -230,10 +234,10 @@ def test_a_long_wide_run_stays_small_and_keeps_its_spike(tmp_path):
     page = body(write(tmp_path / "run", rows))
     assert len(ElementTree.tostring(page)) < 200_000
     assert len(maps(page)["weight"][0]) == 200
-    line, band = heights(page.find(".//polyline")), heights(page.find(".//polygon"))
-    rises = [mean - top for mean, top in zip(line, band[::-1], strict=False)]
-    assert [point for point, rise in enumerate(rises) if rise > 100] == [54_321 * len(line) // 100_000]
-    assert line[-1] - line[0] > 200
+    (band,), (bottom, top) = charts[0].collections[0].get_paths(), charts[0].get_ylim()
+    ((step, spike),) = band.vertices[band.vertices[:, 1] > 4]
+    assert spike == 9 and abs(step - 54_321) < 250 and len(charts[0].lines[0].get_xdata()) == curves.MAX_POINTS
+    assert 1.9 < bottom < 2 and 3 < top < 3.1
 
 
 def test_layers_are_grouped_by_kind_and_ordered_by_depth():

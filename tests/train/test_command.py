@@ -85,6 +85,7 @@ def test_one_rank_needs_no_torchrun_and_a_finished_run_is_left_alone(tmp_path):
     rows = read_rows(tmp_path)
     # What a kill between the last checkpoint and the end of the job leaves.
     (tmp_path / ".logs_closed").unlink()
+    next(tmp_path.glob("wandb/offline-run-*/megafp4_next_step")).unlink()
     next(tmp_path.glob("wandb/offline-run-*/*.wandb")).write_bytes(b"")
     assert "has reached step 2" in succeed(*command)
     assert read_rows(tmp_path) == rows

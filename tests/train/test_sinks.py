@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -78,15 +80,16 @@ def test_an_offline_run_goes_on_in_a_second_file_with_each_step_once(tmp_path):
     with WandbSink(tmp_path, mode="offline", run_id="same") as sink:
         for step in (1, 2):
             sink.write({"step": step, "loss": step})
-        sink.write({"step": 3, "loss": 3, "long": "x" * 100_000})
-    # As a kill leaves it: at the end of a block, within the row of step 3, and after the summary of that step.
-    (first,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    os.truncate(first, 5 * 32768)
     time.sleep(1)  # the folders are named by the second
+    killed = f"""import os, time; from megafp4.stats.sinks import WandbSink
+sink = WandbSink({str(tmp_path)!r}, mode="offline", run_id="same")
+sink.write(dict(step=3, loss=3, long="x" * 100_000)); time.sleep(1); os.killpg(0, 9)"""
+    own_service = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    assert subprocess.run([sys.executable, "-c", killed], env=own_service, start_new_session=True).returncode == -9
     with WandbSink(tmp_path, mode="offline", run_id="same", history=history) as sink:
         for step in (2, 5):
             sink.write({"step": step, "loss": step})
-    assert first.stat().st_size < 5 * 32768
+    assert len(list(tmp_path.glob("wandb/superseded-*"))) == 1
     assert asked == [3] and [row["loss"] for row in read_wandb_history(tmp_path)] == [1, 2, 3, 4, 5]
 
 

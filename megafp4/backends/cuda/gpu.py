@@ -92,7 +92,7 @@ class GpuBackend(CudaBackend):
                 # Only there can every path be taken; see `fuses_tensor_scales`.
                 with torch.cuda.stream(torch.cuda.default_stream(index)):
                     self.fuses_tensor_scales(device)
-                    self._findings[index] = check_paths(self, device, paths)
+                    self._findings[index] = check_paths(self.on_paths, device, paths)
             finally:
                 if sync_mode:
                     torch.cuda.set_sync_debug_mode(sync_mode)

@@ -1,6 +1,7 @@
 """Runs a command as a Hydra app, so that its flags, its tab completion and its launchers and sweepers all work."""
 
 import collections
+import contextlib
 import itertools
 import json
 import logging
@@ -9,7 +10,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -41,10 +42,8 @@ def run_jobs(arguments: Sequence[str] | None, program: str, job: Job) -> int:
         The exit status: 0 if all finished, 128 plus the number of a signal that stopped one, and 1 after an error.
     """
     try:
-        try:
+        with _exiting_on_error():
             _run_hydra(sys.argv[1:] if arguments is None else arguments, program, job)
-        except (ValueError, OSError, ModuleNotFoundError) as error:
-            fail(error, str(error))
     except SystemExit as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:  # outside of the steps, where there is nothing to save, or a second one
@@ -63,6 +62,14 @@ def fail(error: Exception, message: str | None) -> NoReturn:
     raise SystemExit(1)
 
 
+@contextlib.contextmanager
+def _exiting_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        fail(error, str(error))
+
+
 def _run_hydra(arguments: Sequence[str], program: str, job: Job) -> None:
     source = config_source(arguments)
     files = [f"--{flag.replace('_', '-')}={value}" for flag, value in vars(parse(arguments)[0]).items() if value]
@@ -79,7 +86,8 @@ def _run_hydra(arguments: Sequence[str], program: str, job: Job) -> None:
         own = [*files, *(each for each in overrides if key_of(each) == "hydra.searchpath"), *settings.overrides.task]
         if settings.mode == RunMode.MULTIRUN:
             return sweep.run(job, own, settings)
-        job(own)
+        with _exiting_on_error():  # or Hydra would add a line of its own
+            job(own)
         return None
 
     store_base_config()
@@ -101,8 +109,20 @@ class _Sweep:
     def run(self, job: Job, arguments: list[str], settings: Any) -> float | None:
         """Run one, and return its last validation loss, or else its last loss, for a sweeper to minimise."""
         plugins = {kind for kind in ("launcher", "sweeper") if settings.runtime.choices[f"hydra/{kind}"] != "basic"}
-        if self._fixed_keys is None:
-            self._check(is_listed="sweeper" not in plugins and not settings.sweeper.params)
+        try:
+            with _exiting_on_error():
+                if self._fixed_keys is None:
+                    self._check(is_listed="sweeper" not in plugins and not settings.sweeper.params)
+                folder = job(self._start(arguments, settings))
+        except SystemExit as stop:
+            if not plugins:
+                raise
+            # A plugin collects exceptions, and goes on with the other runs.
+            raise ValueError(f"run {settings.job.num + 1} of the sweep ended with status {stop.code}") from None
+        return _last_loss(folder) if plugins and folder and os.environ.get("RANK", "0") == "0" else None
+
+    def _start(self, arguments: list[str], settings: Any) -> list[str]:
+        """Announce a run, and return its `arguments` with a folder of its own."""
         swept = [each for each in settings.overrides.task if key_of(each) not in (self._fixed_keys or ())]
         name = ",".join(each.replace("'", "") if key_of(each) in PATH_KEYS else each for each in swept)
         if self._shares_folders:
@@ -110,18 +130,11 @@ class _Sweep:
             arguments = [*arguments, path_override("run.dir", folder)]
         if os.environ.get("RANK", "0") == "0":
             print(without_wandb_key(f"\nRun {settings.job.num + 1}: {name}"), flush=True)
-        if not plugins:
-            job(arguments)
-            return None
         if "submitit" in settings.launcher._target_ and settings.launcher.nodes * settings.launcher.tasks_per_node > 1:
             from submitit.helpers import TorchDistributedEnvironment
 
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # each task is one rank
-        try:
-            folder_of_run = job(arguments)
-        except SystemExit as stop:  # a plugin collects exceptions, and goes on with the other runs
-            raise ValueError(f"the run with {name} ended with status {stop.code}") from None
-        return _last_loss(folder_of_run) if folder_of_run and os.environ.get("RANK", "0") == "0" else None
+        return arguments
 
     def _check(self, is_listed: bool) -> None:
         """Read the settings of all runs, if the command lists them, and note whether two would share a folder."""
