@@ -1,17 +1,19 @@
 """NVFP4 training: one recipe, the same quantized bytes on every device and in every tensor-parallel layout."""
 
 import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from megafp4 import backends, nn, stats
-from megafp4.backends import use_backend
-from megafp4.clock import manual_seed, step
-from megafp4.conversion import balance, calibrate, conversion_report, convert, unconvert
-from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, QuantSpec
-from megafp4.nn import drop_cached_weights, hold_weights
-from megafp4.ops import gemm, grouped_gemm, nvfp4_gemm, quantize, split_quantize
-from megafp4.recipe import Recipe, load_recipe
-from megafp4.stats import tensor_stats
+if TYPE_CHECKING:
+    from megafp4 import backends, nn, stats
+    from megafp4.backends import use_backend
+    from megafp4.clock import manual_seed, step
+    from megafp4.conversion import balance, calibrate, conversion_report, convert, unconvert
+    from megafp4.format import GroupedNVFP4Tensor, NVFP4Tensor, QuantSpec
+    from megafp4.nn import drop_cached_weights, hold_weights
+    from megafp4.ops import gemm, grouped_gemm, nvfp4_gemm, quantize, split_quantize
+    from megafp4.recipe import Recipe, load_recipe
+    from megafp4.stats import tensor_stats
 
 __version__ = "0.1.0"
 
@@ -43,8 +45,18 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    # `mf.hf` needs transformers, which is an extra and slow to import.
-    if name == "hf":
-        return importlib.import_module("megafp4.hf")
+_PACKAGES = ("format", "recipe", "clock", "backends", "ops", "stats", "nn", "conversion")
+
+
+def __getattr__(name: str) -> Any:
+    # Names are imported at their first use, so that --help and tab completion do not wait for PyTorch.
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"megafp4.{name}"):
+        return importlib.import_module(f"megafp4.{name}")
+    for package in _PACKAGES if name in __all__ else ():
+        if name in (module := importlib.import_module(f"megafp4.{package}")).__all__:
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'megafp4' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megafp4.train.command.jobs import run_jobs
-from megafp4.train.command.launch import asks_for_layout, launch
-from megafp4.train.command.rank import train_as_one_rank
 
 
 def main(arguments: Sequence[str], program: str) -> int:
@@ -15,6 +13,10 @@ def main(arguments: Sequence[str], program: str) -> int:
 
 
 def _run_one(arguments: list[str]) -> Path:
+    # Imported here, so that --help and tab completion do not wait for them.
+    from megafp4.train.command.launch import asks_for_layout, launch
+    from megafp4.train.command.rank import train_as_one_rank
+
     return (
         launch(arguments) if "RANK" not in os.environ and asks_for_layout(arguments) else train_as_one_rank(arguments)
     )

@@ -60,6 +60,9 @@ def _count_gpus() -> tuple[int, bool]:
     except ValueError as error:
         _print_row("GPUs", f"FAILED: {error}")
         return 0, False
+    except ModuleNotFoundError:
+        _print_row("GPUs", "none for PyTorch; nvidia-ml-py would tell whether the machine has any")
+        return 0, True
     _print_row("GPUs", count)
     return count, True
 

@@ -7,7 +7,8 @@ try:
     import safetensors  # noqa: F401
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"megafp4.hf needs {error.name}: pip install 'megafp4[hf]'", name=error.name) from None
+    message = f"megafp4.hf needs {error.name}: pip install transformers safetensors compressed-tensors"
+    raise ModuleNotFoundError(message, name=error.name) from None
 
 from megafp4.hf.exporting import export
 from megafp4.hf.loading import load

@@ -143,7 +143,7 @@ def attach_adapter(model: Any, export: Path) -> Any:
     try:
         import peft
     except ModuleNotFoundError as error:
-        message = f"{export} has a LoRA adapter, which needs {error.name}: pip install 'megafp4[lora]'"
+        message = f"{export} has a LoRA adapter, which needs {error.name}: pip install peft accelerate"
         raise ModuleNotFoundError(message, name=error.name) from None
     file = CheckedFile(export / ADAPTER_FOLDER / _WEIGHTS)
     for name in file.names:

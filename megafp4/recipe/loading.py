@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megafp4.format import QuantSpec
+from megafp4.machine.shipped import config_dir
 from megafp4.recipe.recipe import OPERANDS, Recipe
-from megafp4.recipe.shipped import config_dir
 
 
 def _check_keys(where: str, options: object, schema: type) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 from urllib.parse import urlparse
 
+from megafp4.machine.secrets import without_wandb_key
 from megafp4.stats.dashboard import dashboard_row
 
 _WANDB_CONNECT_SECONDS = 20
@@ -287,12 +288,6 @@ def choose_wandb_mode(mode: str) -> str:
     if mode == "online" and not has_wandb_login():
         raise ValueError("wandb cannot log online without a login: run `wandb login`, or choose the offline mode")
     return mode
-
-
-def without_wandb_key(text: str) -> str:
-    """Return `text` with the value of WANDB_API_KEY masked, so that it is safe to print."""
-    key = os.environ.get("WANDB_API_KEY", "").strip()
-    return text.replace(key, "[wandb key]") if key else text
 
 
 def has_wandb_login() -> bool:

@@ -16,8 +16,8 @@ from timing import uneven_splits
 
 import megafp4 as mf
 from megafp4.machine.gpus import usable_gpus
+from megafp4.machine.shipped import config_dir
 from megafp4.moe import SwiGLUExperts
-from megafp4.recipe.shipped import config_dir
 
 Calls = Sequence[Callable[[], object]]
 Forward = Callable[[torch.Tensor], torch.Tensor]

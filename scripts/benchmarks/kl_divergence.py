@@ -89,35 +89,36 @@ def print_row(first: str, second: str, values: torch.Tensor, baseline: torch.Ten
     )
 
 
-def compare_recipes(model: torch.nn.Module, tokens: torch.Tensor, expected: list[torch.Tensor]) -> None:
-    choices = {"all": [every_layer(name) for name in RECIPES], "as shipped": [mf.load_recipe(name) for name in RECIPES]}
-    for choice, recipes in choices.items():
-        baseline = None
-        for recipe in recipes:
-            values, layers = divergences(model, tokens, expected, recipe)
-            baseline = values if baseline is None else baseline
-            print_row(f"{layers}, {choice}", f"`{recipe.name}`", values, baseline)
+def compare_recipes(
+    model: torch.nn.Module, tokens: torch.Tensor, expected: list[torch.Tensor], recipes: list[mf.Recipe]
+) -> torch.Tensor:
+    """Print a row for each recipe, and return the divergences of the first."""
+    results = [divergences(model, tokens, expected, recipe) for recipe in recipes]
+    for recipe, (values, layers) in zip(recipes, results, strict=True):
+        print_row(str(layers), f"`{recipe.name}`", values, results[0][0])
+    return results[0][0]
 
 
 def compare_calibrations(
-    model: torch.nn.Module, tokens: torch.Tensor, expected: list[torch.Tensor], batches: torch.Tensor
+    model: torch.nn.Module,
+    tokens: torch.Tensor,
+    expected: list[torch.Tensor],
+    batches: torch.Tensor,
+    baseline: torch.Tensor,
 ) -> None:
-    baseline, layers = divergences(model, tokens, expected, every_layer("nvidia"))
-    print_row(f"{layers}, all", "`nvidia`", baseline, baseline)
     for label, options in {
         "`qat`, exported with `balance=False`": {"balance": False},
         "`qat`, calibrated and exported": {},
         "The same, calibrated in bfloat16": {"dtype": torch.bfloat16},
     }.items():
         values = divergences_of(calibrated_export(model, batches, **options), tokens, expected)
-        print_row(f"{layers}, all", label, values, baseline)
+        print_row("The same", label, values, baseline)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or folder")
     parser.add_argument("--sequences", type=int, default=4, help=f"of {SEQUENCE} tokens each")
-    parser.add_argument("--calibrate", action="store_true", help="compare calibrated exports, instead of the recipes")
     parser.add_argument("--calibration-sequences", type=int, default=4, help="of another text")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
@@ -127,11 +128,10 @@ def main() -> None:
     print(f"{arguments.model}, {tokens.numel()} tokens\n")
     print("| Linears in NVFP4 | Recipe | KL, nats a token | Of `nvidia`'s | Range over the sequences |")
     print("|---|---|---|---|---|")
-    if arguments.calibrate:
-        batches = tokenize(arguments.model, CALIBRATION_TEXTS, arguments.calibration_sequences)
-        compare_calibrations(model, tokens, expected, batches)
-    else:
-        compare_recipes(model, tokens, expected)
+    baseline = compare_recipes(model, tokens, expected, [every_layer(name) for name in RECIPES])
+    batches = tokenize(arguments.model, CALIBRATION_TEXTS, arguments.calibration_sequences)
+    compare_calibrations(model, tokens, expected, batches, baseline)
+    compare_recipes(model, tokens, expected, [mf.load_recipe(name) for name in RECIPES])
 
 
 if __name__ == "__main__":

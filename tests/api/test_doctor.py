@@ -12,8 +12,8 @@ from megafp4.machine.apex import Apex, find_apex
 
 ONLY_PYTORCH = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["yaml", "numpy", "hydra", "omegaconf", "megatron", "wandb", "psutil"]))
-runpy.run_module("megafp4.doctor.command", run_name="__main__")
+sys.modules.update(dict.fromkeys(["yaml", "numpy", "hydra", "omegaconf", "megatron", "wandb", "psutil", "pynvml"]))
+runpy.run_module("megafp4.doctor", run_name="__main__")
 """
 
 

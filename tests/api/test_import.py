@@ -12,6 +12,7 @@ for path in sys.argv[1:]:
     with contextlib.suppress(AttributeError, ImportError, TypeError):
         delattr(pkgutil.resolve_name(owner), name)
 import megafp4 as mf
+from megafp4 import *
 try:
     mf.nn.Linear(16, 16, recipe="fast")
 except RuntimeError as error:
@@ -45,7 +46,7 @@ def state():
     return {(each.__name__, name): value for each in owners for name, value in vars(each).items()}
 
 before = state()
-import megafp4, megafp4.megatron
+import megafp4.conversion, megafp4.megatron
 config = MLATransformerConfig(num_layers=2, hidden_size=32, num_attention_heads=2, add_bias_linear=False)
 config.pipeline_model_parallel_size, megatron.core.parallel_state._MPU_PIPELINE_MODEL_PARALLEL_RANK = 1, 0
 megafp4.megatron.gpt_block_spec(config)
@@ -59,3 +60,8 @@ print(len(module._global_module_registration_hooks), len(_global_optimizer_post_
 @pytest.mark.slow
 def test_importing_it_and_making_a_spec_patches_nothing():
     assert python("-c", PATCHES).splitlines()[-2:] == ["[]", "0 0"]
+
+
+def test_help_needs_no_pytorch():
+    code = "import sys; sys.modules['torch'] = None; from megafp4.commands import main; main(['train', '--help'])"
+    assert "hidden_size" in python("-c", code)

@@ -33,7 +33,7 @@ def test_an_install_trains_with_a_recipe_of_the_users_own_and_exports(source, tm
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    assert run("-c", "from megafp4.recipe.shipped import config_dir; print(config_dir())").startswith(str(packages))
+    assert run("-c", "from megafp4.machine.shipped import config_dir; print(config_dir())").startswith(str(packages))
     (tmp_path / "mine/recipe").mkdir(parents=True)
     (tmp_path / "mine/recipe/tiles.yaml").write_text(
         "defaults: [4over6, _self_]\nname: tiles\nweight: {block: [16, 16]}"

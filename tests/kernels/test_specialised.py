@@ -12,8 +12,8 @@ from megafp4.backends.cuda.trials import SPECIALISED
 from megafp4.backends.encoding import measure
 from megafp4.backends.kernels import decode_layout
 from megafp4.format import Axis, Form, Placement, RowGroups
+from megafp4.machine.shipped import config_dir
 from megafp4.ops.groups import gemm_alignment, row_groups
-from megafp4.recipe.shipped import config_dir
 
 GENERAL = [(QuantSpec(block=(16, 16), tensor_scale="pow2"),) * 2, (QuantSpec(hadamard=True), QuantSpec("search4"))]
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from released.probes import FIXTURES, stored
 
-from megafp4.recipe.shipped import config_dir
+from megafp4.machine.shipped import config_dir
 from megafp4.train.checkpoint.manifest import read_manifest
 from megafp4.train.command.loading import load_config
 from megafp4.train.config.naming import run_directory

@@ -322,7 +322,7 @@ def test_unfit_tokenizer_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     for name in ("megafp4.hf", "megafp4.hf.tokenizer"):
         monkeypatch.delitem(sys.modules, name)
-    refused(large, r"pip install 'megafp4\[hf\]'")
+    refused(large, r"pip install transformers")
 
 
 def test_tokenizer_with_code_of_its_own_is_not_run(tmp_path):

@@ -13,7 +13,7 @@ import yaml
 from commands import ONE_RANK, succeed
 from trainers import without_timings
 
-from megafp4.recipe.shipped import config_dir
+from megafp4.machine.shipped import config_dir
 
 pytestmark = pytest.mark.emulator
 

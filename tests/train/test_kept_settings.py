@@ -14,7 +14,7 @@ from released import probes
 from tiny_models import tiny_model
 from trainers import make_trainer, read_rows, train_each
 
-from megafp4.recipe import shipped
+from megafp4.machine import shipped
 from megafp4.train.checkpoint.data_changes import files_checksum
 from megafp4.train.checkpoint.manifest import Manifest, TrainingState
 from megafp4.train.command.launch import plan_launch
@@ -37,7 +37,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 def set_default(tmp_path, monkeypatch):
     """Points the package at a copy of its configs, and gives a function that changes the default recipe there."""
     settings = shutil.copytree(shipped.config_dir(), tmp_path / "install/configs") / "train.yaml"
-    monkeypatch.setattr(shipped, "__file__", str(tmp_path / "install/megafp4/recipe/shipped.py"))
+    monkeypatch.setattr(shipped, "__file__", str(tmp_path / "install/megafp4/machine/shipped.py"))
 
     def set_default(name):
         settings.write_text(settings.read_text().replace(f"recipe: {run_folder.default_recipe()}", f"recipe: {name}"))

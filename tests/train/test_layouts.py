@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ranks import run_ranks
 from trainers import assert_same_run, branch_at_step_2, make_trainer, read_rows, run, train_each
 
-from megafp4.recipe.shipped import config_dir
+from megafp4.machine.shipped import config_dir
 from megafp4.train.checkpoint.manifest import list_checkpoints
 from megafp4.train.command.loading import load_config
 

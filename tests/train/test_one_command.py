@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -153,7 +154,7 @@ def test_an_error_is_one_line(root, capsys, arguments, message):
 def test_each_command_is_listed_and_has_help(command, capsys):
     for arguments, expected in (([], f"\n  {command} "), ([command, "--help"], f"usage: megafp4 {command} ")):
         with pytest.raises(SystemExit, match="0"):
-            main(arguments)
+            sys.exit(main(arguments))
         assert expected in capsys.readouterr().out
 
 

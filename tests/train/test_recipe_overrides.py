@@ -9,9 +9,9 @@ import yaml
 from released.probes import RECIPES, flatten, plain, stored
 
 import megafp4 as mf
+from megafp4.machine.shipped import config_dir
 from megafp4.recipe import recipe_from_dict
 from megafp4.recipe.recipe import OPERANDS
-from megafp4.recipe.shipped import config_dir
 from megafp4.train.command.loading import load_config
 from megafp4.train.config.naming import run_directory
 

@@ -12,9 +12,9 @@ from megatron.core import dist_checkpointing, parallel_state
 from torch.distributed.checkpoint import CheckpointException
 
 from megafp4.machine.disk import sync
+from megafp4.machine.secrets import without_wandb_key
 from megafp4.nn.calibration import gather_input_amaxes, restore_input_amaxes
 from megafp4.parallel import gather_objects
-from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.files import CheckpointFiles, check_contents, size_and_checksum
 from megafp4.train.checkpoint.manifest import (
     DamagedCheckpoint,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from megafp4.recipe.shipped import config_dir
+from megafp4.machine.shipped import config_dir
 from megafp4.train.config.quoting import quoted
 from megafp4.train.config.values import PATH_KEYS
 

@@ -10,43 +10,23 @@ from typing import IO, Any
 from unittest.mock import patch
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
 
 from megafp4.format import QuantSpec
+from megafp4.machine.shipped import config_dir
 from megafp4.recipe import Recipe, load_recipe
-from megafp4.recipe.shipped import config_dir
 from megafp4.recipe.yaml_parsing import parse_yaml
-from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.command.arguments import config_source, overrides_in
-from megafp4.train.command.help import help_template
+from megafp4.train.command.base import store_base_config
+from megafp4.train.command.errors import errors_in_one_line
 from megafp4.train.config.quoting import as_literal, quoted
-from megafp4.train.config.schema import added_settings
 
 GROUPS = ("model", "recipe", "parallel", "data", "optimizer", "stats")
 _STORED = "_stored"  # the entry of train.yaml's defaults list at which a run's own settings come in
-
-
-def store_base_config() -> None:
-    """Give Hydra the `base` that train.yaml starts from: what a file may leave out, and Hydra's own settings."""
-    base = OmegaConf.create(
-        {
-            # A run has its own folder and logs.
-            "defaults": [{"override /hydra/job_logging": "none"}, {"override /hydra/hydra_logging": "none"}],
-            "hydra": {"run": {"dir": "."}, "output_subdir": None, "help": {"template": help_template()}},
-            "recipe": {},
-        }
-    )
-    for key, default in added_settings().items():
-        OmegaConf.update(base, key, default)
-    OmegaConf.set_struct(base.recipe, False)  # `megafp4.recipe` checks its keys
-    ConfigStore.instance().store("base", base)
 
 
 def compose_settings(arguments: Sequence[str], stored: Mapping[str, Any] | None = None) -> DictConfig:
@@ -120,32 +100,3 @@ def _load(file: IO[str], load: Any = OmegaConf.load) -> Any:
                 f"{path} must hold a mapping of settings, and {'is empty' if content is None else 'does not'}"
             )
     return load(file)
-
-
-@contextlib.contextmanager
-def errors_in_one_line() -> Iterator[None]:
-    """Turn what Hydra and OmegaConf raise in the block into a `ValueError` of one line."""
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise ValueError(without_wandb_key(_summarize(error))) from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"a config file is not valid YAML: {' '.join(str(error).split())}") from None
-    except RecursionError:
-        raise ValueError("a setting is nested too deeply") from None
-
-
-def _summarize(error: Exception) -> str:
-    """Return one line for Hydra's and OmegaConf's many, whose advice to add a key with + is wrong for a schema."""
-    if isinstance(error, MissingConfigException) and error.options:
-        return f"there is no config {error.missing_cfg_file}; choose from {', '.join(error.options)}"
-    first_line = str(error).splitlines()[0]
-    if ambiguous := re.match(r"Ambiguous value for argument '(.+)'", first_line):
-        return f"{ambiguous[1]} has several values: add --multirun to run each, or write a list as [a,b]"
-    if unknown := re.match(r"Could not override '(.+?)'", first_line):
-        return f"unknown setting {unknown[1]}; --help lists them all"
-    if key := getattr(error, "full_key", None):
-        return f"{key}: {first_line}"
-    if isinstance(error, OverrideParseException):
-        return f"cannot read the override {error.override!r}; write key=value"
-    return first_line

@@ -13,8 +13,8 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from megafp4.machine.gpus import usable_gpus
+from megafp4.machine.shipped import config_dir
 from megafp4.recipe import recipe_from_dict
-from megafp4.recipe.shipped import config_dir
 from megafp4.train.command.arguments import config_source, key_of
 from megafp4.train.command.jobs import run_jobs
 from megafp4.train.command.loading import load_config

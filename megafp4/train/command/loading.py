@@ -11,7 +11,8 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from megafp4.train.command.arguments import key_of, parse
-from megafp4.train.command.composing import compose_settings, errors_in_one_line
+from megafp4.train.command.composing import compose_settings
+from megafp4.train.command.errors import errors_in_one_line
 from megafp4.train.config.blend import checked_blend
 from megafp4.train.config.layout import ranks_needed
 from megafp4.train.config.naming import run_directory

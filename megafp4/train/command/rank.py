@@ -15,9 +15,11 @@ from pathlib import Path
 import torch
 
 from megafp4.machine.gpus import usable_gpus
+from megafp4.machine.secrets import without_wandb_key
 from megafp4.recipe import recipe_from_dict
-from megafp4.stats.sinks import choose_wandb_mode, without_wandb_key
-from megafp4.train.command.jobs import fail, run_jobs
+from megafp4.stats.sinks import choose_wandb_mode
+from megafp4.train.command.errors import fail
+from megafp4.train.command.jobs import run_jobs
 from megafp4.train.command.loading import load_config_and_notice
 from megafp4.train.config.layout import plan_layout
 from megafp4.train.config.naming import run_directory

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megafp4.stats.sinks import without_wandb_key
+from megafp4.machine.secrets import without_wandb_key
 from megafp4.train.config.schema import Config, OptimizerConfig, added_settings
 
 DATA_FORMATS = ("auto", "text", "json", "csv", "tsv", "parquet", "arrow")

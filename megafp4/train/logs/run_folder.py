@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from megafp4.machine.disk import sync
-from megafp4.recipe.shipped import config_dir
+from megafp4.machine.secrets import without_wandb_key
+from megafp4.machine.shipped import config_dir
 from megafp4.recipe.yaml_parsing import parse_yaml
-from megafp4.stats.sinks import without_wandb_key
 from megafp4.train.checkpoint.manifest import list_checkpoints, read_manifest
 from megafp4.train.config.schema import BALANCING_SETTINGS, Config, added_settings, flatten
 from megafp4.train.data.tokens.files import Listing

@@ -111,7 +111,7 @@ def merged_model(source: str) -> Any:
     try:
         import peft
     except ImportError:
-        raise ValueError(f"{folder} holds an adapter, which needs pip install 'megafp4[lora]'") from None
+        raise ValueError(f"{folder} holds an adapter, which needs pip install peft accelerate") from None
     base = Checkpoint(_base_of(source, folder))
     settings = {key: value for key, value in base.config.items() if key != "quantization_config"}
     config = transformers.AutoConfig.for_model(**settings)

@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from megafp4.stats.sinks import without_wandb_key
+from megafp4.machine.secrets import without_wandb_key
 
 
 def say(line: str) -> None:

@@ -1,4 +1,4 @@
-"""Where the shipped recipes lie, with the trainer's other config files."""
+"""Where this installation has the shipped recipes, and the trainer's other config files."""
 
 from pathlib import Path
 
