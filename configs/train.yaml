@@ -1,6 +1,6 @@
 # The trainer's settings. --help prints the comments beside them, and docs/training.md says more.
 defaults:
-  - base           # in megafp4/train/command/base.py
+  - _megafp4       # in megafp4/train/command/base.py
   - model: tiny_moe
   - recipe: fast
   - parallel: default

@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -49,7 +51,6 @@ _PACKAGES = ("format", "recipe", "clock", "backends", "ops", "stats", "nn", "con
 
 
 def __getattr__(name: str) -> Any:
-    # Names are imported at their first use, so that --help and tab completion do not wait for PyTorch.
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"megafp4.{name}"):
         return importlib.import_module(f"megafp4.{name}")
     for package in _PACKAGES if name in __all__ else ():
@@ -60,3 +61,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+# The layers register `torch.ops.megafp4`. The command imports them later, so that --help and Tab need no PyTorch.
+if os.path.basename(sys.argv[0]) != "megafp4" and sys.orig_argv[1:3] != ["-m", "megafp4"]:
+    importlib.import_module("megafp4.nn")

@@ -1,4 +1,4 @@
-# Qwen3-MoE-shaped, and small enough to train on a laptop. docs/models.md says more of each setting.
+# Qwen3-MoE-shaped, and small enough to train on a laptop.
 name: tiny_moe               # for the run's folder
 num_layers: 4                # transformer layers
 hidden_size: 128             # the width of the residual stream

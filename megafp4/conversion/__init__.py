@@ -1,6 +1,6 @@
 """Putting an existing PyTorch model in NVFP4."""
 
 from megafp4.conversion.calibration import CalibrationReport, balance, calibrate
-from megafp4.conversion.convert import ConversionReport, conversion_report, convert, unconvert
+from megafp4.conversion.swapping import ConversionReport, conversion_report, convert, unconvert
 
 __all__ = ["CalibrationReport", "ConversionReport", "balance", "calibrate", "conversion_report", "convert", "unconvert"]

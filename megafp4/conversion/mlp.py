@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from types import SimpleNamespace
+from collections.abc import Iterable
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,6 @@ class _Step:
 
     def __init__(self, operation: Any, *inputs: Any) -> None:
         self.operation, self.inputs = operation, inputs
-        self.modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         #: Every step so far, used or not.
         self.all: list[_Step] = inputs[0].all if inputs else []
         self.all.append(self)
@@ -42,24 +42,31 @@ class _Step:
         return _Step(function, *args)
 
 
+def _run_in_isolation(forward: Any, children: Iterable[str], x: _Step) -> _Step:
+    """Run `forward` where it can reach only its module's `children` and SiLU.
+
+    Any other attribute, global, builtin or closure raises, so a `forward` that returns has no other effect, and no
+    branch that could go another way later.
+    """
+    functional = SimpleNamespace(silu=F.silu)
+    nn = SimpleNamespace(functional=functional)
+    stand_ins = {id(F.silu): F.silu, id(F): functional, id(torch.nn): nn, id(torch): SimpleNamespace(nn=nn)}
+    names = {name: stand_ins[id(value)] for name, value in forward.__globals__.items() if id(value) in stand_ins}
+    isolated = FunctionType(forward.__code__, names | {"__builtins__": {}}, argdefs=forward.__defaults__)
+    isolated.__kwdefaults__ = forward.__kwdefaults__
+    calls = {name: staticmethod(functools.partial(_Step, name)) for name in children}
+    module = type("StandIn", (), {"__slots__": ()} | calls)
+    return isolated(module(), x)
+
+
 def mlp_parts(module: torch.nn.Module) -> MLPParts | None:
     """Return the parts of `module` if it is such an MLP."""
     children = dict(module.named_children())
     if sum(isinstance(child, torch.nn.Linear) for child in children.values()) < 3:
         return None
-    if hasattr(type(module).forward, "__wrapped__"):  # a decorator may do anything
-        return None
-    with torch.no_grad():
-        without_gradients = _run_on_stand_ins(type(module).forward, children)
-    with torch.enable_grad():
-        return without_gradients if without_gradients == _run_on_stand_ins(type(module).forward, children) else None
-
-
-def _run_on_stand_ins(forward: Any, children: dict[str, torch.nn.Module]) -> MLPParts | None:
-    # The stand-in has only the children, so a `forward` that could branch on a setting or on `training` raises.
-    stand_in, x = SimpleNamespace(**{name: functools.partial(_Step, name) for name in children}), _Step("input")
+    x = _Step("input")
     try:
-        down = forward(stand_in, x)
+        down = _run_in_isolation(type(module).forward, children, x)
         (product,) = down.inputs
         activated, up = product.inputs[:: -1 if product.inputs[0].inputs == (x,) else 1]
         (gate,) = activated.inputs
@@ -69,7 +76,7 @@ def _run_on_stand_ins(forward: Any, children: dict[str, torch.nn.Module]) -> MLP
     silu = activated.operation is F.silu or is_silu(children.get(activated.operation))
     if not silu or product.operation is not torch.mul or not gate.inputs == up.inputs == (x,):
         return None
-    if len(x.all) != len((x, gate, activated, up, product, down)) or any(step.modes != x.modes for step in x.all):
+    if len(x.all) != len((x, gate, activated, up, product, down)):
         return None
     if len(set(linears)) < 3 or not all(isinstance(children.get(name), torch.nn.Linear) for name in linears):
         return None

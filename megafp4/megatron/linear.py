@@ -46,6 +46,7 @@ def _refuse_unsupported(layer: Any) -> None:
         raise ValueError("an NVFP4 linear cannot defer its weight gradient (defer_embedding_wgrad_compute)")
 
 
+# Both classes keep Megatron's names, by which Megatron-Bridge and Megatron-FSDP tell how a weight is sharded.
 class ColumnParallelLinear(RecipeLinear, tensor_parallel.ColumnParallelLinear):
     """Megatron's linear whose output features are sharded, in NVFP4. It takes the same arguments as Megatron's.
 

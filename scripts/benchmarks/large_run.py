@@ -95,7 +95,7 @@ def logs(root: Path) -> None:
     for steps in (2000, 20_000):
         (folder := root / f"logs{steps}").mkdir()
         with open_sinks(folder, config, 0) as (metrics, wandb), metrics.path.open("a") as file:
-            # wandb gets the statistics of the last rows only. It would take minutes to fill, and only its end is read.
+            # wandb gets the statistics of the last rows only. It would take minutes to fill.
             for step in range(1, steps + 1):
                 is_wide = step % STATISTICS_EVERY == 0
                 file.write(f'{{"step": {step},{after_step}\n' if is_wide else f'{{"step": {step}, "loss": 2.0}}\n')

@@ -63,5 +63,9 @@ def test_importing_it_and_making_a_spec_patches_nothing():
 
 
 def test_help_needs_no_pytorch():
-    code = "import sys; sys.modules['torch'] = None; from megafp4.commands import main; main(['train', '--help'])"
-    assert "hidden_size" in python("-c", code)
+    code = "import sys; sys.modules['torch'], sys.argv[0] = None, 'megafp4'; from megafp4.commands import main"
+    assert "hidden_size" in python("-c", f"{code}; main(['train', '--help'])")
+
+
+def test_importing_it_registers_the_ops_that_a_saved_program_calls():
+    assert "linear_forward" in python("-c", "import megafp4, torch; print(torch.ops.megafp4.linear_forward)")

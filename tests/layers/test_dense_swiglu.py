@@ -69,6 +69,33 @@ class Observed(MLP):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
+DOUBLES = False
+
+
+class FollowsAGlobal(MLP):
+    def forward(self, x):
+        y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return 2 * y if DOUBLES else y
+
+
+class AsksForASetting(MLP):
+    def forward(self, x):
+        y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return 2 * y if getattr(self, "training", False) else y
+
+
+class AsksPyTorch(MLP):
+    def forward(self, x):
+        y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return 2 * y if torch.is_tensor(y) else y
+
+
+class Remembers(MLP):
+    def forward(self, x):
+        self.last = y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return y
+
+
 def results(model, x, dy):
     with mf.step(0):
         y = model(x)
@@ -122,6 +149,10 @@ def test_only_a_plain_swiglu_is_joined():
         Decorated(),
         Checked(),
         Observed(),
+        FollowsAGlobal(),
+        AsksForASetting(),
+        AsksPyTorch(),
+        Remembers(),
     ):
         assert not is_fused(mf.convert(other, "fast")), other
     assert type(mf.convert(MLP(), "search")) is MLP and type(mf.convert(MLP(), "fast", exclude=["up_proj"])) is MLP

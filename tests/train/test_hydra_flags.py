@@ -109,9 +109,54 @@ def test_a_sweep_gives_each_run_a_folder_of_its_own(tmp_path):
     assert run_directory(configs[1]) == tmp_path / "recipe=none,train.seed=1"
 
 
-def test_a_bad_sweep_is_refused_before_any_run(capsys):
-    for arguments, message in ((["-m", "train.steps=1,0"], "must be above 0"), (["train.steps=1,2"], "--multirun")):
-        assert main(["train", *arguments]) == 1 and message in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("sweep", "folders"),
+    [
+        ("train.seed=1 train.seed=2,3", ["r/train.seed=2", "r/train.seed=3"]),
+        ("recipe=glob(nv*) train.seed=0,1", ["r/train.seed=0", "r/train.seed=1"]),
+        ("run.dir=lr${optimizer.lr} train.seed=0,1", ["lr0.003/train.seed=0", "lr0.003/train.seed=1"]),
+    ],
+)
+def test_a_sweeps_folders_are_named_for_what_differs(sweep, folders):
+    assert [load_config(job).run.dir for job in parse_jobs(["-m", "run.dir=r", *sweep.split()])] == folders
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-m train.steps=1,0", "must be above 0"),
+        ("-m train.steps=1,0 hydra/launcher=submitit_local", "must be above 0"),
+        ("-m recipe=glob(zz*)", "no values"),
+        ("train.steps=1,2", "--multirun"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_run(capsys, arguments, message):
+    assert main(["train", *arguments.split()]) == 1 and message in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+def test_a_job_gets_its_overrides_as_they_were_typed(monkeypatch):
+    monkeypatch.setenv("PROJECT", "é x,y")
+    (job,) = parse_jobs(["wandb.project=${oc.env:PROJECT}", r"run.dir=\${x}", "++train.steps=5", "train.steps=6"])
+    config = load_config(job)
+    assert (config.wandb.project, config.run.dir, config.train.steps) == ("é x,y", "${x}", 6)
+
+
+def test_an_edit_to_the_recipe_is_checked_against_the_runs_own():
+    (job,) = parse_jobs(["+recipe.gradient.rounding=nearest"])  # the default recipe has that key, and qat has not
+    assert load_config(["recipe=qat", *job]).recipe["gradient"] == {"rounding": "nearest"}
+
+
+@pytest.mark.parametrize(
+    "arguments", ["-cd d${x} -cn base", "-cn d${x}/base", "-cd d${x} hydra.job.chdir=true hydra.run.dir=out +seed=base"]
+)
+def test_a_users_config_may_have_any_name_and_place(arguments):
+    Path("d${x}/seed").mkdir(parents=True)
+    Path("d${x}/base.yaml").write_text("defaults: [train, _self_]\ntrain: {seed: 9}")
+    Path("d${x}/seed/base.yaml").write_text("# @package train\nseed: 9")
+    seeds = []
+    assert run_jobs(arguments.split(), "megafp4", lambda job: seeds.append(load_config(job).train.seed)) == 0
+    assert seeds == [9]
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from megafp4.train.config.values import PATH_KEYS
 
 
 class ConfigSource(NamedTuple):
-    """The `name` of the config that Hydra starts from, its `folder`, and a folder with `others`."""
+    """The `name` of the config that Hydra starts from, its `folder`, and the folders with `others`."""
 
     name: str
     folder: str
-    others: str | None
+    others: tuple[str, ...]
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -36,10 +36,26 @@ def config_source(arguments: Sequence[str]) -> ConfigSource:
         raise ValueError(f"--config-dir: {own} is not a folder")
     name = options.config_name and options.config_name.removesuffix(".yaml")
     if name and (path := own / f"{name}.yaml").is_file():
-        return ConfigSource(name, str(own), str(config_dir()))
+        chosen = (str(own),) if options.config_dir and own != path.parent else ()
+        return ConfigSource(path.stem, str(path.parent), (str(config_dir()), *chosen))
     if name and name != "train":
         raise ValueError(f"--config-name: there is no file {path}")
-    return ConfigSource("train", str(config_dir()), options.config_dir and str(own))
+    return ConfigSource("train", str(config_dir()), (str(own),) if options.config_dir else ())
+
+
+def file_flags(arguments: Sequence[str]) -> list[str]:
+    """Return the flags among `arguments` that choose config files, in a form that holds from any working folder."""
+    options, _ = parse(arguments)
+    folder = f"--config-dir={(options.config_dir or Path()).expanduser().absolute()}"
+    if options.config_dir is None and options.config_name:
+        source = config_source(arguments)
+        return [f"--config-name={Path(source.folder) / source.name if source.others else source.name}"]
+    return [folder] * bool(options.config_dir) + [f"--config-name={options.config_name}"] * bool(options.config_name)
+
+
+def search_path(folders: Sequence[str]) -> list[str]:
+    """Return the override that has Hydra look in `folders` too, if there are any."""
+    return [f"hydra.searchpath=[{','.join(quoted(f'file://{each}') for each in folders)}]"] if folders else []
 
 
 def key_of(override: str) -> str:

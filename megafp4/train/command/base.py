@@ -30,7 +30,7 @@ def _help_template() -> str:
 
 
 def store_base_config() -> None:
-    """Give Hydra the `base` that train.yaml starts from: what a file may leave out, and Hydra's own settings."""
+    """Give Hydra the config that train.yaml starts from: what a file may leave out, and Hydra's own settings."""
     base = OmegaConf.create(
         {
             # A run has its own folder and logs.
@@ -42,4 +42,4 @@ def store_base_config() -> None:
     for key, default in added_settings().items():
         OmegaConf.update(base, key, default)
     OmegaConf.set_struct(base.recipe, False)  # `megafp4.recipe` checks its keys
-    ConfigStore.instance().store("base", base)
+    ConfigStore.instance().store("_megafp4", base)

@@ -20,10 +20,10 @@ from megafp4.format import QuantSpec
 from megafp4.machine.shipped import config_dir
 from megafp4.recipe import Recipe, load_recipe
 from megafp4.recipe.yaml_parsing import parse_yaml
-from megafp4.train.command.arguments import config_source, overrides_in
+from megafp4.train.command.arguments import ConfigSource, config_source, key_of, overrides_in, search_path
 from megafp4.train.command.base import store_base_config
 from megafp4.train.command.errors import errors_in_one_line
-from megafp4.train.config.quoting import as_literal, quoted
+from megafp4.train.config.quoting import as_literal
 
 GROUPS = ("model", "recipe", "parallel", "data", "optimizer", "stats")
 _STORED = "_stored"  # the entry of train.yaml's defaults list at which a run's own settings come in
@@ -33,13 +33,10 @@ def compose_settings(arguments: Sequence[str], stored: Mapping[str, Any] | None 
     """Return the settings that a command's `arguments` give. A run's `stored` ones stand in for the default files."""
     source, overrides = config_source(arguments), overrides_in(arguments)
     # Hydra refuses to add a key twice or to delete one twice, and a run has its command's edits already.
-    edits = [each for each in overrides if re.match(r"[+~]+\w+\.|[+~]*recipe(\.|=\s*\{)", each)]
-    overrides = [each for each in overrides if each not in edits]
-    if source.others:
-        overrides.insert(0, f"hydra.searchpath=[{quoted(f'file://{as_literal(source.others)}')}]")
-    store_base_config()
-    GlobalHydra.instance().clear()  # a job of `hydra.main` has that one's
-    with checked_files(), hydra.initialize_config_dir(source.folder, version_base="1.3"):
+    edited = {key_of(each) for each in overrides if re.match(r"[+~]+\w+\.", each)}
+    edits = [each for each in overrides if key_of(each) in edited or re.match(r"[+~]*recipe(\.|=\s*\{)", each)]
+    overrides = [*search_path(source.others), *(each for each in overrides if each not in edits)]
+    with hydra_for(source):
         # A file of the user's that does not start from train.yaml names every setting.
         if stored and _STORED in hydra.compose(source.name, overrides, return_hydra_config=True).hydra.runtime.choices:
             _store_run(stored)
@@ -50,6 +47,15 @@ def compose_settings(arguments: Sequence[str], stored: Mapping[str, Any] | None 
             for edit in OverridesParser.create().parse_overrides(edits):
                 _apply(edit, composed)
     return composed
+
+
+@contextlib.contextmanager
+def hydra_for(source: ConfigSource) -> Iterator[None]:
+    """Have `hydra.compose` read from the folder of `source`, with `checked_files`."""
+    store_base_config()
+    GlobalHydra.instance().clear()  # a job of `hydra.main` has that one's
+    with checked_files(), hydra.initialize_config_dir(source.folder, version_base="1.3"):
+        yield
 
 
 def _store_run(stored: Mapping[str, Any]) -> None:

@@ -7,14 +7,15 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
-from megafp4.train.command.arguments import config_source, key_of, overrides_in, parse
+from megafp4.train.command.arguments import config_source, file_flags, key_of, overrides_in, search_path
 from megafp4.train.command.base import store_base_config
 from megafp4.train.command.errors import errors_in_one_line, exiting_on_error
 
@@ -40,23 +41,28 @@ def run_jobs(arguments: Sequence[str] | None, program: str, job: Job) -> int:
 
 def _run_hydra(arguments: Sequence[str], program: str, job: Job) -> None:
     source = config_source(arguments)
-    files = [f"--{flag.replace('_', '-')}={value}" for flag, value in vars(parse(arguments)[0]).items() if value]
-    words = overrides_in(arguments, sweeps=bool({"-m", "--multirun"} & set(arguments)))
+    files, is_sweep = file_flags(arguments), bool({"-m", "--multirun"} & set(arguments))
+    words = overrides_in(arguments, sweeps=is_sweep)
     # Hydra wants the overrides in one piece.
     overrides = [word for word in words if re.match(r"~|[^-].*=", word)]
-    flags = [word for word in words if word not in overrides] + [f"--config-dir={source.others}"] * bool(source.others)
+    flags = [word for word in words if word not in overrides] + [f"--config-dir={each}" for each in source.others[:1]]
+    # Hydra first composes without the run that a job may find, whose recipe may lack a key that the default has.
+    overrides = [re.sub(r"^\+(?=recipe\.)", "++", each) for each in overrides]
     reading = errors_in_one_line()
     if not {"-h", "--help", "-sc"} & set(flags):  # those need no PyTorch, which takes seconds to import
         from megafp4.train.command.composing import checked_files
         from megafp4.train.command.sweeps import Sweep
 
         reading, sweep = checked_files(), Sweep(files, overrides)
+        if is_sweep:
+            sweep.check()
 
     @hydra.main(source.folder, source.name, version_base="1.3")
     def run(_: Any) -> float | None:
         # A job composes its settings again, since those that it does not name depend on the run that it finds.
         settings = HydraConfig.get()
-        own = [*files, *(each for each in overrides if key_of(each) == "hydra.searchpath"), *settings.overrides.task]
+        typed = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
+        own = [*files, *(each for each in overrides if key_of(each) == "hydra.searchpath"), *typed]
         if settings.mode == RunMode.MULTIRUN:
             return sweep.run(job, own, settings)
         with exiting_on_error():  # or Hydra would add a line of its own
@@ -67,5 +73,5 @@ def _run_hydra(arguments: Sequence[str], program: str, job: Job) -> None:
     plugins = logging.getLogger("hydra_plugins")  # they say where their jobs' logs are, and which run was best
     plugins.handlers, plugins.level = [logging.StreamHandler(sys.stdout)], logging.INFO
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors are raised, and not printed
-    with reading, patch.object(sys, "argv", [program.split()[0], *overrides, *flags]):
+    with reading, patch.object(sys, "argv", [program.split()[0], *search_path(source.others[1:]), *overrides, *flags]):
         run()
