@@ -21,7 +21,7 @@ train:
   micro_batch_size: null  # null: a data-parallel rank's share, cut into one microbatch a pipeline stage
   dtype: null             # null: bfloat16 on a GPU, float32 on a CPU
   backend: null           # null: the device's own. Or a name, such as cuda:safe or reference
-  fusions: true           # on a GPU, Megatron's compiled SwiGLU, residual add and cross-entropy
+  fusions: true           # on a GPU, compiled SwiGLU, residual add and cross-entropy
   compile: auto           # each layer as one compiled graph: true, false, or auto for on a GPU
   cuda_graphs: auto       # replay each step's passes: true, false, or auto for where the GPU would wait for the host
   recompute: none         # or selective (attention, and the MLP or MoE), or full (each layer)

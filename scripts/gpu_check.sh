@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds for this machine's GPU, offline, and checks it within 10 minutes: doctor, benchmark, trainer, tests and
-# compute-sanitizer. Needs PyTorch, pytest, CMake, nvcc and a C++ compiler. Installs nothing.
+# Builds for this machine's GPU, offline, and checks it within 10 minutes: doctor, benchmark, trainer, tests, whole
+# steps and compute-sanitizer. Needs PyTorch, pytest, CMake, nvcc and a C++ compiler. Installs nothing.
 #
 #   --rehearse            run the same steps on the CPU emulator; this says nothing about a GPU
 #   PYTHON                the interpreter (python3)
@@ -123,10 +123,13 @@ has_module hydra || missing+=(hydra-core)
 has_module xopen || missing+=(xopen)
 if ((${#missing[@]})); then
   note trainer "NOT RUN: it needs ${missing[*]}"
+  note "whole steps" "NOT RUN: they need ${missing[*]}"
 else
   step trainer 300 "$python" "$root/scripts/gpu_check/trainer.py" "$work/trainer" "${options[@]}"
 fi
 step tests 240 "${pytest[@]}" "${backends[@]/#/--backend=}" -k "$selection" "${tests[@]}"
+((${#missing[@]})) ||
+  step "whole steps" 300 "$python" "$root/scripts/gpu_check/whole_steps.py" "$work/whole_steps" "${options[@]}"
 
 subset=("${pytest[@]}" "${backends[@]/#/--backend=}" -k "$few_tests" "$root"/tests/kernels/test_{self_check,cuda_paths}.py)
 toolkit=${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}

@@ -24,9 +24,11 @@ def release_of(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-def read_requirements(tier: str) -> list[str]:
+def read_requirements(tier: str, has_sm100: bool = False) -> list[str]:
     config = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    extras = config["project"]["optional-dependencies"].values() if tier == "dev" else []
+    optional = config["project"]["optional-dependencies"]
+    for_gpu = optional.pop("sm100")
+    extras = [*optional.values()] * (tier == "dev") + [for_gpu] * has_sm100
     needed = [*config["build-system"]["requires"], "ninja", *config["project"]["dependencies"]]
     return needed + [requirement for extra in extras for requirement in extra]
 
@@ -66,8 +68,10 @@ def pins_in_container(pins: list[str], versions: dict[str, str], tier: str) -> l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tier", choices=["run", "dev"])
-    tier = parser.parse_args().tier
-    requirements, pins = read_requirements(tier), (ROOT / "constraints.txt").read_text().splitlines()
+    parser.add_argument("capabilities", nargs="?", default="", help="of this machine's GPUs, such as 10.0")
+    arguments = parser.parse_args()
+    tier, has_sm100 = arguments.tier, any(each.startswith("10.") for each in arguments.capabilities.split())
+    requirements, pins = read_requirements(tier, has_sm100), (ROOT / "constraints.txt").read_text().splitlines()
     if release := os.environ.get("NVIDIA_PYTORCH_VERSION"):
         versions = container_versions()
         check_pytorch(versions.get("torch"), requirements)

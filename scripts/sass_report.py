@@ -16,13 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from megafp4.train.plan import b200
+
 # A thread of the square kernels takes 8 steps of one block in each layout. One of narrow_quads takes 32 blocks of one.
 SQUARE_STEPS, SQUARE_ELEMENTS, NARROWED_ELEMENTS = 8, 128, 512
 SQUARE_THREADS = 128
 # For each element of the input: 2 read, and for both layouts their codes and two bytes of scale to a block.
 BYTES_MOVED = {"amax": 2, "encode": 2 + 2 * (8 + 2) / 16, "narrow": 2 * (2 + 2) / 16}
-# The rates that the estimate assumes, for each second.
-B200_INSTRUCTIONS, B200_BYTES, B200_BFLOAT16_FLOPS, B200_FP4_FLOPS = 36e12, 7e12, 1.5e15, 5.5e15
 NAMES = {
     f"{kernel}<(DType){index}>": f"{kernel} {dtype}"
     for kernel in ("gemm_few_rows_tiles", "decode_blocks")
@@ -173,10 +173,12 @@ def read_cubin(cubin: Path) -> list[Kernel]:
     ]
 
 
-def read_kernels(binary: Path) -> list[Kernel]:
+def read_kernels(binary: Path, architecture: str = "") -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         run("cuobjdump", "--extract-elf", "all", binary.resolve(), cwd=folder)
-        kernels = [kernel for found in pool.map(read_cubin, Path(folder).iterdir()) for kernel in found]
+        kernels = [
+            kernel for found in pool.map(read_cubin, Path(folder).glob(f"*{architecture}.cubin")) for kernel in found
+        ]
     return sorted(kernels, key=lambda kernel: (int(kernel.architecture.strip("sm_a")), kernel.name))
 
 
@@ -207,12 +209,14 @@ def estimated_step(recipe: str, kernels: Collection[Kernel]) -> float:
     tokens, width = 8192, 4096
     counts = {kernel.name: kernel.per_element for kernel in kernels if kernel.architecture == "sm_100a"}
     flops = 6 * tokens * width * width
-    seconds = flops / B200_FP4_FLOPS
+    seconds = flops / b200.FP4_FLOPS
     for tensor, names in LAUNCHES[recipe].items():
         for name in names:
-            each = max(counts[name] / B200_INSTRUCTIONS, BYTES_MOVED[name.partition("_")[0]] / B200_BYTES)
+            each = max(
+                counts[name] / b200.INSTRUCTIONS_PER_SECOND, BYTES_MOVED[name.partition("_")[0]] / b200.BYTES_PER_SECOND
+            )
             seconds += each * width * (width if tensor == "weight" else tokens)
-    return seconds / (flops / B200_BFLOAT16_FLOPS)
+    return seconds / (flops / b200.BFLOAT16_FLOPS)
 
 
 def table(kernels: Collection[Kernel]) -> str:

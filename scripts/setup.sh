@@ -25,10 +25,12 @@ _logged() {
 
 _install() {
   local tier=$1 venv=$MEGAFP4_VENV packages sources gpus
+  gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -u || true)
   packages=$(_digest pyproject.toml constraints.txt)
+  [[ $gpus != *10.* ]] || packages+=" sm100"
   if ! _is_current dev "$packages" && ! _is_current "$tier" "$packages"; then
     echo "Installing dependencies into $venv" >&2
-    python "$MEGAFP4_ROOT/scripts/requirements.py" "$tier" || {
+    python "$MEGAFP4_ROOT/scripts/requirements.py" "$tier" "$gpus" || {
       [ -z "$_container" ] || rm "$venv/bin/pip" # so that the next attempt starts over, perhaps with another Python
       exit 1
     }
@@ -39,7 +41,6 @@ _install() {
   local archs=${MEGAFP4_CUDA_ARCHS:-} emulator=ON
   [ "$tier" = dev ] || archs=${archs:-native} emulator=OFF
   sources="$(_digest pyproject.toml CMakeLists.txt csrc) ${MEGAFP4_CUDA_ARCHS:-} $(command -v nvcc || true)"
-  gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sort -u || true)
   if ! _is_current build "dev $sources $gpus" && ! _is_current build "$tier $sources $gpus"; then
     echo "Building the kernels" >&2
     _logged python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir="$MEGAFP4_ROOT/build/dev$_container" \

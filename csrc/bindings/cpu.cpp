@@ -22,8 +22,9 @@ PYBIND11_MODULE(_cpu, module) {
     const cpu::Kernels& kernels = cpu::kernels_for(instruction_set);
     return py::dict("amax"_a = bound(kernels.amax), "encode"_a = bound(kernels.encode),
                     "encode_produced"_a = bound(kernels.encode_produced), "produce"_a = bound(kernels.produce),
-                    "place_rows"_a = bound(kernels.place_rows), "narrow_scales"_a = bound(kernels.narrow_scales),
-                    "statistics"_a = bound(kernels.statistics), "dequantize"_a = bound(kernels.dequantize),
-                    "gemm"_a = bound(kernels.gemm), "pad_rows"_a = bound(cpu::pad_rows));
+                    "place_rows"_a = bound(kernels.place_rows), "sum_rows"_a = bound(kernels.sum_rows),
+                    "narrow_scales"_a = bound(kernels.narrow_scales), "statistics"_a = bound(kernels.statistics),
+                    "dequantize"_a = bound(kernels.dequantize), "gemm"_a = bound(kernels.gemm),
+                    "pad_rows"_a = bound(cpu::pad_rows));
   });
 }

@@ -20,6 +20,8 @@ PYBIND11_MODULE(MEGAFP4_MODULE, module) {
   module.def("encode_produced", bound(cuda::encode_produced));
   module.def("produce", bound(cuda::produce));
   module.def("place_rows", bound(cuda::place_rows));
+  module.def("seal_records", bound(cuda::seal_records));
+  module.def("sum_rows", bound(cuda::sum_rows));
   module.def("narrow_scales", bound(cuda::narrow_scales));
   module.def("decode_operand", bound(cuda::decode_operand));
   module.def("fill_unwritten", bound(cuda::fill_unwritten));

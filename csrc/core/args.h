@@ -103,7 +103,7 @@ struct QuantizeArgs {
 };
 
 // The classes of megafp4/format/producers.py, whose docstrings say what they compute.
-enum class Produces { kSwiglu, kSwigluGradient, kDraftedRows };
+enum class Produces { kSwiglu, kSwigluGradient, kDraftedRows, kNormalized };
 constexpr int kDotCols = 64;
 
 struct DraftedRow {
@@ -112,6 +112,7 @@ struct DraftedRow {
   const uint32_t* amax_bits;
 };
 
+// For kNormalized, `gate` is its input, `up` its one row of gains, and `row_weights` its factors.
 struct Producer {
   Produces kind;
   int64_t width;  // The elements in a row of the gate, or of a record.
@@ -138,6 +139,25 @@ struct Producer {
 struct ProducedArgs {
   QuantizeArgs quantize;
   Producer producer;
+};
+
+// Makes the records of kDraftedRows from the rows of `x` and their drafts.
+struct SealArgs {
+  Matrix x;
+  const uint8_t* codes;
+  const uint16_t* wide_scales;
+  uint8_t* records;
+  int64_t record_bytes;
+};
+
+// Row i of `out` is the sum of the `count` rows that order[i] names. Each is first multiplied by its weight, if there
+// are any, and rounded.
+struct SumRowsArgs {
+  const void* rows;
+  const int32_t* order;
+  int count;
+  const float* weights;
+  Matrix out;
 };
 
 // In the order of SUMS in megafp4/backends/base.py. The counts come first, and the last is a maximum.
@@ -237,6 +257,7 @@ struct OffsetsArgs {
   int64_t rows;
   int64_t capacity;  // Where the last group's padding ends.
   int64_t align;
+  int32_t* ends;  // If not null, [2, count]: the offsets after the first, as libraries take them.
 };
 
 // The result of one of PyTorch's grouped products, which leaves out an empty group. Over the contraction, that group's

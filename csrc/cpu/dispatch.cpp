@@ -14,12 +14,12 @@ struct InstructionSet {
   Kernels kernels;
 };
 
-#define MEGAFP4_INSTRUCTION_SET(isa)                                                                   \
-  InstructionSet {                                                                                     \
-    #isa, {                                                                                            \
-      isa::amax, isa::encode, isa::encode_produced, isa::produce, isa::place_rows, isa::narrow_scales, \
-          isa::statistics, isa::dequantize, isa::gemm                                                  \
-    }                                                                                                  \
+#define MEGAFP4_INSTRUCTION_SET(isa)                                                                                  \
+  InstructionSet {                                                                                                    \
+    #isa, {                                                                                                           \
+      isa::amax, isa::encode, isa::encode_produced, isa::produce, isa::place_rows, isa::sum_rows, isa::narrow_scales, \
+          isa::statistics, isa::dequantize, isa::gemm                                                                 \
+    }                                                                                                                 \
   }
 
 #ifdef MEGAFP4_BUILT_X86

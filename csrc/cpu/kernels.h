@@ -15,6 +15,7 @@ struct Kernels {
   void (*encode_produced)(const ProducedArgs&, int threads);
   void (*produce)(const ProducedArgs&, int threads);
   void (*place_rows)(const ProducedArgs&, int threads);
+  void (*sum_rows)(const SumRowsArgs&, int threads);
   void (*narrow_scales)(const QuantizeArgs&, int threads);
   void (*statistics)(const StatisticsArgs&, int threads);
   void (*dequantize)(const DequantizeArgs&, int threads);
@@ -36,6 +37,7 @@ void pad_rows(const PadArgs& args, int threads);
   void encode_produced(const ProducedArgs&, int threads); \
   void produce(const ProducedArgs&, int threads);         \
   void place_rows(const ProducedArgs&, int threads);      \
+  void sum_rows(const SumRowsArgs&, int threads);         \
   void narrow_scales(const QuantizeArgs&, int threads);   \
   void statistics(const StatisticsArgs&, int threads);    \
   void dequantize(const DequantizeArgs&, int threads);    \

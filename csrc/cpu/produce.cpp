@@ -1,4 +1,4 @@
-// SwiGLU, its gradient, and rows that arrive in 4 bits.
+// SwiGLU, its gradient, a norm, rows that arrive in 4 bits, and the sums of those that return.
 #include "cpu/produce.h"
 
 #include <algorithm>
@@ -101,6 +101,14 @@ void gradient_row(const Producer producer, int64_t row, int64_t first, int64_t e
   for_each_span<kType>(larger(first - width, 0), end - width, of_up);
 }
 
+template <DType kType>
+void normalized_row(const Producer producer, int64_t row, int64_t first, int64_t end, uint8_t* out) {
+  const float factor = producer.row_weights[row];
+  for_each_span<kType>(first, end, [&](const Span<kType>& span) __attribute__((always_inline)) {
+    span.write(span.read(producer.gate, row * producer.pitch) * factor * span.read(producer.up, 0), out, first);
+  });
+}
+
 void decoded_row(const Producer producer, int64_t row, int64_t first, int64_t end, uint8_t* out) {
   const DraftedRow record = producer.drafted_row(row);
   for (int64_t col = first; col < end; col += kBlock, out += 2 * kBlock) {
@@ -112,6 +120,21 @@ void decoded_row(const Producer producer, int64_t row, int64_t first, int64_t en
     for (int i = 0; i < kBlockVectors; ++i) store_shorts(to_bits(values[i]) >> 16, target + 2 * i * kLanes);
     if (target == edge) memcpy(out, edge, 2 * (end - col));
   }
+}
+
+template <DType kType>
+void sum_row(const SumRowsArgs args, int64_t result) {
+  const int64_t cols = args.out.cols;
+  uint8_t* out = static_cast<uint8_t*>(args.out.data) + result * cols * element_bytes(kType);
+  for_each_span<kType>(0, cols, [&](const Span<kType>& span) __attribute__((always_inline)) {
+    F32 sum{};
+    for (int i = 0; i < args.count; ++i) {
+      const int64_t row = args.order[result * args.count + i];
+      const F32 term = span.read(args.rows, row * cols);
+      sum += args.weights ? rounded_to<kType>(term * args.weights[row]) : term;
+    }
+    span.write(sum, out, 0);
+  });
 }
 
 template <class Work>
@@ -127,7 +150,8 @@ void produce_row(const Producer& producer, DType dtype, int64_t row, int64_t fir
   static constexpr decltype(&decoded_row) kByKindAndType[][3] = {
       {activation_row<DType::kFloat32>, activation_row<DType::kBFloat16>, activation_row<DType::kFloat16>},
       {gradient_row<DType::kFloat32>, gradient_row<DType::kBFloat16>, gradient_row<DType::kFloat16>},
-      {decoded_row, decoded_row, decoded_row}};
+      {decoded_row, decoded_row, decoded_row},
+      {normalized_row<DType::kFloat32>, normalized_row<DType::kBFloat16>, normalized_row<DType::kFloat16>}};
   kByKindAndType[static_cast<int>(producer.kind)][static_cast<int>(dtype)](producer, row, first, end, out);
 }
 
@@ -137,6 +161,12 @@ void produce(const ProducedArgs& args, int threads) {
     uint8_t* out = static_cast<uint8_t*>(x.data) + row * x.cols * element_bytes(x.dtype);
     produce_row(args.producer, x.dtype, row, 0, x.cols, out);
   });
+}
+
+void sum_rows(const SumRowsArgs& args, int threads) {
+  static constexpr decltype(&sum_row<DType::kFloat32>) kByType[] = {sum_row<DType::kFloat32>, sum_row<DType::kBFloat16>,
+                                                                    sum_row<DType::kFloat16>};
+  for_each_row(args.out.rows, threads, [&](int64_t row) { kByType[static_cast<int>(args.out.dtype)](args, row); });
 }
 
 void place_rows(const ProducedArgs& args, int threads) {

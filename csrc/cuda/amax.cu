@@ -1,4 +1,5 @@
 // The amaxes of any spec.
+#include "cuda/amax_tally.cuh"
 #include "cuda/specialised.cuh"
 #include "cuda/tile.cuh"
 
@@ -65,16 +66,14 @@ void clear_amaxes(const QuantizeArgs& args, const Target& target) {
   const auto clear = [&](float* values, int64_t count) {
     if (count) check(cudaMemsetAsync(values, 0, count * sizeof(float), stream_of(target)), "clearing the amax");
   };
-  const int64_t rowwise = scale_count(args, false), transposed = scale_count(args, true);
-  const bool adjacent = rowwise && args.transposed.amax == args.rowwise.amax + rowwise;
-  clear(args.rowwise.amax, adjacent ? rowwise + transposed : rowwise);
-  if (!adjacent) clear(args.transposed.amax, transposed);
+  clear(args.rowwise.amax, scale_count(args, false));
+  clear(args.transposed.amax, scale_count(args, true));
 }
 
 void amax(const QuantizeArgs& args, const Target& target) {
-  clear_amaxes(args, target);
   if (try_amax_specialised(args, target)) return;
   require_general(target);
+  clear_amaxes(args, target);
   launch("amax", amax_tiles, tile_count(args), kTileThreads, target, args);
 }
 

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kSquareThreads, kSquareBlocksAtOnce)
     largest[0] = to_bits(largest_element(square));
     largest[1] = kRotates ? to_bits(largest_rotated(square)) : largest[0];
   }
-  raise_amaxes(args.quantize, square.band.span.group, largest, storage.largest);
+  raise_amaxes(args, square.band.span.group, largest, storage.largest);
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ bool try_amax_specialised(const QuantizeArgs& args, const Target& target) {
   if (!fits_squares(args, target) || per_row(rowwise) || per_row(transposed)) return false;
   if (rowwise.wanted && rowwise.spec.hadamard) return false;
   const bool rotates = transposed.wanted && transposed.spec.hadamard;
-  launch_squares("amax_squares", rotates ? amax_squares<true> : amax_squares<false>, args, target);
+  launch_squares("amax_squares", rotates ? amax_squares<true> : amax_squares<false>, args, target, true);
   return true;
 }
 

@@ -4,7 +4,7 @@ option(MEGAFP4_EMULATOR "Also build the CUDA kernels for the CPU, as the cuda_em
 
 set(cuda_sources
   encode_recipes.cu amax.cu amax_squares.cu decode_operand.cu dequantize.cu encode.cu encode_fast.cu narrow.cu
-  encode_produced.cu produce.cu gemm.cu gemm_few_rows.cu gemm_floats.cu groups.cu statistics.cu swizzle.cu)
+  encode_produced.cu produce.cu gemm.cu gemm_few_rows.cu gemm_floats.cu groups.cu records.cu statistics.cu swizzle.cu)
 list(TRANSFORM cuda_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 set(wanted "${MEGAFP4_CUDA_ARCHS}")
@@ -47,7 +47,8 @@ if(CMAKE_CUDA_COMPILER AND NOT wanted STREQUAL "none")
   elseif(NOT architectures)
     message(FATAL_ERROR "MEGAFP4_CUDA_ARCHS must be native, none or a list such as 90,120, got ${wanted}")
   endif()
-  # sm_80 code runs on the rest of its family. Code for an 'a' target runs on that one alone.
+  # sm_80 and sm_103f code runs on the later GPUs of its family. Code for an 'a' target runs on that one alone.
+  list(TRANSFORM architectures REPLACE "^10[3-9]$" 103)
   list(TRANSFORM architectures REPLACE "^8[0-9]$" 80)
   list(REMOVE_DUPLICATES architectures)
 
@@ -57,7 +58,9 @@ if(CMAKE_CUDA_COMPILER AND NOT wanted STREQUAL "none")
       message(FATAL_ERROR "With nvcc ${CMAKE_CUDA_COMPILER_VERSION}, megafp4 builds for ${known}, not for sm_${sm}")
     endif()
     # -arch=sm_100a would also emit plain PTX, which has no FP4 instructions.
-    if(NOT sm EQUAL 80)
+    if(sm EQUAL 103)
+      set(sm 103f)
+    elseif(NOT sm EQUAL 80)
       set(sm ${sm}a)
     endif()
     target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_${sm},code=sm_${sm}>")

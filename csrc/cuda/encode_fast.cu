@@ -6,7 +6,6 @@ namespace megafp4::cuda {
 
 bool try_draft_specialised(const QuantizeArgs& args, const Target& target) {
   if (!fits_squares(args, target)) return false;
-  clear_amaxes(args, target);
   return try_squares<WideSearch, Rotated<WideMax>>(args, target) || try_squares<WideSearch, WideSearch>(args, target) ||
          try_squares<WideUnbiased, Rotated<WideUnbiased>>(args, target);
 }

@@ -1,106 +1,13 @@
 // The fast recipe's kernels for a Producer in bfloat16. A warp computes its square into shared memory, where the other
 // specialised kernels would load it, and goes on as they do.
 #include "cuda/encode_squares.cuh"
+#include "cuda/pieces.cuh"
 #include "cuda/specialised.cuh"
-#include "cuda/swiglu.cuh"
 
 namespace megafp4::cuda {
 namespace {
 
 static_assert(kSide == kDotCols, "the lanes of a square's row share a row dot");
-
-using Piece = uint32_t[kPiece / 2];
-
-MEGAFP4_INLINE void load_piece(const void* matrix, int64_t index, Piece& piece) {
-  load_words(static_cast<const uint16_t*>(matrix) + index, piece);
-}
-
-MEGAFP4_INLINE Pair unpacked(uint32_t word) { return {low_bfloat16(word), high_bfloat16(word)}; }
-MEGAFP4_INLINE uint32_t packed(Pair pair) { return ptx::to_bfloat16x2(pair.low, pair.high); }
-
-// Each of these three loads what one piece needs, and then computes it. One that has loaded nothing gives zeros.
-// kBatch pieces are loaded before the first is computed, as many as the registers allow.
-struct Activation {
-  static constexpr int kBatch = 4;
-
-  Piece gate, up;
-  float weight;
-
-  MEGAFP4_INLINE void load(const Producer& producer, int64_t row, int64_t col) {
-    load_piece(producer.gate, row * producer.pitch + col, gate);
-    load_piece(producer.up, row * producer.pitch + col, up);
-    if (producer.row_weights) weight = producer.row_weights[row];
-  }
-
-  MEGAFP4_INLINE uint4 compute(const Producer& producer, int64_t, int64_t, bool) const {
-    Piece out;
-    MEGAFP4_UNROLL
-    for (int i = 0; i < 4; ++i)
-      out[i] = ptx::multiply_bfloat16x2(packed(Silu<PairMath>(unpacked(gate[i])).value), up[i]);
-    if (producer.row_weights) {
-      MEGAFP4_UNROLL
-      for (uint32_t& word : out) word = packed(unpacked(word) * ptx::both(weight));
-    }
-    return {out[0], out[1], out[2], out[3]};
-  }
-};
-
-struct ActivationGradient {
-  static constexpr int kBatch = 2;
-
-  Piece gate, up, upstream;
-  float weight;
-
-  static MEGAFP4_INLINE bool is_of_gate(const Producer& producer, int64_t col) {
-    return producer.first_col + col < producer.width;
-  }
-
-  MEGAFP4_INLINE void load(const Producer& producer, int64_t row, int64_t col) {
-    const bool of_gate = is_of_gate(producer, col);
-    col += producer.first_col - (of_gate ? 0 : producer.width);
-    load_piece(producer.gate, row * producer.pitch + col, gate);
-    load_piece(producer.upstream, row * producer.width + col, upstream);
-    if (of_gate) load_piece(producer.up, row * producer.pitch + col, up);
-    weight = producer.row_weights ? producer.row_weights[row] : 1.0f;
-  }
-
-  MEGAFP4_INLINE uint4 compute(const Producer& producer, int64_t row, int64_t col, bool real) const {
-    const bool of_gate = is_of_gate(producer, col);
-    Piece out;
-    Pair dots = {};
-    if (of_gate) {
-      MEGAFP4_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Silu<PairMath> silu(unpacked(gate[i]));
-        out[i] = packed(gate_gradient(silu, unpacked(up[i]), unpacked(upstream[i]), weight, dots));
-      }
-    } else {
-      MEGAFP4_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        out[i] = packed(up_gradient(Silu<PairMath>(unpacked(gate[i])), unpacked(upstream[i]), weight));
-      }
-    }
-    if (producer.row_dots && is_of_gate(producer, col & -kSide))
-      store_row_dot(producer, row, col, real && of_gate, dots);
-    return {out[0], out[1], out[2], out[3]};
-  }
-};
-
-struct Decoded {
-  static constexpr int kBatch = 8;
-
-  uint32_t codes, wide_scale;
-
-  MEGAFP4_INLINE void load(const Producer& producer, int64_t row, int64_t col) {
-    const DraftedRow record = producer.drafted_row(row);
-    codes = word_at<uint32_t>(record.codes + (col >> 1));
-    wide_scale = record.wide_scales[col >> 4];
-  }
-
-  MEGAFP4_INLINE uint4 compute(const Producer&, int64_t, int64_t, bool) const {
-    return decode_in_order(codes, packed(ptx::both(wide_value(wide_scale))));
-  }
-};
 
 template <class Source>
 MEGAFP4_INLINE void fill(const Square& square, const Producer& producer, int64_t cols) {
@@ -127,6 +34,38 @@ MEGAFP4_INLINE void fill(const Square& square, const Producer& producer, int64_t
   }
 }
 
+// Warps 0 and 1 take two squares of the gate's gradient, and warps 2 and 3 the same two of up's.
+constexpr int kSquarePairs = kSquareWarps / 2;
+
+MEGAFP4_INLINE int64_t paired_col(const SquareArgs& args) {
+  return static_cast<int64_t>(blockIdx.x % args.across * kSquarePairs + threadIdx.x / kWarp % kSquarePairs) * kSide;
+}
+
+// Each warp of a pair fills half of the rows of both their squares.
+MEGAFP4_INLINE void fill_pair(const SquareArgs& args, const RowSpan& span, const Producer& producer) {
+  constexpr int kRowsAtOnce = kWarp / kDotLanes, kBatch = BothGradients::kBatch;
+  const int piece = threadIdx.x % kDotLanes, warp = threadIdx.x / kWarp;
+  SquareStorage* squares = shared_memory<EncodeSquaresStorage>().squares + warp % kSquarePairs;
+  const int64_t col = paired_col(args) + kPiece * piece;
+  const int real_rows = static_cast<int>(smaller(span.rows_left, kSide));
+  MEGAFP4_KEEP_ROLLED
+  for (int batch = 0; batch < kSide / 2; batch += kBatch * kRowsAtOnce) {
+    const int first = warp / kSquarePairs * (kSide / 2) + batch + threadIdx.x % kWarp / kDotLanes;
+    BothGradients sources[kBatch] = {};
+    MEGAFP4_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kRowsAtOnce;
+      if (row < real_rows) sources[i].load(producer, span.source_row + row, col);
+    }
+    MEGAFP4_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kRowsAtOnce, at = Square::offset(row, piece);
+      sources[i].compute(producer, span.source_row + row, col, row < real_rows, word_at<uint4>(squares[0].bytes + at),
+                         word_at<uint4>(squares[kSquarePairs].bytes + at));
+    }
+  }
+}
+
 struct ProducedSquareArgs {
   SquareArgs squares;
   Producer producer;
@@ -135,16 +74,20 @@ struct ProducedSquareArgs {
 template <class Source, class Rowwise, class Transposed>
 __global__ void __launch_bounds__(kSquareThreads, kSquareBlocksAtOnce)
     encode_produced_squares(const __grid_constant__ ProducedSquareArgs args) {
-  const Square square(args.squares, shared_memory<EncodeSquaresStorage>().squares);
-  fill<Source>(square, args.producer, args.squares.quantize.x.cols);
-  encode_square<Rowwise, Transposed>(args.squares.quantize, square);
+  Square square(args.squares, shared_memory<EncodeSquaresStorage>().squares);
+  if constexpr (std::is_same_v<Source, BothGradients>) {
+    square.first_col = paired_col(args.squares) + threadIdx.x / kWarp / kSquarePairs * args.producer.width;
+    fill_pair(args.squares, square.band.span, args.producer);
+  } else {
+    fill<Source>(square, args.producer, args.squares.quantize.x.cols);
+  }
+  encode_square<Rowwise, Transposed>(args.squares, square);
 }
 
 template <class Source, class Rowwise, class Transposed>
 bool try_produced(const ProducedArgs& args, const Target& target) {
   if (!serves<Rowwise>(args.quantize.rowwise) || !serves<Transposed>(args.quantize.transposed)) return false;
-  const SquareArgs squares = SquareArgs::over(args.quantize);
-  clear_amaxes(args.quantize, target);
+  const SquareArgs squares = SquareArgs::over(args.quantize, AmaxTally::prepared(args.quantize, target));
   launch("encode_produced", encode_produced_squares<Source, Rowwise, Transposed>, squares.thread_blocks(),
          kSquareThreads, target, ProducedSquareArgs{squares, args.producer});
   return true;
@@ -154,7 +97,12 @@ bool try_any(const ProducedArgs& args, const Target& target) {
   switch (args.producer.kind) {
     case Produces::kSwiglu:
       return try_produced<Activation, WideSearch, Rotated<WideMax>>(args, target);
+    case Produces::kNormalized:
+      return try_produced<Normalized, WideSearch, Rotated<WideMax>>(args, target);
     case Produces::kSwigluGradient:
+      if (args.quantize.x.cols == 2 * args.producer.width && args.producer.width % (kSquarePairs * kSide) == 0) {
+        return try_produced<BothGradients, WideUnbiased, Rotated<WideUnbiased>>(args, target);
+      }
       return try_produced<ActivationGradient, WideUnbiased, Rotated<WideUnbiased>>(args, target);
     default:
       return try_produced<Decoded, Absent, Rotated<WideMax>>(args, target) ||

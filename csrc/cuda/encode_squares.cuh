@@ -144,12 +144,12 @@ struct LayoutEncoder {
 
 // Encodes a square that is on its way into shared memory. The whole thread block must call it.
 template <class Rowwise, class Transposed>
-MEGAFP4_INLINE void encode_square(const QuantizeArgs& args, const Square& square) {
+MEGAFP4_INLINE void encode_square(const SquareArgs& args, const Square& square) {
   constexpr bool kRows = !std::is_same_v<Rowwise, Absent>, kColumns = !std::is_same_v<Transposed, Absent>;
   using Either = std::conditional_t<kRows, Rowwise, Transposed>;
   EncodeSquaresStorage& storage = shared_memory<EncodeSquaresStorage>();
-  LayoutEncoder<Either, false> rows = {args, square};
-  LayoutEncoder<std::conditional_t<kColumns, Transposed, Either>, true> columns = {args, square};
+  LayoutEncoder<Either, false> rows = {args.quantize, square};
+  LayoutEncoder<std::conditional_t<kColumns, Transposed, Either>, true> columns = {args.quantize, square};
   if (kRows) rows.prepare();
   if (kColumns) columns.prepare();
   if (Either::kWide) storage.mantissas.fill();
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kSquareThreads, Rowwise::kBlocksAtOnce)
     encode_squares(const __grid_constant__ SquareArgs args) {
   const Square square(args, shared_memory<EncodeSquaresStorage>().squares);
   square.load(args.quantize.x);
-  encode_square<Rowwise, Transposed>(args.quantize, square);
+  encode_square<Rowwise, Transposed>(args, square);
 }
 
 template <class Kind>
@@ -184,7 +184,7 @@ bool serves(const Operand& operand) {
 template <class Rowwise, class Transposed>
 bool try_squares(const QuantizeArgs& args, const Target& target) {
   if (!serves<Rowwise>(args.rowwise) || !serves<Transposed>(args.transposed)) return false;
-  launch_squares("encode_squares", encode_squares<Rowwise, Transposed>, args, target);
+  launch_squares("encode_squares", encode_squares<Rowwise, Transposed>, args, target, Rowwise::kWide);
   return true;
 }
 

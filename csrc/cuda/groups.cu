@@ -34,6 +34,9 @@ __global__ void __launch_bounds__(kWarp) scan_splits(const __grid_constant__ Off
     if (group >= args.count) continue;
     plain[group + 1] = plain_end;
     padded[group + 1] = group == args.count - 1 ? args.capacity : padded_end;
+    if (!args.ends) continue;
+    args.ends[group] = static_cast<int32_t>(plain[group + 1]);
+    args.ends[args.count + group] = static_cast<int32_t>(padded[group + 1]);
   }
 }
 

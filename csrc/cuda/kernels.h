@@ -13,6 +13,8 @@ struct Target {
   // The quantizers that may run. One is left out if it failed its self-check.
   bool specialised;
   bool general;
+  // Zeros that nothing else uses until the kernel ends, or null: see AmaxTally.
+  uint32_t* tally;
 };
 
 // Quantized groups must start on multiples of 64 padded rows.
@@ -22,6 +24,9 @@ void encode(const QuantizeArgs& args, const Target& target);
 void encode_produced(const ProducedArgs& args, const Target& target);
 void produce(const ProducedArgs& args, const Target& target);
 void place_rows(const ProducedArgs& args, const Target& target);
+// These two take bfloat16 that starts on 16 bytes, in rows of whole blocks and of multiples of 8.
+void seal_records(const SealArgs& args, const Target& target);
+void sum_rows(const SumRowsArgs& args, const Target& target);
 void narrow_scales(const QuantizeArgs& args, const Target& target);
 // Fills the values of the one wanted operand, in the dtype of x. They include its tensor scale, unless that is null.
 void decode_operand(const QuantizeArgs& args, const Target& target);

@@ -7,6 +7,9 @@
 
 namespace megafp4::cuda {
 
+MEGAFP4_INLINE ptx::Pair unpacked(uint32_t word) { return {low_bfloat16(word), high_bfloat16(word)}; }
+MEGAFP4_INLINE uint32_t packed(ptx::Pair pair) { return ptx::to_bfloat16x2(pair.low, pair.high); }
+
 using ptx::both;
 using ptx::Pair;
 

@@ -1,7 +1,9 @@
-// The general kernels for a Producer: writing its matrix in any type and size, and placing rows that arrive in 4 bits.
+// Writing a Producer's matrix in any type and size, and placing rows that arrive in 4 bits.
+#include <type_traits>
+
 #include "cuda/operand_walk.cuh"
+#include "cuda/pieces.cuh"
 #include "cuda/specialised.cuh"
-#include "cuda/swiglu.cuh"
 
 namespace megafp4::cuda {
 namespace {
@@ -56,7 +58,12 @@ __global__ void __launch_bounds__(kProduceThreads) produce_pieces(const __grid_c
             0);
       continue;
     }
-    const Silu<PairMath> silu(load_pair(producer.gate, out.dtype, row * producer.pitch, col, width));
+    const Pair gate = load_pair(producer.gate, out.dtype, row * producer.pitch, col, width);
+    if (producer.kind == Produces::kNormalized) {
+      store(gate * ptx::both(weight) * load_pair(producer.up, out.dtype, 0, col, width), 0);
+      continue;
+    }
+    const Silu<PairMath> silu(gate);
     const Pair up = load_pair(producer.up, out.dtype, row * producer.pitch, col, width);
     if (producer.kind == Produces::kSwiglu) {
       store(rounded_to(out.dtype, rounded_to(out.dtype, silu.value) * up) * ptx::both(weight), 0);
@@ -69,12 +76,47 @@ __global__ void __launch_bounds__(kProduceThreads) produce_pieces(const __grid_c
   if (producer.row_dots) store_row_dot(producer, row, first, real, dots);
 }
 
+// The same for SwiGLU and for all of its gradient, in whole pieces of bfloat16.
+template <bool kGradient>
+__global__ void __launch_bounds__(kProduceThreads) produce_vectors(const __grid_constant__ ProducedArgs args) {
+  const Producer& producer = args.producer;
+  const Matrix& out = args.quantize.x;
+  const uint32_t index = blockIdx.x * kProduceThreads + threadIdx.x, across = pieces_in_row(producer);
+  const int64_t row = index / across, col = index % across * kPiece;
+  const bool real = row < out.rows && col < producer.width;
+  std::conditional_t<kGradient, BothGradients, Activation> source = {};
+  if (real) source.load(producer, row, col);
+  uint4 first, second;
+  if constexpr (kGradient) {
+    source.compute(producer, row, col, real, first, second);
+  } else {
+    first = source.compute(producer, row, col, real);
+  }
+  if (!real) return;
+  uint16_t* target = static_cast<uint16_t*>(out.data) + row * out.cols + col;
+  word_at<uint4>(target) = first;
+  if constexpr (kGradient) word_at<uint4>(target + producer.width) = second;
+}
+
+auto produce_kernel(const ProducedArgs& args, int64_t threads, const Target& target) {
+  const Producer& producer = args.producer;
+  const Matrix& out = args.quantize.x;
+  const auto whole = [&](const void* matrix) { return aligned(matrix, 2 * (producer.pitch | producer.width), 16); };
+  const bool fits = target.specialised && out.dtype == DType::kBFloat16 && threads <= INT32_MAX && whole(out.data) &&
+                    whole(producer.gate) && whole(producer.up) && whole(producer.upstream);
+  if (fits && producer.kind == Produces::kSwiglu) return produce_vectors<false>;
+  if (fits && producer.kind == Produces::kSwigluGradient && out.cols == 2 * producer.width)
+    return produce_vectors<true>;
+  return produce_pieces;
+}
+
 struct PlaceArgs {
   ProducedArgs produced;
   OperandWalk<1> walk;
+  AmaxTally tally;
 };
 
-MEGAFP4_INLINE void place_lines(const Producer& producer, const BlockPlace& place) {
+MEGAFP4_INLINE void place_lines(const Producer& producer, const BlockPlace& place, const AmaxTally& tally) {
   constexpr int kSteps = kSide / kStepLines;
   const RowSpan& span = place.band.span;
   const bool in_row = place.block < blocks_in_line(place.args, false);
@@ -93,25 +135,29 @@ MEGAFP4_INLINE void place_lines(const Producer& producer, const BlockPlace& plac
   const Destination<uint16_t> out(place);
   MEGAFP4_UNROLL
   for (int step = 0; step < kSteps; ++step) out.store(step * kStepLines, blocks[step]);
-  if (amax) atomicMax(reinterpret_cast<uint32_t*>(place.operand.amax + span.group), amax);
+  tally.raise(place.args, false, span.group, amax);
 }
 
 __global__ void __launch_bounds__(kWalkThreads) place_blocks(const __grid_constant__ PlaceArgs args) {
   args.walk.visit(args.produced.quantize, false, blockIdx.x * kWalkThreads + threadIdx.x,
-                  [&](const BlockPlace& place) { place_lines(args.produced.producer, place); });
+                  [&](const BlockPlace& place) { place_lines(args.produced.producer, place, args.tally); });
+  __syncthreads();
+  if (threadIdx.x < kWarp) args.tally.finish(args.produced.quantize);
 }
 
 }  // namespace
 
 void produce(const ProducedArgs& args, const Target& target) {
   const int64_t threads = args.quantize.x.rows * pieces_in_row(args.producer);
-  launch("produce", produce_pieces, ceil_div(threads, kProduceThreads), kProduceThreads, target, args);
+  launch("produce", produce_kernel(args, threads, target), ceil_div(threads, kProduceThreads), kProduceThreads, target,
+         args);
 }
 
 void place_rows(const ProducedArgs& args, const Target& target) {
   const auto walk = OperandWalk<1>::over(args.quantize, false);
-  clear_amaxes(args.quantize, target);
-  launch("place_rows", place_blocks, ceil_div(walk.threads, kWalkThreads), kWalkThreads, target, PlaceArgs{args, walk});
+  if (walk.threads == 0) return clear_amaxes(args.quantize, target);
+  const PlaceArgs place = {args, walk, AmaxTally::prepared(args.quantize, target)};
+  launch("place_rows", place_blocks, ceil_div(walk.threads, kWalkThreads), kWalkThreads, target, place);
 }
 
 }  // namespace megafp4::cuda

@@ -15,9 +15,6 @@ inline void require_general(const Target& target) {
   }
 }
 
-void clear_amaxes(const QuantizeArgs& args, const Target& target);
-
-// The amaxes must be clear.
 bool try_amax_specialised(const QuantizeArgs& args, const Target& target);
 bool try_encode_specialised(const QuantizeArgs& args, const Target& target);
 // For power-of-two tensor scales. It fills the amaxes too.

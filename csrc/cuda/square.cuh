@@ -2,6 +2,7 @@
 // of its warps a square of 64 columns. A warp walks its square in 8 steps of 8 lines by 4 blocks, in either layout.
 #pragma once
 
+#include "cuda/amax_tally.cuh"
 #include "cuda/destination.cuh"
 
 namespace megafp4::cuda {
@@ -21,11 +22,12 @@ struct SquareArgs {
   uint32_t across;  // Thread blocks side by side.
   int64_t cols;     // What they cover, which may include the padding of swizzled scales.
   int64_t rows;
+  AmaxTally tally;
 
-  static SquareArgs over(const QuantizeArgs& args) {
+  static SquareArgs over(const QuantizeArgs& args, AmaxTally tally) {
     const int64_t rows = round_up(args.groups.padded_rows, args.rowwise.swizzled ? kAtomRows : kSide);
     const int64_t cols = round_up(args.x.cols, args.transposed.swizzled ? kAtomRows : kSide);
-    return {args, static_cast<uint32_t>(ceil_div(cols, kSquareWarps * kSide)), cols, rows};
+    return {args, static_cast<uint32_t>(ceil_div(cols, kSquareWarps * kSide)), cols, rows, tally};
   }
 
   int64_t thread_blocks() const { return rows / kSide * across; }
@@ -38,9 +40,9 @@ inline bool fits_squares(const QuantizeArgs& args, const Target& target) {
          aligned(x.data, 0, 16) && whole_steps;
 }
 
-inline void launch_squares(const char* name, void (*kernel)(SquareArgs), const QuantizeArgs& args,
-                           const Target& target) {
-  const SquareArgs squares = SquareArgs::over(args);
+inline void launch_squares(const char* name, void (*kernel)(SquareArgs), const QuantizeArgs& args, const Target& target,
+                           bool measures) {
+  const SquareArgs squares = SquareArgs::over(args, measures ? AmaxTally::prepared(args, target) : AmaxTally{});
   launch(name, kernel, squares.thread_blocks(), kSquareThreads, target, squares);
 }
 
@@ -118,9 +120,9 @@ struct Square {
   }
 };
 
-// Raises the amax of each wanted layout to the threads' largest bits. Magnitudes order as integers, with NaN on top.
+// Raises the amax of each wanted layout to the threads' largest bits.
 // All thread blocks of a group meet at one address, so each makes one atomic.
-MEGAFP4_INLINE void raise_amaxes(const QuantizeArgs& args, int group, const uint32_t (&largest)[2],
+MEGAFP4_INLINE void raise_amaxes(const SquareArgs& args, int group, const uint32_t (&largest)[2],
                                  uint32_t (&of_warps)[2][kSquareWarps]) {
   MEGAFP4_UNROLL
   for (int layout = 0; layout < 2; ++layout) {
@@ -128,12 +130,15 @@ MEGAFP4_INLINE void raise_amaxes(const QuantizeArgs& args, int group, const uint
     if (threadIdx.x % kWarp == 0) of_warps[layout][threadIdx.x / kWarp] = of_warp;
   }
   __syncthreads();
-  if (threadIdx.x >= 2) return;
-  const Operand& operand = threadIdx.x ? args.transposed : args.rowwise;
-  uint32_t bits = 0;
-  MEGAFP4_UNROLL
-  for (uint32_t of_warp : of_warps[threadIdx.x]) bits = of_warp > bits ? of_warp : bits;
-  if (operand.wanted && bits) atomicMax(reinterpret_cast<uint32_t*>(operand.amax + group), bits);
+  if (threadIdx.x >= kWarp) return;
+  if (threadIdx.x < 2) {
+    uint32_t bits = 0;
+    MEGAFP4_UNROLL
+    for (uint32_t of_warp : of_warps[threadIdx.x]) bits = of_warp > bits ? of_warp : bits;
+    args.tally.raise(args.quantize, threadIdx.x, group, bits);
+  }
+  __syncwarp();
+  args.tally.finish(args.quantize);
 }
 
 }  // namespace megafp4::cuda

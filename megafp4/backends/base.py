@@ -81,6 +81,8 @@ class Backend(ABC):
     decodes_operands = False
     #: Whether its launches can be captured into a graph.
     has_graphs = False
+    #: Whether a layer that quantizes nothing should compute its SwiGLU with `produce`, and not in PyTorch's steps.
+    fuses_plain_swiglu = False
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:
@@ -90,6 +92,9 @@ class Backend(ABC):
         """Return whether its GEMM wants `Packed.swizzled`."""
         return False
 
+    def adopt_stream(self, device: torch.device) -> None:  # noqa: B027
+        """Hear that from now on all work on `device`, replays included, runs on the current stream."""
+
     def group_alignment(self, device: torch.device) -> int:
         """Return the multiple of rows that its grouped GEMM needs each group padded to."""
         return BLOCK
@@ -98,10 +103,12 @@ class Backend(ABC):
         """Return the form in which it multiplies these `tokens` by `weight` fastest, for a result in `dtype`."""
         return Form.PACKED
 
-    def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
+    def group_offsets(
+        self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int
+    ) -> torch.Tensor | None:
         """Fill `RowGroups.offsets` from splits that the host has not seen. The last group takes the spare capacity.
 
-        Splits that are negative or do not add up to `rows` make every group empty.
+        Splits that are negative or do not add up to `rows` make every group empty. It may return `LibraryEnds.ends`.
         """
         valid = ((splits >= 0) & (splits <= rows)).all() & (splits.sum() == rows)
         splits = splits * valid
@@ -109,6 +116,7 @@ class Backend(ABC):
         offsets[0, 1:] = splits.cumsum(0)
         offsets[1, 1:] = ((splits + align - 1) // align * align).cumsum(0)
         offsets[1, -1] = capacity
+        return None
 
     @abstractmethod
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
@@ -149,6 +157,24 @@ class Backend(ABC):
     @abstractmethod
     def place_rows(self, rows: DraftedRows, groups: RowGroups, rowwise: Operand) -> None:
         """Fill `rowwise` as `encode` would have, from `rows` that have their codes already. Padding is all zeros."""
+
+    def seal_records(self, x: torch.Tensor, codes: torch.Tensor, wide_scales: torch.Tensor) -> torch.Tensor:
+        """Return the `records` of `DraftedRows` for the rows of `x`, given their drafts."""
+        (rows, cols), amaxes = x.shape, x.new_empty(1, len(x), dtype=torch.float32)
+        self.amax(x, RowGroups.dense(rows), Operand(QuantSpec(tensor_scale="row"), amaxes), None)
+        gap = codes.new_zeros(rows, DraftedRows.record_bytes(cols) - codes.shape[1] - 2 * wide_scales.shape[1] - 4)
+        return torch.cat([codes, wide_scales.view(torch.uint8), gap, amaxes.view(rows, 1).view(torch.uint8)], dim=1)
+
+    def sum_rows(self, rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        """Return the sums of the `rows` that each row of the int32 `order` names.
+
+        With `weights`, each of the `rows` is first multiplied by its own, and rounded. They are added up in float32.
+        """
+        total = rows.new_zeros(len(order), rows.shape[1], dtype=torch.promote_types(rows.dtype, torch.float32))
+        for column in order.t():
+            terms = rows.index_select(0, column)
+            total += terms if weights is None else terms.mul_(weights.index_select(0, column).unsqueeze(1))
+        return total.to(rows.dtype)
 
     @abstractmethod
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:

@@ -30,7 +30,6 @@ from megafp4.format.producers import DraftedRows, Producer
 
 NO_AMAXES: Layouts[torch.Tensor] = Layouts()
 _ALIGNMENT = 256
-_BY_ROW = QuantSpec(tensor_scale="row")
 
 
 class Target(NamedTuple):
@@ -130,6 +129,15 @@ class Encoder:
             amax = amax() if amax else pair[0].amax
             fields = spec, amax, out, key + draw[0], values and values(), compact, wide_scales and wide_scales()
             pair[index] = make(Operand, fields)
+        if (
+            placement is not UNSHARDED
+            and all(pair)
+            and not self.shares_amax
+            and pair[0].amax.shape == pair[1].amax.shape
+        ):
+            # Side by side, ranks can reduce them without a copy.
+            both = pair[0].amax.new_empty(2, *pair[0].amax.shape)
+            pair = [each._replace(amax=amax) for each, amax in zip(pair, both.unbind(), strict=True)]
         if is_produced:
             self._draft_produced(x, groups, pair, draw, placement)  # type: ignore[arg-type]
             return make(Encoding, (self, operand, None, draw, placement, given, pair))
@@ -250,12 +258,9 @@ def draft_records(backend: Backend, x: torch.Tensor, target: Target, draw: Draw,
 
     For the noise, they are the rows from `first_row` on of a larger matrix.
     """
-    (rows, cols), groups = x.shape, RowGroups.dense(len(x))
-    makers = allocators(target, groups, cols, False, False, x.device)
+    groups = RowGroups.dense(len(x))
+    makers = allocators(target, groups, x.shape[1], False, False, x.device)
     codes, scales, scale, wide_scales, amax = (allocate() for allocate in makers if allocate)
     draft = Operand(target.spec, amax, Packed(codes, scales, scale), target.key + draw.host, wide_scales=wide_scales)
     backend.encode(x, groups, draft, None, draw.device, Placement(Axis(first_row)))
-    # Its expert needs each row's own amax, so that the tensor scale is the one that the floats would have given.
-    row_amaxes = measure(backend, x, groups, _BY_ROW, transposed=False).view(rows, 1)
-    gap = codes.new_zeros(rows, DraftedRows.record_bytes(cols) - codes.shape[1] - 2 * wide_scales.shape[1] - 4)
-    return torch.cat([codes, wide_scales.view(torch.uint8), gap, row_amaxes.view(torch.uint8)], dim=1)
+    return backend.seal_records(x, codes, wide_scales)

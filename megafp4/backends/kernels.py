@@ -87,8 +87,9 @@ def move_rows(backend: Backend, x: torch.Tensor, groups: RowGroups, to_padded: b
     return out
 
 
-def group_offsets(backend: Backend, splits: torch.Tensor, rows: int, capacity: int, align: int) -> torch.Tensor:
-    """Return `RowGroups.offsets` for int64 `splits` [groups], without reading them on the host."""
+def group_offsets(
+    backend: Backend, splits: torch.Tensor, rows: int, capacity: int, align: int
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Return `RowGroups.offsets` for int64 `splits` [groups], which the host does not read, and perhaps the ends."""
     out = splits.new_empty(2, len(splits) + 1)
-    backend.group_offsets(splits.contiguous(), out, rows, capacity, align)
-    return out
+    return out, backend.group_offsets(splits.contiguous(), out, rows, capacity, align)

@@ -13,7 +13,8 @@ import torch
 
 from megafp4.backends.base import Backend, Operand
 from megafp4.format import FLOAT_DTYPES, UNSHARDED, Packed, Placement, QuantSpec, RowGroups
-from megafp4.format.producers import DraftedRows, Producer, SwiGLU
+from megafp4.format.checks import PLAIN_TENSORS
+from megafp4.format.producers import DraftedRows, Normalized, Producer, SwiGLU
 
 Record = tuple[Any, ...]
 
@@ -21,7 +22,8 @@ _DTYPES = {dtype: index for index, dtype in enumerate(FLOAT_DTYPES)}
 _NO_MATRIX = (0, 0, 0, 0)
 
 
-def _matrix(tensor: torch.Tensor) -> Record:
+def matrix_args(tensor: torch.Tensor) -> Record:
+    """Return a contiguous tensor as a `Matrix`."""
     assert tensor.is_contiguous()
     shape = tensor.shape
     return tensor.data_ptr(), _DTYPES[tensor.dtype], shape[0] if len(shape) == 2 else shape[:-1].numel(), shape[-1]
@@ -35,6 +37,8 @@ def _producer(producer: Producer) -> Record:
     if isinstance(producer, DraftedRows):
         records = producer.records
         return 2, producer.cols, records.shape[1], 0, 0, 0, 0, 0, 0, records.data_ptr(), producer.order.data_ptr()
+    if isinstance(producer, Normalized):
+        return 3, producer.x.shape[1], producer.x.stride(0), *map(_address, producer), 0, 0, 0, 0, 0
     if isinstance(producer, SwiGLU):
         kind, activation, of_gradient = 0, producer, (0, 0, 0)
     else:
@@ -63,7 +67,7 @@ def gemm_args(
 ) -> Record:
     """Return the arguments of `Backend.gemm` as `GemmArgs`."""
     assert out.is_contiguous()
-    packed, floats = (a, _NO_MATRIX) if isinstance(a, Packed) else (None, _matrix(a))
+    packed, floats = (a, _NO_MATRIX) if isinstance(a, Packed) else (None, matrix_args(a))
     *stack, rows, cols = out.shape
     matrix = out.data_ptr(), _DTYPES[out.dtype], rows * stack[0] if stack else rows, cols
     return packed, floats, b, groups, over_contraction, rows, cols, b.scales.shape[-1], matrix, accumulate
@@ -77,7 +81,18 @@ def float_gemm_args(
     left = a.data_ptr(), 0, *a.stride()
     right = b.data_ptr(), 0 if over_contraction else b.stride(0), b.stride(-1), b.stride(-2)
     rows = depth if over_contraction else m
-    return left, right, _DTYPES[a.dtype], (offsets, rows, rows), over_contraction, m, n, depth, _matrix(out), accumulate
+    return (
+        left,
+        right,
+        _DTYPES[a.dtype],
+        (offsets, rows, rows),
+        over_contraction,
+        m,
+        n,
+        depth,
+        matrix_args(out),
+        accumulate,
+    )
 
 
 class NativeBackend(Backend):
@@ -92,7 +107,7 @@ class NativeBackend(Backend):
 
     def amax(self, x: torch.Tensor, groups: RowGroups, rowwise: Operand | None, transposed: Operand | None) -> None:
         """Measure both layouts in one launch."""
-        self._launch("amax", (_matrix(x), groups, rowwise, transposed, 0, UNSHARDED), x.device)
+        self._launch("amax", (matrix_args(x), groups, rowwise, transposed, 0, UNSHARDED), x.device)
 
     def encode(
         self,
@@ -105,7 +120,7 @@ class NativeBackend(Backend):
     ) -> None:
         """Encode both layouts in one launch."""
         counter = 0 if draw is None else draw.data_ptr()
-        self._launch("encode", (_matrix(x), groups, rowwise, transposed, counter, placement), x.device)
+        self._launch("encode", (matrix_args(x), groups, rowwise, transposed, counter, placement), x.device)
 
     def produce(self, producer: Producer) -> torch.Tensor:
         """Compute it in one launch."""
@@ -131,6 +146,16 @@ class NativeBackend(Backend):
         """Place all groups in one launch."""
         self._launch("place_rows", _produced(rows, None, groups, rowwise, None, 0, UNSHARDED), rows.records.device)
 
+    def sum_rows(self, rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        """Weight, gather and add in one launch."""
+        if rows.dtype not in _DTYPES or type(rows) not in PLAIN_TENSORS:
+            return super().sum_rows(rows, order, weights)
+        rows, order, out = rows.contiguous(), order.contiguous(), rows.new_empty(len(order), rows.shape[1])
+        weights = None if weights is None else weights.float().contiguous()
+        args = rows.data_ptr(), order.data_ptr(), order.shape[1], _address(weights), matrix_args(out)
+        self._launch("sum_rows", args, rows.device)
+        return out
+
     def narrow_scales(self, groups: RowGroups, cols: int, rowwise: Operand | None, transposed: Operand | None) -> None:
         """Narrow both layouts' scales in one launch."""
         some = rowwise or transposed
@@ -152,12 +177,12 @@ class NativeBackend(Backend):
         """Compare all groups in one launch."""
         # The kernel reads no amax, so the tensor scale fills its place.
         wanted = Operand(spec, operand.tensor_scale, operand)
-        source = _matrix(x), groups, None if transposed else wanted, wanted if transposed else None, 0, UNSHARDED
+        source = matrix_args(x), groups, None if transposed else wanted, wanted if transposed else None, 0, UNSHARDED
         self._launch("statistics", (source, sums.data_ptr()), x.device)
 
     def dequantize(self, source: Packed, out: torch.Tensor) -> None:
         """Decode in one launch."""
-        self._launch("dequantize", (source, _matrix(out)), out.device)
+        self._launch("dequantize", (source, matrix_args(out)), out.device)
 
     def pad_rows(self, source: torch.Tensor, out: torch.Tensor, groups: RowGroups, to_padded: bool) -> None:
         """Move all groups in one launch."""

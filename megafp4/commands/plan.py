@@ -1,4 +1,4 @@
-"""Print a run's parameters, and estimate each rank's memory and what NVFP4 saves of it. It needs no GPU."""
+"""Print a run's parameters, and estimate its speed and each rank's memory, beside bfloat16's. It needs no GPU."""
 
 import argparse
 import itertools
@@ -15,6 +15,7 @@ from megafp4.train.config.schema import Config
 from megafp4.train.logs import console
 from megafp4.train.plan.memory import Memory, Rank, estimate
 from megafp4.train.plan.sizes import count_parameters, flops_per_token
+from megafp4.train.plan.speed import step_seconds
 from megafp4.train.runtime.printing import say_fact
 
 _USAGE = "%(prog)s [options] [the arguments of megafp4 train]"
@@ -62,6 +63,10 @@ def _print_plan(config: Config, world_size: int, available: float, on_gpu: bool)
     tokens = train.global_batch_size * config.data.sequence_length
     work = tokens * flops_per_token(model, config.data.sequence_length)
     say_fact("a step", f"{tokens:,} tokens, {work:.2e} FLOP; {train.steps * tokens:,} tokens in all")
+    if on_gpu and dtype == "bfloat16":
+        ours_a_second, plain_a_second = (tokens / step_seconds(config, each, layout) for each in (recipe, Recipe()))
+        beside = f" ({plain_a_second:,.0f} with recipe=none)" * recipe.enabled
+        say_fact("speed", f"an estimate for B200s that never wait for the host: {ours_a_second:,.0f} tokens/s{beside}")
 
     print(f"\nEach rank's tensors at their peak, estimated, in {unit}:")
     print(_table(ranks, divisor))

@@ -38,6 +38,20 @@ def as_matrix(x: torch.Tensor) -> torch.Tensor:
     return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
+class LibraryEnds(NamedTuple):
+    """What spares a library's grouped product the launches before and after it.
+
+    Attributes:
+        ends: `RowGroups.offsets` without the leading zeros, as int32 [2, groups].
+        are_valid: Whether the groups are known to add up to the rows.
+        are_filled: Whether it is known that none is empty.
+    """
+
+    ends: torch.Tensor
+    are_valid: bool = False
+    are_filled: bool = False
+
+
 class RowGroups(NamedTuple):
     """Consecutive groups of rows. Quantized, each group starts on an aligned row, and zeros fill the gaps.
 
@@ -48,11 +62,12 @@ class RowGroups(NamedTuple):
     offsets: torch.Tensor | None
     rows: int
     padded_rows: int
+    library_ends: LibraryEnds | None = None
 
     @staticmethod
     def dense(rows: int) -> RowGroups:
         """Return one group of `rows` rows."""
-        return make(RowGroups, (None, rows, rows))
+        return make(RowGroups, (None, rows, rows, None))
 
     @staticmethod
     def of_sizes(sizes: Sequence[int], align: int, device: torch.device) -> RowGroups:
@@ -65,6 +80,11 @@ class RowGroups(NamedTuple):
         """Return the groups' starts and their end, in a dimension whose `length` is the plain or the padded rows."""
         assert self.offsets is not None
         return self.offsets[int(length != self.rows)]
+
+    def ends(self, padded: bool) -> torch.Tensor:
+        """Return where each group ends among the plain or the `padded` rows, as int32."""
+        assert self.offsets is not None
+        return self.offsets[int(padded), 1:].int() if self.library_ends is None else self.library_ends.ends[int(padded)]
 
     def group_of_rows(self, padded: bool) -> torch.Tensor:
         """Return the index of the group of each plain row, or of each `padded` one."""

@@ -50,8 +50,8 @@ class DraftedRows(NamedTuple):
     """Rows of `cols` elements that were quantized before they knew their group. Row i is `records[order[i]]`.
 
     A record is bytes: the row's codes, its 16-bit wide scales, zeros up to `record_bytes`, and in the last four its
-    float32 amax. The row-wise layout takes the codes as they are. The transposed one is made from their values, which
-    are exact in bfloat16. `order` is int32.
+    float32 amax, from which its group gets the tensor scale that the floats would have given. The row-wise layout takes
+    the codes as they are. The transposed one is made from their values, which are exact in bfloat16. `order` is int32.
     """
 
     records: torch.Tensor
@@ -60,8 +60,8 @@ class DraftedRows(NamedTuple):
 
     @staticmethod
     def record_bytes(cols: int) -> int:
-        """Return the length of a record. Kernels read codes in aligned words of 8 bytes."""
-        return round_up(block_count(cols) * (BLOCK // 2 + 2) + 4, 8)
+        """Return the length of a record. PyTorch's gather and NCCL move single bytes unless it is a multiple of 16."""
+        return round_up(block_count(cols) * (BLOCK // 2 + 2) + 4, 16)
 
     @property
     def like(self) -> tuple[tuple[int, int], torch.dtype, torch.device]:
@@ -69,4 +69,20 @@ class DraftedRows(NamedTuple):
         return (self.order.shape[0], self.cols), torch.bfloat16, self.records.device
 
 
-Producer = SwiGLU | SwiGLUGradient | DraftedRows
+class Normalized(NamedTuple):
+    """An RMS norm whose statistic is known: (x * row_factors) * gain in float32, rounded once.
+
+    `x` is [rows, cols] with contiguous rows, `gain` is [cols] in its dtype, and `row_factors` is float32 [rows].
+    """
+
+    x: torch.Tensor
+    gain: torch.Tensor
+    row_factors: torch.Tensor
+
+    @property
+    def like(self) -> tuple[tuple[int, int], torch.dtype, torch.device]:
+        """The matrix's shape, dtype and device."""
+        return (self.x.shape[0], self.x.shape[1]), self.x.dtype, self.x.device
+
+
+Producer = SwiGLU | SwiGLUGradient | DraftedRows | Normalized

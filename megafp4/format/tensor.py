@@ -28,7 +28,7 @@ def check_packed(
 
     A kernel trusts the sizes. `per_row` says that each row has a tensor scale. Offsets on a GPU are not read.
     """
-    (offsets, rows, padded_rows), (codes, scales, tensor_scale, swizzled) = groups, packed
+    (offsets, rows, padded_rows, _), (codes, scales, tensor_scale, swizzled) = groups, packed
     parts: list[tuple[str, torch.Tensor, torch.dtype, tuple[int, ...]]] = []
     if offsets is not None:
         _check_dtype("offsets", offsets, torch.int64)

@@ -10,10 +10,20 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 
 from megafp4.clock import is_capturing
-from megafp4.megatron.attention_kernels import attention, attention_by_document, document_attention, refuse_capture
+from megafp4.megatron.attention_kernels import (
+    attention,
+    attention_by_document,
+    can_pack,
+    document_attention,
+    packed_attention,
+    refuse_capture,
+)
 from megafp4.megatron.context_parallel import heads_to_tokens, tokens_to_heads
 from megafp4.megatron.documents import DocumentLengths, DocumentParams, lengths_in_mask, packed_lengths
 from megafp4.parallel import Group, size_of
+
+# DeepSeek's query and value sizes. On sm_100, cuDNN's kernel takes no other head above 128.
+_LATENT_SIZES = 192, 128
 
 
 class CausalAttention(torch.nn.Module):
@@ -50,6 +60,7 @@ class CausalAttention(torch.nn.Module):
             )
         self.config = config
         self.softmax_scale = softmax_scale
+        self._has_cudnn = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10)
         self.cp_group: Group = None
         if cp > 1:
             self.cp_group = pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
@@ -147,7 +158,9 @@ class CausalAttention(torch.nn.Module):
             "dropout_p": self.config.attention_dropout if self.training else 0.0,
             "scale": self.softmax_scale,
         }
-        if value_size != query.shape[3]:
+        is_whole = isinstance(documents, tuple) and all(len(lengths) == 1 for lengths in documents)
+        suits_cudnn = self._has_cudnn and is_whole and can_pack(query) and (query.shape[3], value_size) == _LATENT_SIZES
+        if value_size != query.shape[3] and not suits_cudnn:
             # Flash attention takes one size for all three. Zeros change neither the scores nor the other features.
             options["scale"] = self.softmax_scale or query.shape[3] ** -0.5
             size = max(value_size, query.shape[3])
@@ -166,8 +179,10 @@ class CausalAttention(torch.nn.Module):
                 assert mask is not None
                 allowed = (~mask).expand(*mask.shape[:-2], len(query), len(key)).tril()
                 return attention(query, key, value, attn_mask=allowed, **options)[..., :value_size]
+            if isinstance(documents, torch.Tensor) and can_pack(query) and not self.recomputes:
+                return packed_attention(query, key, value, documents, options["scale"])[0][..., :value_size]
             if isinstance(documents, torch.Tensor):
                 return document_attention(query, key, value, documents, options["scale"])[..., :value_size]
-            if self.recomputes and all(len(lengths) == 1 for lengths in documents):
+            if self.recomputes and is_whole:
                 return document_attention(query, key, value, None, options["scale"])[..., :value_size]
             return attention_by_document(query, key, value, documents, **options)[..., :value_size]

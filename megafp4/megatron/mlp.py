@@ -15,6 +15,7 @@ from megafp4.megatron.linear import ColumnParallelLinear, RowParallelLinear
 from megafp4.moe.experts import projection_of
 from megafp4.moe.swiglu import swiglu_linears
 from megafp4.nn.core import Projection
+from megafp4.nn.norm import norm_of
 
 _CLAMPS = ("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear")
 
@@ -47,7 +48,7 @@ class JoinedMLP(MLP):
         joins = all(isinstance(each, Projection) for each in both) and any(each.core.is_quantized for each in both)
         if not joins or not is_swiglu(self.config) or per_token_scale is not None:
             return super().forward(hidden_states, per_token_scale, **options)
-        out = swiglu_linears(both, as_matrix(hidden_states))
+        out = swiglu_linears(both, as_matrix(hidden_states), norm=norm_of(hidden_states))
         return as_layer_output(out, (*hidden_states.shape[:-1], out.shape[1])), None
 
 

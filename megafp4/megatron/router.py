@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
+from megafp4.moe.logits import Logits
 from megafp4.ops.library import operator
 from megafp4.parallel import group_named, name_of
 
@@ -20,20 +21,6 @@ _routers: weakref.WeakValueDictionary[int, "TraceableRouter"] = weakref.WeakValu
 _numbers = itertools.count(2)  # the compiler takes 0 and 1 for constants
 _FOR_TOKENS = ("valid_token_count", "aux_loss_scale_")
 _ROUTER_DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
-
-
-class _WideLinear(torch.autograd.Function):
-    """`x @ weight.T` in `dtype`, which saves `x` in its own."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x.to(dtype) @ weight.to(dtype).t()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        (x, weight), dtype = ctx.saved_tensors, gradient.dtype
-        return (gradient @ weight.to(dtype)).to(x.dtype), (gradient.t() @ x.to(dtype)).to(weight.dtype), None
 
 
 class TraceableRouter(TopKRouter):
@@ -50,7 +37,7 @@ class TraceableRouter(TopKRouter):
     def gating(self, input: Tensor) -> Tensor:
         """Return the logits. Megatron-Core 0.16's own method needs TransformerEngine."""
         dtype = _ROUTER_DTYPES.get(self.config.moe_router_dtype, input.dtype)
-        logits = _WideLinear.apply(input.flatten(0, -2), self.weight, dtype).unflatten(0, input.shape[:-1])
+        logits = Logits.apply(input.flatten(0, -2), self.weight, dtype).unflatten(0, input.shape[:-1])
         return logits if self.bias is None else logits + self.bias
 
     def attach_and_log_load_balancing_loss(

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megafp4.format import QuantizedOperand, RowGroups
-from megafp4.format.producers import DOT_COLUMNS, Producer, SwiGLU, SwiGLUGradient
-from megafp4.nn.passes import Call
+from megafp4.format.producers import DOT_COLUMNS, SwiGLU, SwiGLUGradient
+from megafp4.nn.passes import Call, produced_operand
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -20,14 +20,6 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def scale_rows(rows: Tensor, row_weights: Tensor | None) -> Tensor:
     """Return `rows` [rows, cols], each times its entry of `row_weights` [rows] if there are any, in their dtype."""
     return rows if row_weights is None else (rows * row_weights.unsqueeze(-1)).to(rows.dtype)
-
-
-def produced_operand(producer: Producer, groups: RowGroups, call: Call) -> QuantizedOperand:
-    """Return the operand of `call` that `producer` computes. Only statistics need its floats written out."""
-    shape = producer.like[0]
-    if call.recorder is not None:
-        return QuantizedOperand(shape, groups, call.layer.backend.produce(producer))
-    return QuantizedOperand(shape, groups, producer=producer)
 
 
 class PlainBackward:
@@ -44,9 +36,9 @@ class PlainBackward:
         if row_weights is not None:
             self._hidden = self._silu * up if used is None else used
 
-    def weighted(self, groups: RowGroups) -> QuantizedOperand:
-        """Return the activation times the row weights."""
-        return QuantizedOperand(self._hidden.shape, groups, scale_rows(self._hidden, self._row_weights))
+    def weighted(self, second: Call) -> QuantizedOperand:
+        """Return the activation times the row weights, as the input of the `second` linear."""
+        return QuantizedOperand(self._hidden.shape, second.groups, scale_rows(self._hidden, self._row_weights))
 
     def start_row_dots(self, d_hidden: Tensor) -> None:
         """Ask for `row_dots`, given the unweighted gradient of the activation."""
@@ -78,9 +70,9 @@ class FusedBackward:
         self._activation = SwiGLU(gate, up, None if row_weights is None else row_weights.float().contiguous())
         self._dots: Tensor | None = None
 
-    def weighted(self, groups: RowGroups) -> QuantizedOperand:
-        """Return the activation times the row weights."""
-        return QuantizedOperand(self._activation.like[0], groups, producer=self._activation)
+    def weighted(self, second: Call) -> QuantizedOperand:
+        """Return the activation times the row weights, as the input of the `second` linear."""
+        return produced_operand(self._activation, second.groups, second)
 
     def start_row_dots(self, d_hidden: Tensor) -> None:
         """Ask for `row_dots`, which the gradient's kernel fills."""

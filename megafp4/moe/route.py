@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
+from megafp4.backends import Backend, backend_name, get_backend
 from megafp4.ops.library import is_traced, operator
 from megafp4.parallel import Group, all_to_all, group_named, name_of, rank_in, size_of
 
@@ -105,9 +105,9 @@ class Route(NamedTuple):
 
     def move(self, x: torch.Tensor, to_experts: bool) -> torch.Tensor:
         """Return `self.to_experts(x)`, or else `self.to_tokens(x)`, with autograd."""
-        if self.exchange is not None and self.has_fixed_sizes and is_traced(x):
-            return move_rows(x, to_experts, *self.as_arguments())
-        return _Move.apply(x, to_experts, *self)
+        if self.has_fixed_sizes and is_traced(x):
+            return move_rows(x, to_experts, *self.as_arguments(), backend_name(x.device))
+        return _Move.apply(x, to_experts, get_backend(x.device), *self)
 
     def send(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the rows that this rank has of all `tokens`, and the index among them of each row of its experts."""
@@ -121,49 +121,51 @@ class Route(NamedTuple):
         arrived, order = self.send(tokens)
         return arrived.index_select(0, order)
 
-    def to_tokens(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return the sum of each token's `rows`, as [tokens, features]."""
-        if self.exchange is not None:
-            rows = self.exchange.homeward(rows.index_select(0, inverse(self.exchange.by_expert)))
-        return F.embedding_bag(self.by_token, rows, mode="sum")  # gathers and adds in one pass
+    def to_tokens(self, rows: torch.Tensor, backend: Backend, weights: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the sum of each token's `rows`, each times its entry of `weights`, as [tokens, features]."""
+        if self.exchange is None:
+            return backend.sum_rows(rows, self.by_token, weights)
+        by_sender = backend.sum_rows(rows, inverse(self.exchange.by_expert).unsqueeze(1), weights)
+        return backend.sum_rows(self.exchange.homeward(by_sender), self.by_token, None)
 
 
 class _Move(torch.autograd.Function):
     """A `Route` for autograd. PyTorch's own gradient of the copy would add rows with atomics, in any order."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, to_experts: bool, *route: Any) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, to_experts: bool, backend: Backend, *route: Any) -> torch.Tensor:
         """Return `x` moved along the fields of a `route`, to the experts or else back."""
         ctx.save_for_backward(*route[:2])
-        ctx.to_experts, ctx.exchange = to_experts, route[2]
-        return Route(*route).to_experts(x) if to_experts else Route(*route).to_tokens(x)
+        ctx.to_experts, ctx.backend, ctx.exchange = to_experts, backend, route[2]
+        return Route(*route).to_experts(x) if to_experts else Route(*route).to_tokens(x, backend)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         """Return `gradient` moved the opposite way."""
         route = Route(*ctx.saved_tensors, ctx.exchange)  # type: ignore[call-arg]
-        return route.to_tokens(gradient) if ctx.to_experts else route.to_experts(gradient), None, None, None, None
+        return route.to_tokens(gradient, ctx.backend) if ctx.to_experts else route.to_experts(gradient), *[None] * 5
 
 
-def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str) -> torch.Tensor:
-    return x.new_empty(route[-1 if to_experts else 1].shape[0], x.shape[1])
+def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], *_: str) -> torch.Tensor:
+    rows = route[2 if len(route) > 2 else 0].shape[0]
+    return x.new_empty(rows if to_experts else route[1].shape[0], x.shape[1])
 
 
 @operator(_fake_move)
-def move_rows(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str) -> torch.Tensor:
-    """Do what `_Move` does between the shards of experts, with the collectives hidden from the compiler."""
+def move_rows(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str, backend: str) -> torch.Tensor:
+    """Do what `_Move` does on a route of fixed sizes, with kernels and collectives hidden from the compiler."""
     way = Route.from_arguments(route, group)
-    return way.to_experts(x) if to_experts else way.to_tokens(x)
+    return way.to_experts(x) if to_experts else way.to_tokens(x, get_backend(x.device, backend))
 
 
 def _keep_route(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, ctx.to_experts, route, ctx.group = inputs
+    _, ctx.to_experts, route, ctx.group, ctx.backend = inputs
     ctx.save_for_backward(*route)
 
 
 def _move_back(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     route = list(ctx.saved_tensors)
-    return move_rows(gradient, not ctx.to_experts, route, ctx.group), None, [None] * len(route), None
+    return move_rows(gradient, not ctx.to_experts, route, ctx.group, ctx.backend), None, [None] * len(route), None, None
 
 
 torch.library.register_autograd("megafp4::move_rows", _move_back, setup_context=_keep_route)

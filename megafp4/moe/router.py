@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from megafp4.clock import context
 from megafp4.format.checks import check_type
+from megafp4.moe.logits import Logits
 from megafp4.ops.library import hidden_from_policy, operator
 from megafp4.parallel import Group
 
@@ -28,25 +28,6 @@ class Routing(NamedTuple):
     experts: torch.Tensor
     weights: torch.Tensor
     probabilities: torch.Tensor
-
-
-class _Logits(torch.autograd.Function):
-    """tokens · weightᵀ in float32. It saves the tokens in their dtype, where autograd would save their float32 copy."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        # 16-bit tokens are copied, so that the caller may go on to change them in place, as in `x += layer(x)`.
-        kept = None if not ctx.needs_input_grad[1] else tokens if tokens.dtype == torch.float32 else tokens.clone()
-        ctx.save_for_backward(kept, weight)
-        ctx.dtype = tokens.dtype
-        return F.linear(tokens.float(), weight.float())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        (tokens, weight), (for_tokens, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        with torch.autocast(weight.device.type, enabled=False):
-            d_tokens = (gradient @ weight.float()).to(ctx.dtype) if for_tokens else None
-            return d_tokens, (gradient.t() @ tokens.float()).to(weight.dtype) if for_weight else None
 
 
 @operator(lambda experts, count, _: experts.new_empty(count))
@@ -154,7 +135,9 @@ class TopKRouter(torch.nn.Module):
             all experts, [tokens, num_experts].
         """
         with torch.autocast(tokens.device.type, enabled=False):
-            logits = _Logits.apply(tokens, self.weight)
+            # 16-bit tokens are copied, so that the caller may go on to change them in place, as in `x += layer(x)`.
+            copies = tokens.dtype != torch.float32 and self.weight.requires_grad and torch.is_grad_enabled()
+            logits = Logits.apply(tokens.clone() if copies else tokens, self.weight, torch.float32)
         scores = probabilities = logits.softmax(dim=-1) if self.score_function == "softmax" else logits.sigmoid()
         if self.score_function == "sigmoid":
             probabilities = _normalized(scores)

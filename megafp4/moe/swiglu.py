@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megafp4.format.checks import check_float_tensor, check_same_device
+from megafp4.format.producers import Normalized
 from megafp4.machine.pytorch import disable_modes
 from megafp4.moe.route import Route
 from megafp4.moe.swiglu_passes import SWIGLU
@@ -26,6 +27,7 @@ def swiglu_linears(
     m_splits: Splits | None = None,
     row_weights: Tensor | None = None,
     route: Route | None = None,
+    norm: Normalized | None = None,
 ) -> Tensor:
     """Return row_weights · ((silu(x · gateᵀ) * (x · upᵀ)) · downᵀ), as [rows, out].
 
@@ -36,6 +38,7 @@ def swiglu_linears(
         m_splits: The rows for each expert.
         row_weights: A factor for each row of the experts' result. Nothing that the forward pass quantizes includes it.
         route: With it, `x` and the result are tokens, which travel to the rows of their experts and back.
+        norm: The `norm_of` the tensor that `x` is a view of.
     """
     # Under expert parallelism, the number of rows is known only once the tokens are routed.
     varies = route is not None and not route.has_fixed_sizes
@@ -52,10 +55,10 @@ def swiglu_linears(
             raise TypeError(f"{projections[0].core.name}: only ordinary tensors can travel to experts on other ranks")
         splits = splits_as_tensor(m_splits, weights[0].shape[0], rows)
         way = ([], "") if route is None else route.as_arguments()
-        return apply_ops(_OPS, projections, x, row_weights, splits, *way, dtype, needs)
+        return apply_ops(_OPS, projections, x, row_weights, splits, *way, dtype, needs, norm)
 
     calls, late = zip(*(core.begin_call(weight, others, True) for core, weight, others in projections), strict=True)
-    groups = token_groups(calls[0].layer, rows, x.device, m_splits, weights[0].shape[0])
+    groups = token_groups(calls[0].layer, rows, x.device, m_splits, weights[0].shape[0], route is not None)
     SWIGLU.plan(calls, groups, needs, row_weights is not None, route is not None)
     for call, weight in zip(calls, weights, strict=True):
         schedule_call(call, weight, dtype)

@@ -8,6 +8,7 @@ two, the activation and its gradient are computed by their quantizers, and token
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,20 @@ from megafp4.backends.encoding import Target, draft_records
 from megafp4.backends.kernels import decode_matrix
 from megafp4.format import Draw, QuantizedOperand, RowGroups
 from megafp4.format.producers import DraftedRows, SwiGLU
-from megafp4.moe.activation import FusedBackward, PlainBackward, produced_operand
+from megafp4.moe.activation import FusedBackward, PlainBackward
 from megafp4.moe.route import Route
 from megafp4.nn.operands import Quantizer
-from megafp4.nn.passes import Call, Passes, backward_pass, forward_pass, gradient_operand, plan_call, restore_input
+from megafp4.nn.passes import (
+    Call,
+    Passes,
+    backward_pass,
+    forward_pass,
+    gradient_operand,
+    input_operand,
+    plan_call,
+    produced_operand,
+    restore_input,
+)
 from megafp4.parallel import all_reduce
 
 
@@ -39,24 +50,26 @@ def _plan(calls: Sequence[Call], groups: RowGroups, needs: Sequence[bool], weigh
 
 
 def _forward(
-    calls: Sequence[Call], x: Tensor, row_weights: Tensor | None, weights: Sequence[Tensor], route: Route | None
+    calls: Sequence[Call], x: Any, row_weights: Tensor | None, weights: Sequence[Tensor], route: Route | None
 ) -> tuple[Tensor, list[Tensor]]:
     (*firsts, second), outputs, inputs = calls, [], []
     for call, weight in zip(firsts, weights, strict=False):
-        rows = QuantizedOperand(x.shape, call.groups, x) if route is None else _sent(x, route, call, call.layer.input)
+        rows = input_operand(call, x) if route is None else _sent(x, route, call, call.layer.input)
         output, saved = forward_pass(call, rows, weight)
         outputs.append(output)
         inputs += saved
     gate, up = _gate_and_up(outputs)
 
-    if second.layer.input.drafts:
+    if second.layer.input.drafts or _is_plain_and_fused(calls):
         hidden = produced_operand(SwiGLU(gate, up), second.groups, second)
     else:
         hidden = QuantizedOperand(gate.shape, second.groups, F.silu(gate) * up)
     out, saved = forward_pass(second, hidden, weights[-1])
-    if row_weights is not None:
+    if route is not None:
+        out = route.to_tokens(out, second.layer.backend, row_weights)
+    elif row_weights is not None:
         out.mul_(row_weights.unsqueeze(-1))
-    return out if route is None else route.to_tokens(out), outputs + inputs + saved
+    return out, outputs + inputs + saved
 
 
 def _backward(
@@ -80,12 +93,12 @@ def _backward(
     wanted = [call for call in firsts if call.needs_dx or call.needs_dw]
     used = decode_matrix(second.layer.backend, hidden) if hidden and row_weights is not None else None
     drafts = second.layer.input.drafts and all(call.layer.gradient.drafts for call in firsts)
-    fuses = drafts and used is None and len(wanted) == len(firsts)
+    fuses = (drafts or _is_plain_and_fused(calls)) and used is None and len(wanted) == len(firsts)
     activation = FusedBackward(gate, up, row_weights) if fuses else PlainBackward(gate, up, row_weights, used)
 
     # The second linear takes the unweighted gradient. So its weight's gradient needs the weighted activation.
     if row_weights is not None:
-        hidden = activation.weighted(second.groups) if second.needs_dw else None
+        hidden = activation.weighted(second) if second.needs_dw else None
     gradient = (
         gradient_operand(second, dy) if route is None else _sent(dy.contiguous(), route, second, second.layer.gradient)
     )
@@ -106,11 +119,15 @@ def _backward(
         if second.layer.plan.exchanges("row"):
             all_reduce(weights_gradient, second.layer.plan.group).wait()
         weights_gradient = weights_gradient.to(row_weights.dtype)
-    dx = dx if route is None or dx is None else route.to_tokens(dx)
+    dx = dx if route is None or dx is None else route.to_tokens(dx, second.layer.backend)
     return [dx, weights_gradient, *first_gradients, second_gradient]
 
 
 SWIGLU = Passes(_plan, _forward, _backward)
+
+
+def _is_plain_and_fused(calls: Sequence[Call]) -> bool:
+    return calls[0].layer.backend.fuses_plain_swiglu and not any(call.layer.recipe.enabled for call in calls)
 
 
 def _gate_and_up(outputs: Sequence[Tensor]) -> Sequence[Tensor]:

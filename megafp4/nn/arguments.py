@@ -68,7 +68,7 @@ def accept(layer: ResolvedLayer, role: str, given: QuantizedOperand, needs_trans
     layout, transposed = given.best_layout(True)
     if needs_transposed and layout is not None and layout.spec.hadamard and not transposed:
         raise ValueError(f"{layer.name}: the backward pass cannot be made from a rotated {role} alone")
-    if role == "weight" and given.groups[1:] != layer.weight_groups(given)[1:]:
+    if role == "weight" and given.groups[1:3] != layer.weight_groups(given)[1:3]:
         raise ValueError(f"{layer.name}: the quantized weight must have one group for each expert")
     # Its amax belongs to the recipe that it was made by.
     return QuantizedOperand(given.shape, given.groups, given.source, given.rowwise, given.transposed)
@@ -98,9 +98,19 @@ def splits_as_tensor(m_splits: Splits | None, count: int, rows: int) -> torch.Te
 
 
 def token_groups(
-    layer: ResolvedLayer, rows: int, device: torch.device, m_splits: Splits | None, count: int | None = None
+    layer: ResolvedLayer,
+    rows: int,
+    device: torch.device,
+    m_splits: Splits | None,
+    count: int | None = None,
+    is_routed: bool = False,
 ) -> RowGroups:
-    """Return the groups of an input's `rows` rows. With `m_splits`, there must be `count` of them."""
+    """Return the groups of an input's `rows` rows. With `m_splits`, there must be `count` of them.
+
+    Splits that `is_routed` are the counts of a `Dispatch`, which always add up.
+    """
     if m_splits is None:
-        return make(RowGroups, (None, rows, rows))
-    return row_groups(read_splits(m_splits, count), rows, layer.backend.group_alignment(device), device, layer.backend)
+        return make(RowGroups, (None, rows, rows, None))
+    return row_groups(
+        read_splits(m_splits, count), rows, layer.backend.group_alignment(device), device, layer.backend, is_routed
+    )

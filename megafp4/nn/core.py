@@ -17,6 +17,7 @@ from megafp4.clock.context import Context
 from megafp4.format import Form, QuantizedOperand, RowGroups
 from megafp4.format.checks import check_float_tensor, check_type
 from megafp4.format.layout import as_matrix, make
+from megafp4.format.producers import Normalized
 from megafp4.machine.pytorch import disable_modes, uncompiled
 from megafp4.nn import noise
 from megafp4.nn.arguments import (
@@ -33,6 +34,7 @@ from megafp4.nn.arguments import (
 from megafp4.nn.autograd import LateArguments, Node, apply_eagerly
 from megafp4.nn.data_parallel import notice_wrapping
 from megafp4.nn.input_scale import InputScale
+from megafp4.nn.norm import norm_of
 from megafp4.nn.operands import ResolvedLayer
 from megafp4.nn.ops import LINEAR_OPS, PassOps, TracedCall, TracedLinear, draw_noise, layer_constants, number_of
 from megafp4.nn.passes import LINEAR, Call, plan_call, schedule_call
@@ -123,7 +125,7 @@ class LinearCore:
         # Compiled code reads these plain values, and not the step, so only a switch compiles it again.
         phase = self._phase = self.recipe.at_step(step)
         self._latest_step, self._constants = step, layer_constants(phase, self.plan)
-        self._is_random = bool(phase.random_operands)
+        self._is_random, self.drafts_input = bool(phase.random_operands), phase.drafts("input")
         self._measures_input = phase.input is not None and phase.input.tensor_scale != "none"
         self._has_one_input_scale = phase.input is not None and phase.input.one_scale
         self.quantized_weight.is_held = False
@@ -194,7 +196,7 @@ class LinearCore:
         if is_traced(matrix, weight, *fused_with) or under_checkpoint_policy():
             splits = splits_as_tensor(m_splits, weight.shape[0], matrix.shape[0])
             projection, needs = Projection(self, weight, fused_with), [needs_dx, False, needs_dw]
-            out = apply_ops(LINEAR_OPS, [projection], matrix, None, splits, [], "", dtype, needs)
+            out = apply_ops(LINEAR_OPS, [projection], matrix, None, splits, [], "", dtype, needs, norm_of(x))
             ends = None if splits is None or bias is None else splits.to(device).cumsum(0)[:-1]
             return self._with_bias(out, shape, bias, ends, Tensor.add)  # a checkpoint may keep `out`
         call, late = self.begin_call(weight, fused_with, needs_dx)
@@ -371,6 +373,7 @@ class LinearCore:
             is_real and self._measures_input and self._observes(),
             weight.main_grad if fuses else None,  # type: ignore[attr-defined]
             fuses and hasattr(weight, "grad_added_to_main_grad"),
+            fuses and hasattr(weight, "gradient_is_unread"),
         )
 
 
@@ -418,6 +421,7 @@ def apply_ops(
     route_group: str,
     dtype: torch.dtype,
     needs: list[bool],
+    norm: Normalized | None = None,
 ) -> Tensor:
     """Return the output of the forward op of `ops`, with autograd. The arguments are checked; see `ops.Shared`."""
     is_compiled, device = torch.compiler.is_dynamo_compiling(), x.device
@@ -432,7 +436,9 @@ def apply_ops(
             _move(core, device)
         linears.append(core.traced(weight, needs[2 + index], is_real))
     fused_with = [other for each in projections for other in each.fused_with]
-    call = TracedCall(ops, linears, fused_with, m_splits, route, route_group, backend, dtype, needs)
+    if m_splits is not None or not all(each.core.drafts_input for each in projections[:-1] or projections):
+        norm = None
+    call = TracedCall(ops, linears, fused_with, m_splits, route, route_group, backend, dtype, needs, norm)
     out, *amaxes = call(x, row_weights, [each.weight for each in projections])
     observers = [each.core for each, linear in zip(projections, linears, strict=True) if linear.gives_amax]
     for core, amax in zip(observers, amaxes, strict=True):

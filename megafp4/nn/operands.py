@@ -198,7 +198,7 @@ class ResolvedLayer:
         """Return the groups of the rows of a weight, [out, in] or [groups, out, in]."""
         shape = weight.shape
         if len(shape) == 2:
-            return make(RowGroups, (None, shape[0], shape[0]))
+            return make(RowGroups, (None, shape[0], shape[0], None))
         return equal_groups(shape[0], shape[1], self.backend.group_alignment(weight.device), weight.device)
 
     def finish(self, x: Encoding | None, weight: Encoding | None, gradient: Encoding | None = None) -> None:

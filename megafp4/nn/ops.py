@@ -1,7 +1,7 @@
 """The passes as ops, for the compiler, selective checkpoints and tensors without memory.
 
 An op takes tensors and constants. A forward op changes none of them, and returns what it saves. A backward op declares
-the `main_grad`s that it adds to. Both show their operands to a collector of statistics, if one is due.
+the `main_grad` that it adds to. Both show their operands to a collector of statistics, if one is due.
 
 A layer's `Identity` travels as a number that the compiler does not specialize on, so that equal layers share a graph.
 """
@@ -23,9 +23,11 @@ from megafp4.backends import get_backend
 from megafp4.backends.encoding import Target, allocators
 from megafp4.clock import context
 from megafp4.format import BLOCK, Draw, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
+from megafp4.format.producers import Normalized
 from megafp4.machine.pytorch import disable_modes
 from megafp4.nn import noise
 from megafp4.nn.autograd import without_second_derivative
+from megafp4.nn.deferred import add_weight_gradient, ticket_for
 from megafp4.nn.noise import Identity
 from megafp4.nn.operands import ResolvedLayer
 from megafp4.nn.passes import LINEAR, Call, Passes, schedule_call
@@ -110,11 +112,15 @@ _SHARED = (
     "Tensor? row_weights, Tensor[] weights, Tensor? m_splits, Tensor[] route, Tensor?[] held, Tensor?[] noise, "
     "SymInt[] identities, str layers, str route_group, str backend, ScalarType dtype, bool[] needs"
 )
-_FORWARD = f"(Tensor x, Tensor[] fused_with, Tensor?[] frozen_amaxes, bool[] gives_amaxes, {_SHARED}) -> Tensor[]"
+# With a `norm`, which is the other fields of `Normalized`, the input is the result of that.
+_FORWARD = (
+    f"(Tensor x, Tensor[] norm, Tensor[] fused_with, Tensor?[] frozen_amaxes, bool[] gives_amaxes, {_SHARED})"
+    " -> Tensor[]"
+)
 # An op that changes an argument cannot return a list. So it has room for the gradients of a whole MLP.
 _GRADIENTS = 5
 _BACKWARD = (
-    "(Tensor dy, Tensor[] saved, Tensor?[] draws, Tensor(a!)[] main_grads, bool[] has_main_grad, SymInt rows, "
+    "(Tensor dy, Tensor[] saved, Tensor?[] draws, Tensor(a!)? main_grad, bool[] has_main_grad, SymInt rows, "
     f"ScalarType x_dtype, {_SHARED}) -> ({', '.join(['Tensor'] * _GRADIENTS)})"
 )
 
@@ -162,7 +168,8 @@ class PassOps:
             if isinstance(sizes := read_splits(shared.m_splits, len(shared.weights[0])), list):
                 check_split_sum(sizes, rows)
             # As for splits that the host cannot read, so that no shape depends on their values.
-            groups = row_groups(shared.m_splits.long(), rows, backend.group_alignment(device), device, backend)
+            align = backend.group_alignment(device)
+            groups = row_groups(shared.m_splits.long(), rows, align, device, backend, are_valid=route is not None)
         self._passes.plan(calls, groups, shared.needs, shared.row_weights is not None, route is not None)
         for call, weight in zip(calls, shared.weights, strict=True):
             schedule_call(call, weight, shared.dtype)
@@ -171,7 +178,9 @@ class PassOps:
     def _route(self, shared: Shared) -> Any:
         return self._route_of(shared.route, shared.route_group) if self._route_of and shared.route else None
 
-    def _forward(self, x: Tensor, fused_with: list[Tensor], frozen_amaxes: Any, gives_amaxes: Any, *rest: Any) -> Any:
+    def _forward(
+        self, x: Tensor, norm: list[Tensor], fused_with: list[Tensor], frozen_amaxes: Any, gives_amaxes: Any, *rest: Any
+    ) -> Any:
         """Return the output, the input amaxes that are asked for, and then the tensors to save."""
         shared = Shared(*rest)
         calls, route = self._begin(shared, len(x), x.device)
@@ -183,7 +192,8 @@ class PassOps:
         for call, amax in zip(calls, frozen_amaxes, strict=True):
             call.frozen_amax = amax
         x = x.contiguous()
-        out, saved = self._passes.forward(calls, x, shared.row_weights, shared.weights, route)
+        source = Normalized(x, *(each.contiguous() for each in norm)) if norm else x
+        out, saved = self._passes.forward(calls, source, shared.row_weights, shared.weights, route)
         kept: list[Any] = []
         for index, call in enumerate(calls):
             amax, rowwise = _keeps_of_weight(call, shared.held[8 * index] is not None)
@@ -196,7 +206,7 @@ class PassOps:
             *(_in_place_of(x) if each is x else each.contiguous() for each in saved),
         ]
 
-    def _fake_forward(self, x: Tensor, _: Any, frozen_amaxes: Any, gives_amaxes: Any, *rest: Any) -> Any:
+    def _fake_forward(self, x: Tensor, _: Any, __: Any, frozen_amaxes: Any, gives_amaxes: Any, *rest: Any) -> Any:
         shared, device = Shared(*rest), x.device
         layers, route = _layers(shared, device, is_fake=True), self._route(shared)
         with disable_modes():  # a GPU's first use runs its self-checks
@@ -245,12 +255,13 @@ class PassOps:
 
     def _backward(self, dy: Tensor, saved: list[Tensor], draws: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """Return the gradients of the input, the row weights and the weights, or empty tensors in their place."""
-        main_grads, has_main_grad, rows, x_dtype, *rest = arguments
+        main_grad, has_main_grad, rows, x_dtype, *rest = arguments
         shared, device = Shared(*rest), dy.device
         (calls, route), saved = self._begin(shared, rows, device), list(saved)
         for index, call in enumerate(calls):
             call.gradient_draw, call.is_fused = Draw(0, draws[index]), True  # it may be, for all that is known here
-            call.main_grad = main_grads[sum(has_main_grad[:index])] if has_main_grad[index] else None
+            call.defers = _defers(has_main_grad, index)
+            call.main_grad = main_grad if has_main_grad[index] and not call.defers else None
             keeps_amax, keeps_rows = _keeps_of_weight(call, shared.held[8 * index] is not None)
             if keeps_amax:
                 call.weight.amax = saved.pop(0)
@@ -260,15 +271,18 @@ class PassOps:
             if call.layer.forward_is_random:
                 context.start_new_context()  # for the new count of passes
         gradients = self._passes.backward(calls, saved, shared.row_weights, shared.weights, route, dy, x_dtype)
+        gradients = [ticket_for(each, dy) if callable(each) else each for each in gradients]
         return _returned(gradients, dy, shared.needs, has_main_grad)
 
     def _fake_backward(self, dy: Tensor, *arguments: Any) -> Any:
         has_main_grad, rows, x_dtype, *rest = arguments[3:]
         shared = Shared(*rest)
         likes = dy.new_empty(rows, shared.weights[0].shape[-1], dtype=x_dtype), shared.row_weights, *shared.weights
-        return _returned(
-            [like if like is None else like.new_empty(like.shape) for like in likes], dy, shared.needs, has_main_grad
-        )
+        gradients = [like if like is None else like.new_empty(like.shape) for like in likes]
+        gradients[2:] = [
+            dy.new_empty(1) if added else each for each, added in zip(gradients[2:], has_main_grad, strict=True)
+        ]
+        return _returned(gradients, dy, shared.needs, has_main_grad)
 
 
 def _check_phases(calls: Sequence[Call]) -> None:
@@ -284,8 +298,16 @@ def _in_place_of(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.bool)
 
 
+def _defers(has_main_grad: list[bool], index: int) -> bool:
+    """Return whether that linear's weight gradient is left to `add_weight_gradient`."""
+    return has_main_grad[index] and any(has_main_grad[:index])
+
+
 def _returned(gradients: Sequence[Any], dy: Tensor, needs: list[bool], has_main_grad: list[bool]) -> tuple[Tensor, ...]:
-    wanted = [*needs[:2], *(needed and not added for needed, added in zip(needs[2:], has_main_grad, strict=True))]
+    wanted = [
+        *needs[:2],
+        *(_defers(has_main_grad, i) if added else needs[2 + i] for i, added in enumerate(has_main_grad)),
+    ]
     wanted += [False] * (_GRADIENTS - len(wanted))
     return tuple(gradients[index].contiguous() if each else dy.new_empty(0) for index, each in enumerate(wanted))
 
@@ -319,6 +341,8 @@ class TracedLinear(NamedTuple):
     main_grad: Tensor | None
     #: Whether Megatron's DDP waits for a gradient of the weight, although the true one goes into `main_grad`.
     fakes_gradient: bool
+    #: Whether whoever wrapped the weight sees to it that this gradient is never read.
+    gradient_is_unread: bool
 
 
 class TracedCall(NamedTuple):
@@ -333,6 +357,8 @@ class TracedCall(NamedTuple):
     backend: str
     dtype: torch.dtype
     needs: list[bool]
+    #: What computes the input. The op then takes this in its place, and the compiler never writes the input.
+    norm: Normalized | None = None
 
     def unsaved(self) -> tuple[Any, ...]:
         """Return the fields of `Shared` from `held` on."""
@@ -344,8 +370,18 @@ class TracedCall(NamedTuple):
     def forward(self, x: Tensor, row_weights: Tensor | None, weights: list[Tensor]) -> tuple[list[Any], list[Any]]:
         """Return the output with the input amaxes that are asked for, and the tensors to save."""
         frozen, gives = [each.frozen_amax for each in self.linears], [each.gives_amax for each in self.linears]
+        source, *norm = [x] if self.norm is None else self.norm
         results = self.ops.forward(
-            x, self.fused_with, frozen, gives, row_weights, weights, self.m_splits, self.route, *self.unsaved()
+            source,
+            norm,
+            self.fused_with,
+            frozen,
+            gives,
+            row_weights,
+            weights,
+            self.m_splits,
+            self.route,
+            *self.unsaved(),
         )
         count = 1 + sum(gives)
         return results[:count], [x if each.dtype == torch.bool else each for each in results[count:]]
@@ -380,11 +416,14 @@ class _TracedFunction(torch.autograd.Function):
         draws = [None if each.noise is None else noise.gradient_draw_in(each.noise, each.passes) for each in linears]
         has_main_grad = [each.main_grad is not None for each in linears]
         main_grads = [each.main_grad for each in linears if each.main_grad is not None]
-        own = dy, saved, draws, main_grads, has_main_grad, ctx.rows, ctx.x_dtype
+        own = dy, saved, draws, main_grads[0] if main_grads else None, has_main_grad, ctx.rows, ctx.x_dtype
         results = ctx.ops.backward(*own, row_weights, weights, m_splits, route, *ctx.unsaved)
         gradients = [results[index] if needed else None for index, needed in enumerate(needs)]
         for index, each in enumerate(linears):
+            if _defers(has_main_grad, index):
+                add_weight_gradient(results[2 + index], each.main_grad)
             if each.main_grad is not None:
-                # Zeros, since only the real parameter, which a graph may not hand on, can be marked as done.
-                gradients[2 + index] = torch.zeros_like(weights[index]) if each.fakes_gradient else None
+                # Only the real parameter, which a graph may not hand on, can be marked as done. So DDP may add this.
+                make = torch.empty_like if each.gradient_is_unread else torch.zeros_like
+                gradients[2 + index] = make(weights[index]) if each.fakes_gradient else None
         return None, *gradients

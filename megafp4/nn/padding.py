@@ -23,7 +23,7 @@ class _Padding(torch.nn.Module):
     def _move(self, x: torch.Tensor, groups: RowGroups, to_padded: bool) -> torch.Tensor:
         assert groups.offsets is not None
         out = pad_rows(
-            x.reshape(len(x), x.shape[1:].numel()), groups.offsets, *groups[1:], to_padded, backend_name(x.device)
+            x.reshape(len(x), x.shape[1:].numel()), groups.offsets, *groups[1:3], to_padded, backend_name(x.device)
         )
         return out.view(len(out), *x.shape[1:])
 

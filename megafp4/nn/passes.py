@@ -10,6 +10,7 @@ and `finish` adds them to it, in place. Where the recipe has no spec for a layou
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from megafp4.clock import context
 from megafp4.format import NO_DRAW, Draw, Form, Layout, Packed, QuantizedOperand, QuantSpec, RowGroups
 from megafp4.format.checks import check_memory
 from megafp4.format.layout import make
+from megafp4.format.producers import Normalized, Producer
 from megafp4.nn.noise import Draws
 from megafp4.nn.operands import ResolvedLayer, Schedule, zero_rows
 from megafp4.nn.plan import Plan
@@ -44,6 +46,8 @@ class Call:
     parameter: Any = None
     #: What the weight's gradient is added to.
     main_grad: torch.Tensor | None = None
+    #: Whether the backward pass gives, in place of the weight's gradient, a function that adds it to a `main_grad`.
+    defers: bool = False
     gradient_draw: Draw = NO_DRAW
 
     # Set by `plan_call`.
@@ -62,6 +66,11 @@ class Call:
     is_fused: bool = False
     #: Set by the forward pass, if it measures its input.
     input_amax: torch.Tensor | None = None
+
+    @property
+    def has_main_grad(self) -> bool:
+        """Whether the weight's gradient is added to one, now or later."""
+        return self.main_grad is not None or self.defers
 
 
 class Passes(NamedTuple):
@@ -150,6 +159,21 @@ def restore_input(call: Call, tensors: Tensors) -> QuantizedOperand:
     return QuantizedOperand(shape, call.groups, None, None if transposed else layout, layout if transposed else None)
 
 
+def produced_operand(producer: Producer, groups: RowGroups, call: Call) -> QuantizedOperand:
+    """Return the operand of `call` that `producer` computes. Statistics and plain GEMMs need its floats written out."""
+    shape = producer.like[0]
+    if call.recorder is not None or not call.layer.recipe.enabled:
+        return QuantizedOperand(shape, groups, call.layer.backend.produce(producer))
+    return QuantizedOperand(shape, groups, producer=producer)
+
+
+def input_operand(call: Call, x: torch.Tensor | QuantizedOperand | Normalized) -> QuantizedOperand:
+    """Return the input of `call` as an operand."""
+    if isinstance(x, torch.Tensor):
+        return QuantizedOperand(x.shape, call.groups, x)
+    return produced_operand(x, call.groups, call) if isinstance(x, Normalized) else x
+
+
 def gradient_operand(call: Call, dy: torch.Tensor) -> QuantizedOperand:
     """Return `dy` as an operand. Under sequence parallelism, it has other rows than the input had."""
     regrouped = call.layer.plan.sequence_parallel and call.groups.offsets is None
@@ -183,18 +207,22 @@ def backward_pass(
         if x is not None and has_late_input and schedule.late_input and layer.recipe.input is None:
             layer.input.record(call.recorder, x)  # its only layout was left to this pass
 
-    dx = summing = dw = None
+    dx = summing = None
+    dw: Any = None
     if needs_dx:
         dx = schedule.products.times_weight(rows() if rows else gradient, weight, True, dx_dtype)
         summing = _sum_over_ranks(dx, layer.plan) if layer.sums_input_gradient else None
     if x is not None:
         assert weight_floats is not None
         operands = columns() if columns else gradient, inputs() if inputs else x
-        dw = schedule.products.weight_gradient(*operands, weight_floats.dtype, call.main_grad)
-        if call.main_grad is not None:
-            dw = None
-            if hasattr(call.parameter, "grad_added_to_main_grad"):
-                call.parameter.grad_added_to_main_grad = True
+        if call.defers:
+            dw = functools.partial(schedule.products.weight_gradient, *operands, weight_floats.dtype)
+        elif call.main_grad is None:
+            dw = schedule.products.weight_gradient(*operands, weight_floats.dtype)
+        else:
+            schedule.products.weight_gradient(*operands, weight_floats.dtype, call.main_grad)
+        if call.has_main_grad and hasattr(call.parameter, "grad_added_to_main_grad"):
+            call.parameter.grad_added_to_main_grad = True
     return dx if summing is None else summing.wait(), dw
 
 
@@ -215,8 +243,7 @@ def _plan(calls: Sequence[Call], groups: RowGroups, needs: Sequence[bool], *_: A
 
 
 def _forward(calls: Sequence[Call], x: Any, _: None, weights: Tensors, route: None) -> Any:
-    operand = x if type(x) is QuantizedOperand else QuantizedOperand(x.shape, calls[0].groups, x)
-    return forward_pass(calls[0], operand, weights[0])
+    return forward_pass(calls[0], input_operand(calls[0], x), weights[0])
 
 
 def _backward(
@@ -250,4 +277,4 @@ def _record_backward(call: Call, recorder: Recorder, gradient: QuantizedOperand,
     if call.layer.recipe.weight is None and call.needs_dx:
         call.layer.weight.record(recorder, weight)
     if call.needs_dw and len(weight.shape) == 3:
-        recorder.watch_gradient(call.parameter, call.main_grad is not None, call.layer.plan.first_expert)
+        recorder.watch_gradient(call.parameter, call.has_main_grad, call.layer.plan.first_expert)

@@ -15,7 +15,7 @@ from megafp4.ops.groups import Splits, gemm_alignment, read_splits, row_groups
 
 def _multiply(a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over: bool, dtype: torch.dtype) -> torch.Tensor:
     left = a.tensors() if isinstance(a, Packed) else [F.pad(a, (0, -a.shape[1] % BLOCK)) if a.shape[1] % BLOCK else a]
-    return library.gemm(left, b.tensors(), *groups, over, dtype)
+    return library.gemm(left, b.tensors(), *groups[:3], over, dtype)
 
 
 def _check_pair(a_width: int, b_width: int, a_rotated: bool, b_rotated: bool) -> None:

@@ -11,6 +11,7 @@ from megafp4.backends import Backend, get_backend, kernels
 from megafp4.clock import is_capturing
 from megafp4.format import BLOCK, RowGroups
 from megafp4.format.checks import as_integer, check_memory
+from megafp4.format.layout import LibraryEnds
 from megafp4.ops import library
 
 Splits = Sequence[int] | torch.Tensor
@@ -54,24 +55,41 @@ def padded_capacity(rows: int, count: int, align: int) -> int:
 
 
 def row_groups(
-    splits: list[int] | torch.Tensor, rows: int, align: int, device: torch.device, backend: Backend | None = None
+    splits: list[int] | torch.Tensor,
+    rows: int,
+    align: int,
+    device: torch.device,
+    backend: Backend | None = None,
+    are_valid: bool = False,
 ) -> RowGroups:
-    """Return the groups of `rows` rows, from what `read_splits` gave. A layer passes its `backend`, to skip the op."""
+    """Return the groups of `rows` rows, from what `read_splits` gave. A layer passes its `backend`, to skip the op.
+
+    `are_valid` promises that splits on a device add up to `rows`.
+    """
     if isinstance(splits, torch.Tensor):
         if splits.is_meta and device.type != "meta":
             raise ValueError(f"m_splits must be on the CPU or on {device}, got one on the meta device")
         capacity = padded_capacity(rows, len(splits), align)
-        find_offsets = library.group_offsets if backend is None else functools.partial(kernels.group_offsets, backend)
-        return RowGroups(find_offsets(splits.to(device), rows, capacity, align), rows, capacity)
+        if backend is None:
+            return RowGroups(library.group_offsets(splits.to(device), rows, capacity, align), rows, capacity)
+        offsets, ends = kernels.group_offsets(backend, splits.to(device), rows, capacity, align)
+        return RowGroups(offsets, rows, capacity, None if ends is None else LibraryEnds(ends, are_valid))
     check_split_sum(splits, rows)
     if is_capturing(device):
         raise RuntimeError("a CUDA graph cannot capture m_splits from the host: pass them as a tensor on the GPU")
-    if device.type != "cuda":
+    if device.type != "cuda" and not (backend is not None and backend.has_graphs):
         return RowGroups.of_sizes(splits, align, device)
     groups = RowGroups.of_sizes(splits, align, torch.device("cpu"))
     assert groups.offsets is not None
-    # A copy from pageable memory would wait for all the work on the stream.
-    return groups._replace(offsets=groups.offsets.pin_memory().to(device, non_blocking=True))
+    known = None
+    if backend is not None:
+        known = LibraryEnds(_sent_to(device, groups.offsets[:, 1:].int()), are_valid=True, are_filled=all(splits))
+    return RowGroups(_sent_to(device, groups.offsets), rows, groups.padded_rows, known)
+
+
+def _sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy from pageable memory would wait for all the work on the stream."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 # Never evicted, since a captured CUDA graph keeps the offsets' address.

@@ -122,8 +122,8 @@ def gemm(
 
 @operator(lambda splits, *_: splits.new_empty(2, splits.shape[0] + 1))
 def group_offsets(splits: Tensor, rows: int, capacity: int, align: int) -> Tensor:
-    """Return `kernels.group_offsets`."""
-    return kernels.group_offsets(get_backend(splits.device), splits, rows, capacity, align)
+    """Return the offsets of `kernels.group_offsets`."""
+    return kernels.group_offsets(get_backend(splits.device), splits, rows, capacity, align)[0]
 
 
 @operator(lambda x, offsets, rows, padded, to_padded, backend: x.new_empty(padded if to_padded else rows, x.shape[1]))

@@ -88,6 +88,13 @@ def reduce_amaxes(amaxes: Sequence[torch.Tensor], group: Group) -> None:
     distinct = list({id(amax): amax for amax in amaxes}.values())
     if not distinct or size_of(group) == 1:
         return
+    memory, count = distinct[0].untyped_storage(), sum(amax.numel() for amax in distinct)
+    if (
+        len(distinct) > 1
+        and memory.nbytes() == 4 * count
+        and all(each.untyped_storage() is memory for each in distinct)
+    ):
+        distinct = [distinct[0].as_strided((count,), (1,), 0)]
     joined = distinct[0].view(-1) if len(distinct) == 1 else torch.cat([amax.view(-1) for amax in distinct])
     # Magnitudes order as integers with NaN on top, whereas a floating-point MAX may drop a NaN.
     dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)

@@ -136,7 +136,7 @@ class Trainer:
         compiles, about_compile = choose_compile(config.train, device)
         replays, about_graphs = choose_graphs(config, recipe, layout, device)
         if replays:
-            prepare_for_graphs()
+            prepare_for_graphs(device)
         self.corpora = list_corpora(config.data)
         console.say_files(self.corpora)
         self.training_data, self.validation_data = load_sequences(config)
@@ -163,7 +163,7 @@ class Trainer:
             core.input_scale.tracking = True  # for an export's activation scales
         if self.training_data.has_conversations or self.validation_data.has_conversations:
             ignore_padding(self.chunks, *(self.teacher.models if self.teacher else ()))
-        self.models = wrap_for_training(self.chunks, device, config)
+        self.models = wrap_for_training(self.chunks, device, config, replays)
         if compiles:
             compile_layers(self.models)
         self._replayer = Replayer(self._launch) if replays else None

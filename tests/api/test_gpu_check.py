@@ -111,6 +111,14 @@ def test_the_rehearsed_trainer_saves_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.emulator
+def test_rehearsed_whole_steps_give_estimates_and_no_times(tmp_path):
+    rows = succeed(sys.executable, SCRIPTS / "gpu_check/whole_steps.py", tmp_path, "--rehearse").splitlines()[-4:]
+    for row, (model, recipe) in zip(rows, itertools.product(("dense", "MoE"), ("fast", "none")), strict=True):
+        assert re.fullmatch(rf"\| {model} \| [\d,]+ \| {recipe} \| not timed \| [\d.]+ \|", row)
+
+
+@pytest.mark.slow
 def test_the_whole_check_needs_only_pytorch_and_pytest(tmp_path):
     hidden = tmp_path / "hidden"
     hidden.mkdir()

@@ -13,6 +13,8 @@ from typing import Any
 
 import pytest
 
+from megafp4.backends.cuda.paths import binary_for
+
 NVCC = os.environ.get("CUDACXX") or shutil.which("nvcc")
 CHOSEN = os.environ.get("MEGAFP4_CUDA_ARCHS", "")
 report = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/sass_report.py")))
@@ -49,6 +51,10 @@ def kernels(only, cubins):
     return [kernel for path in cubins if cubins[path] in only for kernel in report.read_cubin(path)]
 
 
+def target(sm):
+    return f"sm_{sm}" + "a" * (sm not in (80, 103))
+
+
 def count(kernel, pattern):
     return sum(bool(re.fullmatch(pattern, opcode)) for opcode in kernel.sequence)
 
@@ -58,10 +64,10 @@ def test_every_kernel_is_built_for_every_architecture(kernels, cubins, only):
     assert read == built & (only or built)
     if not CHOSEN:
         known = subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
-        assert built == {"sm_80", "sm_90a"} | {f"sm_{sm}a" for sm in (100, 103, 120, 121) if f"sm_{sm}" in known}
+        assert built == {"sm_80", "sm_90a"} | {target(sm) for sm in (100, 103, 120, 121) if f"sm_{sm}" in known}
     elif CHOSEN != "native":
         wanted = re.findall(r"\d+", CHOSEN.replace(".", ""))
-        assert built == {"sm_80" if sm.startswith("8") else f"sm_{sm}a" for sm in wanted}
+        assert built == {target(binary_for(int(sm))) for sm in wanted}
     names = {kernel.name for kernel in kernels}
     assert len(kernels) == len(read) * len(names)
     assert len(report.table(kernels).splitlines()) == 2 + len(kernels)

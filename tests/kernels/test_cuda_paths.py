@@ -19,7 +19,7 @@ BUILT = (80, 90, 100, 103, 120, 121)
 @pytest.mark.parametrize(
     ("sm", "dense", "grouped"),
     [(sm, Gemm.CUBLAS, Gemm.DECODING) for sm in (80, 86, 89, 90)]
-    + [(sm, Gemm.SCALED_MM, Gemm.SCALED_GROUPED_MM) for sm in (100, 103)]
+    + [(sm, Gemm.SCALED_MM, Gemm.SCALED_GROUPED_MM) for sm in (100, 103, 107)]
     + [(sm, Gemm.BLOCK_SCALED, Gemm.BLOCK_SCALED) for sm in (120, 121)],
 )
 def test_each_gpu_has_a_path(sm, dense, grouped):

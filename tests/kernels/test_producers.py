@@ -1,4 +1,4 @@
-"""The quantizers that compute their own input: SwiGLU, its gradient, and rows that arrive in 4 bits."""
+"""The quantizers that compute their own input: SwiGLU, its gradient, a norm, and rows that arrive in 4 bits."""
 
 import fractions
 
@@ -14,14 +14,15 @@ from megafp4.backends.kernels import decode_matrix
 from megafp4.backends.reference import ReferenceBackend
 from megafp4.backends.reference.producers import fused, silu_and_slope
 from megafp4.format import NO_DRAW, Axis, Draw, Layouts, Placement, QuantSpec, RowGroups
-from megafp4.format.producers import DraftedRows, SwiGLU, SwiGLUGradient
+from megafp4.format.producers import DraftedRows, Normalized, SwiGLU, SwiGLUGradient
 
 FAST, REFERENCE, CPU = mf.load_recipe("fast"), ReferenceBackend(), torch.device("cpu")
 INPUT, GRADIENT = (FAST.input, FAST.input_t), (FAST.gradient, FAST.gradient_t)
 UNSHIPPED = QuantSpec("4over6", block=(16, 16), tensor_scale="pow2"), QuantSpec(tensor_scale="pow2")
 PLACEMENT = Placement(Axis(48), Axis(16, 32, 64), first_group=3)
 # Whole squares, an edge inside a square, and an edge inside a vector. The widest spans several of a CPU's tasks.
-SIZES = [([70, 0, 3], 64), (None, 24), ([0, 18], 37), (None, 1), ([5], 1096)]
+# At the last width, a GPU makes both halves of the gradient together.
+SIZES = [([70, 0, 3], 64), (None, 24), ([0, 18], 37), (None, 1), ([5], 1096), ([40, 0, 9], 256)]
 
 
 def every_value(dtype):
@@ -65,6 +66,7 @@ def producers(rows, width, dtype, device):
         (SwiGLUGradient(SwiGLU(gate, up, weights), upstream, range(2 * width), dots), GRADIENT),
         (SwiGLUGradient(apart, upstream, range(width)), GRADIENT),
         (SwiGLUGradient(apart, upstream, range(width, 2 * width)), (FAST.gradient, None)),
+        (Normalized(up, gate[0].contiguous(), weights), INPUT),
         (arrived, INPUT),
         (arrived, GRADIENT),
     ]
@@ -125,7 +127,7 @@ def test_the_gradient_is_autograds(device):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_producer_gives_the_references_bytes(native_device, dirty_memory, dtype):
     backend = get_backend(native_device)
-    for splits, width in SIZES if dtype == torch.bfloat16 else SIZES[2:4] + SIZES[4:] * (dtype == torch.float32):
+    for splits, width in SIZES if dtype == torch.bfloat16 else SIZES[2:4] + SIZES[4:5] * (dtype == torch.float32):
         rows = 19 if splits is None else sum(splits)
         pairs = zip(producers(rows, width, dtype, native_device), producers(rows, width, dtype, CPU), strict=True)
         for (ours, specs), (theirs, _) in pairs:
@@ -138,6 +140,14 @@ def test_each_producer_gives_the_references_bytes(native_device, dirty_memory, d
             if dots is not None:
                 assert torch.equal(dots, ours.row_dots), "or collecting statistics would change the router's gradient"
                 assert_near(dots, theirs.row_dots)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_norm_is_pytorchs(device, dtype):
+    x, gain = torch.randn(20, 72).to(dtype), torch.randn(72).to(dtype)
+    factors = (x.float().square().mean(1) + 1e-5).rsqrt()
+    found = get_backend(device).produce(Normalized(*(each.to(device) for each in (x, gain, factors))))
+    assert_same(found, F.rms_norm(x, (72,), gain, 1e-5))
 
 
 def test_a_gate_that_is_not_finite_spoils_only_its_own_group(device):

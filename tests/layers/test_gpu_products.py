@@ -15,7 +15,7 @@ from megafp4.format import RowGroups
 from megafp4.nn import arguments
 
 SPLITS = [301, 0, 470]
-PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "scaled_grouped_mm"}
+PRODUCTS = {"mm_float32", "add_mm_float32", "grouped_mm", "scaled_mm", "add_scaled_grouped_mm", "scaled_grouped_mm"}
 MIXED = mf.load_recipe("fast", ["input=null", "weight_t=null", "input_t=null", "gradient_t.hadamard=false"])
 REQUANTIZING = mf.load_recipe("fast", ["backward_from=forward"])
 
@@ -116,10 +116,10 @@ QUANTIZE = ["encode", "narrow_scales"]
     ("recipe", "sm", "grouped", "product", "decodes"),
     [
         ("fast", 100, False, ["scaled_mm"], 0),
-        ("fast", 100, True, ["scaled_grouped_mm", "fill_unwritten"], 0),
+        ("fast", 100, True, ["scaled_grouped_mm"], 0),
         ("fast", 90, False, ["addmm_"], 1),
-        ("fast", 90, True, ["grouped_mm", "fill_unwritten"], 1),
-        ("none", 90, True, ["grouped_mm", "fill_unwritten"], 0),
+        ("fast", 90, True, ["grouped_mm"], 1),
+        ("none", 90, True, ["grouped_mm"], 0),
         ("none", 80, True, ["gemm_floats"], 0),
     ],
 )
@@ -132,7 +132,46 @@ def test_nothing_runs_around_the_gemms(monkeypatch, recipe, sm, grouped, product
         with Work(get_backend(torch.device("cpu")), monkeypatch) as work:
             step.microbatch(0, stepped=False)
     quantizing = QUANTIZE * 4 * (recipe == "fast")
-    assert sorted(work.names) == sorted(quantizing + product * 3 + ["decode_operand"] * decodes)
+    # One expert has no rows, and its gradient has to be cleared.
+    fills = ["fill_unwritten"] * ("grouped_mm" in product[0])
+    assert sorted(work.names) == sorted(quantizing + fills + product * 3 + ["decode_operand"] * decodes)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+def test_sm_100_adds_weight_gradients_in_float32_with_nothing_between(monkeypatch, grouped):
+    totals = {}
+    for name in ("cuda_emulated:sm_100", "cuda_emulated:sm_100,no_cudnn", "reference"):
+        torch.manual_seed(0)
+        weight = torch.randn(*[3] * grouped, 48, 64).bfloat16().requires_grad_()
+        core, weight.main_grad = mf.nn.LinearCore("layer", "fast", fuse_main_grad=True), torch.randn(weight.shape)
+        x, dy = torch.randn(256, 64).bfloat16(), torch.randn(256, 48).bfloat16()
+        with mf.use_backend(name), mf.step(0):
+            out = core(x, weight, m_splits=[200, 0, 56] if grouped else None)
+            if name.endswith("sm_100"):
+                with Work(get_backend(torch.device("cpu")), monkeypatch) as work:
+                    out.backward(dy)
+                assert work.names == [*QUANTIZE, "add_scaled_grouped_mm"]
+            else:
+                out.backward(dy)
+        totals[name] = weight.main_grad
+    fused, apart, expected = totals.values()
+    torch.testing.assert_close(fused, expected, rtol=0, atol=1e-4)
+    assert torch.allclose(apart, expected, rtol=0, atol=1e-4) != grouped, "PyTorch's grouped product rounds"
+
+
+@pytest.mark.emulator
+def test_a_dense_product_forbids_sums_in_bfloat16_and_leaves_the_setting_as_it_was():
+    settings, seen = torch.backends.cuda.matmul, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.extend([settings.allow_bf16_reduced_precision_reduction] * ("addmm" in op.__name__))
+            return op(*args, **kwargs or {})
+
+    with mf.use_backend("cuda_emulated:sm_90"), Watch():
+        Step("fast", False, "cpu").microbatch(0)
+    assert seen == [False] * 3 and settings.allow_bf16_reduced_precision_reduction
 
 
 @pytest.mark.emulator

@@ -78,6 +78,9 @@ class _Cuda(ModuleType):
     def max_memory_allocated(self, device: object = None) -> int:
         return 0
 
+    def mem_get_info(self, device: object = None) -> tuple[int, int]:
+        return 80 * 10**9, 80 * 10**9
+
     def get_arch_list(self) -> list[str]:
         return [f"sm_{self._sm}"]
 

@@ -31,7 +31,7 @@ class _Extension(ModuleType):
         def run(*arguments: Any) -> None:
             kernel(*arguments)
 
-        def launch(args: Any, target: tuple[int, int, bool, bool]) -> None:
+        def launch(args: Any, target: tuple[int, int, bool, bool, int]) -> None:
             if target[0] != torch.cuda.current_device():
                 raise RuntimeError(f"this process is on cuda:{torch.cuda.current_device()}, and used cuda:{target[0]}")
             launches[name] += 1
@@ -78,5 +78,6 @@ def install(sm: int) -> None:
     for name in vars(EmulatedBackend):
         if "mm" in name.split("_"):
             setattr(GpuBackend, name, _on_device(name, getattr(emulated, name)))
+    sys.modules[GpuBackend.__module__].has_cudnn_gemms = lambda: True
     torch.Tensor.data_ptr = _only_on_device(torch._C.TensorBase.data_ptr)
     torch._C._data_address = _only_on_device(torch._C._data_address)

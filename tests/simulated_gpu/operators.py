@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from simulated_gpu import memory, syncs
+from simulated_gpu import kernels, memory, syncs
 from simulated_gpu.memory import on_device
 
 # On CUDA, these read a value or their result's size from the device.
@@ -68,11 +68,62 @@ def _compute(operator: OpOverload, name: str, /, *args: Any, **kwargs: Any) -> A
     return memory.run_on_host(operator.overloadpacket if unwrapped else operator, *args, **kwargs)
 
 
+def _packed_attention(query: Any, key: Any, value: Any, bounds: Any, scale: Any) -> tuple[Any, ...]:
+    """Return the float32 scores [heads, queries, keys] of causal documents, and what their gradient needs."""
+    query, key, value = (
+        each.float().repeat_interleave(query.shape[1] // each.shape[1], 1).transpose(0, 1)
+        for each in (query, key, value)
+    )
+    document = torch.searchsorted(bounds, torch.arange(query.shape[1]), right=True)
+    scale = scale or query.shape[2] ** -0.5
+    scores = (query @ key.mT * scale).masked_fill(~(document[:, None] == document).tril(), -torch.inf)
+    return scores, query, key, value, scale
+
+
+def _flash_forward(*args: Any, scale: Any = None, **_: Any) -> tuple[torch.Tensor, ...]:
+    query, key, value, bounds, key_bounds, longest, _, dropout, is_causal, _ = args
+    assert is_causal and not dropout and bounds.dtype == torch.int32 and torch.equal(bounds, key_bounds)
+    assert bounds[-1] == len(query) and longest >= bounds.diff().max() and key.shape == value.shape
+    scores, _, _, value, _ = _packed_attention(query, key, value, bounds, scale)
+    out = (scores.softmax(2) @ value).transpose(0, 1).to(query.dtype).contiguous()
+    return (
+        out,
+        scores.logsumexp(2),
+        torch.zeros(2, dtype=torch.uint64),
+        torch.zeros((), dtype=torch.uint64),
+        out[:0] + 0,
+    )
+
+
+def _flash_backward(*args: Any, scale: Any = None, **_: Any) -> tuple[torch.Tensor, ...]:
+    """As the real one does, it takes the saved output and sums for granted."""
+    gradient, *inputs, out, log_sums, bounds = args[:7]
+    scores, query, key, value, scale = _packed_attention(*inputs, bounds, scale)
+    probabilities, gradient = (scores - log_sums[..., None]).exp(), gradient.float().transpose(0, 1)
+    of_scores = probabilities * (gradient @ value.mT - (gradient * out.transpose(0, 1)).sum(2, keepdim=True)) * scale
+    results = of_scores @ key, of_scores.mT @ query, probabilities.mT @ gradient
+    return tuple(
+        result.unflatten(0, (like.shape[1], -1)).sum(1).transpose(0, 1).to(like.dtype).contiguous()
+        for result, like in zip(results, inputs, strict=True)
+    )
+
+
+def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        _apply_cuda_rules(function.__name__, args, kwargs)
+        kernels.launches[function.__name__] += 1
+        return memory.run_on_host(function, *args, **kwargs)
+
+    return kernel
+
+
 _OWN_KERNELS: dict[str, Callable[..., Any]] = {
     "copy_": _copy,
     "_copy_from": lambda source, target, non_blocking=False: _copy(target, source, non_blocking),
     "_to_copy": _to_copy,
     "resize_": _resize,
+    "_flash_attention_forward": _stand_in(_flash_forward),
+    "_flash_attention_backward": _stand_in(_flash_backward),
     # So that `Module.to` keeps each parameter, as it does for CUDA. Megatron marks them with attributes.
     "_has_compatible_shallow_copy_type": lambda tensor, other: True,
 }

@@ -89,9 +89,12 @@ def graphs_for(overrides, device="cuda", ranks=1):
 
 def test_graphs_are_on_where_they_pay_and_can_work(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 80e9))
+    assert graphs_for("preset=dense_8b", ranks=8) == (True, "each step, so the weights' gather is not overlapped")
+    assert "might not fit" in graphs_for("preset=dense_8b train.micro_batch_size=2", ranks=8)[1]
     assert graphs_for("model=tiny_moe") == (True, "each step")
     assert graphs_for("model=tiny_moe", "cpu") == (False, "off, since they need a GPU")
-    assert "keeps ahead" in graphs_for("model=tiny_dense model.hidden_size=8192 data.sequence_length=8192")[1]
+    assert "keeps ahead" in graphs_for("model=dense_8b data.sequence_length=8192")[1]
     for overrides, ranks, cause in (
         (DOCUMENTS, 1, "documents"),
         ("parallel.ep=2", 2, "count the tokens"),

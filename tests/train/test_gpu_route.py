@@ -82,6 +82,7 @@ JOBS = [
     pytest.param(Job("parallel.tp=2", sm=100, ranks=2), id="sm_100 tp=2", marks=slow),
     pytest.param(Job("parallel.pp=2 train.recompute=full", ranks=2), id="pp=2 recompute", marks=slow),
     pytest.param(Job("model=tiny_dense optimizer.distributed=true", sm=120, ranks=2), id="sm_120 dp=2", marks=slow),
+    pytest.param(Job(f"model=tiny_dense {OVERLAP}", sm=100, ranks=2), id="sm_100 dp=2 overlap", marks=slow),
     pytest.param(Job(f"{DEEPSEEK} parallel.cp=2 {OVERLAP}", ranks=2), id="deepseek cp=2 overlap", marks=slow),
     pytest.param(
         Job(
@@ -174,10 +175,12 @@ def test_high_precision_trains_as_on_the_cpu_and_resumes(tmp_path, monkeypatch):
 
 
 @slow
-def test_fusions_change_only_the_rounding_and_skip_the_cross_entropy_in_float32(tmp_path):
+def test_fusions_change_only_the_rounding(tmp_path):
     short = "recipe=none model=tiny_dense train.dtype=float32 train.steps=2 checkpoint.every=0"
     fused, plain = (Job(f"{short} train.fusions={on}").run(tmp_path / on) for on in ("true", "false"))
-    assert "fusions        SwiGLU, residual add\n" in fused.output and "fusions        none" in plain.output
+    assert (
+        "fusions        SwiGLU, residual add, cross-entropy" in fused.output and "fusions        none" in plain.output
+    )
     for row, expected in zip(read_rows(fused.folder), read_rows(plain.folder), strict=True):
         assert row == pytest.approx(expected, rel=1e-5)
 
@@ -189,11 +192,47 @@ def test_a_gpu_without_kernels_of_ours_gives_one_line_and_no_run_folder(tmp_path
     assert not (tmp_path / "run").exists()
 
 
+DOCUMENTS = """
+import simulated_gpu
+simulated_gpu.install()
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from megafp4.megatron import document_params
+from megafp4.megatron.attention import CausalAttention
+from simulated_gpu import kernels, syncs
+
+config = TransformerConfig(num_layers=1, hidden_size=64, num_attention_heads=4, attention_dropout=0.0)
+layer = CausalAttention(config, AttnMaskType.causal)
+params = document_params(torch.tensor([[3, 4, 0, 1, 2, 0, 0, 1], [0, 1, 2, 3, 4, 5, 6, 7]]))
+*inputs, gradient = [torch.randn(8, 2, heads, 16).bfloat16() for heads in (4, 2, 2, 4)]
+
+def results(function, device, dtype):
+    own = [each.to(device, dtype).requires_grad_() for each in inputs]
+    upstream = gradient.flatten(2).to(device, dtype)
+    syncs.counts.clear()
+    out = function(*own, None, packed_seq_params=params)
+    found = [out, *torch.autograd.grad(out, own, upstream)]
+    assert not syncs.counts
+    return [each.detach().cpu().float() for each in found]
+
+expected = results(layer, "cpu", torch.float32)
+for function in (layer, torch.compile(layer, fullgraph=True)):
+    kernels.launches.clear()
+    torch.testing.assert_close(results(function, "cuda", torch.bfloat16), expected, rtol=0.02, atol=0.03)
+    print(dict(kernels.launches))
+"""
+
+
+def test_attention_over_documents_is_one_launch_each_way_and_gives_the_cpus_results():
+    assert simulate("-c", DOCUMENTS).splitlines()[-2:] == ["{'_flash_forward': 1, '_flash_backward': 1}"] * 2
+
+
 PLANTED = """
 import json, simulated_gpu
 simulated_gpu.install()
 import torch, torch.distributed as dist
-from megafp4.backends.native import _matrix
+from megafp4.backends.native import matrix_args
 from simulated_gpu import syncs
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -227,8 +266,8 @@ def test_the_device_notices_what_a_gpu_would():
         "m = torch.nn.RMSNorm(2); weight = m.weight; assert m.to('cuda').weight is weight": "copy to the device",
         "x + host": "refused",
         "host.to('cuda:1')": "refused",
-        "_matrix(x)": "no wait",
-        "_matrix(host)": "refused",
+        "matrix_args(x)": "no wait",
+        "matrix_args(host)": "refused",
     }
     outcomes = simulate("-c", PLANTED.format(statements=json.dumps(list(expected)))).splitlines()
     assert dict(zip(expected, outcomes, strict=True)) == expected

@@ -5,9 +5,11 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "emulator/emulator.h"
 
+#define __device__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -35,6 +37,11 @@ inline void atomicMax(uint32_t* target, uint32_t value) { *target = value > *tar
 inline void atomicMax(unsigned long long* target, unsigned long long value) {
   *target = value > *target ? value : *target;
 }
+inline uint32_t atomicInc(uint32_t* target, uint32_t last) {
+  return std::exchange(*target, *target < last ? *target + 1 : 0);
+}
+inline uint32_t atomicExch(uint32_t* target, uint32_t value) { return std::exchange(*target, value); }
+inline void __threadfence() {}
 inline void atomicAdd(double* target, double value) { *target += value; }
 
 template <class T>

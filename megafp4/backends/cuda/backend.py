@@ -8,21 +8,22 @@ import torch
 
 from megafp4.backends.base import Backend, Operand, fits_grouped_mm, float_product_shape, product_shape
 from megafp4.backends.cuda import torch_gemms
-from megafp4.backends.cuda.library import LibraryProducts
+from megafp4.backends.cuda.library import LibraryProducts, float32_sums
 from megafp4.backends.cuda.paths import LARGE_GROUP, LARGE_SIDE, MOST_GROUPS, Gemm, Paths
 from megafp4.backends.cuda.self_check import KERNELS, Findings, check_paths
 from megafp4.backends.cuda.trials import FAST_GRADIENT, FAST_INPUT
-from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, operand_args
+from megafp4.backends.native import NativeBackend, float_gemm_args, gemm_args, matrix_args, operand_args
 from megafp4.format import BLOCK, Form, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.checks import PLAIN_TENSORS
 from megafp4.format.layout import SWIZZLE_BLOCKS, SWIZZLE_ROWS
-from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradient
+from megafp4.format.producers import DraftedRows, Normalized, Producer, SwiGLU, SwiGLUGradient
 
 # Decoding needs to know only whether each row has a tensor scale of its own.
 _DECODED_SPECS = QuantSpec(), QuantSpec(tensor_scale="row")
 # The pairs of specs that csrc/cuda/encode_produced.cu has a kernel for.
 _FUSED_SPECS: dict[type, list[tuple[QuantSpec | None, ...]]] = {
     SwiGLU: [FAST_INPUT],
+    Normalized: [FAST_INPUT],
     SwiGLUGradient: [FAST_GRADIENT],
     DraftedRows: [(None, FAST_INPUT[1]), (None, FAST_GRADIENT[1])],
 }
@@ -54,7 +55,8 @@ def _has_fused_kernel(producer: Producer, operands: tuple[Operand | None, ...], 
     """Return whether one has these specs. They take bfloat16 in aligned pieces of 8 elements."""
     (rows, cols), dtype, _ = producer.like
     activation = producer.activation if isinstance(producer, SwiGLUGradient) else producer
-    matrices = [] if isinstance(activation, DraftedRows) else [activation.gate, activation.up]
+    matrices = [activation.gate, activation.up] if isinstance(activation, SwiGLU) else []
+    matrices += [producer.x, producer.gain[None]] if isinstance(producer, Normalized) else []
     matrices += [producer.upstream] if isinstance(producer, SwiGLUGradient) else []
     return (
         dtype == torch.bfloat16
@@ -71,7 +73,7 @@ def _has_fused_kernel(producer: Producer, operands: tuple[Operand | None, ...], 
 class CudaBackend(LibraryProducts):
     """Chooses between our CUDA kernels and PyTorch's products. `Backend` describes the methods' arguments."""
 
-    decodes_operands = has_graphs = True
+    decodes_operands = has_graphs = fuses_plain_swiglu = True
 
     @abstractmethod
     def paths(self, device: torch.device) -> Paths:
@@ -107,10 +109,31 @@ class CudaBackend(LibraryProducts):
             to_library = paths.grouped_floats is Gemm.GROUPED_MM and fits and tokens.rows >= LARGE_GROUP * tokens.size
         return Form.DECODED if to_library and paths.writes_values and dtype == torch.bfloat16 else Form.PACKED
 
-    def group_offsets(self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int) -> None:
-        """Find the offsets in one launch."""
-        args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align)
+    def group_offsets(
+        self, splits: torch.Tensor, offsets: torch.Tensor, rows: int, capacity: int, align: int
+    ) -> torch.Tensor | None:
+        """Find the offsets and their ends in one launch."""
+        ends = offsets.new_empty(2, len(splits), dtype=torch.int32)
+        args = (splits.data_ptr(), offsets.data_ptr(), len(splits), rows, capacity, align, ends.data_ptr())
         self._launch("group_offsets", args, offsets.device)
+        return ends
+
+    def seal_records(self, x: torch.Tensor, codes: torch.Tensor, wide_scales: torch.Tensor) -> torch.Tensor:
+        """Take one launch for whole blocks of bfloat16."""
+        if not self._has_row_kernel(x, BLOCK):
+            return super().seal_records(x, codes, wide_scales)
+        records = codes.new_empty(len(x), DraftedRows.record_bytes(x.shape[1]))
+        args = matrix_args(x), codes.data_ptr(), wide_scales.data_ptr(), records.data_ptr(), records.shape[1]
+        self._launch("seal_records", args, x.device)
+        return records
+
+    def sum_rows(self, rows: torch.Tensor, order: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+        """Take one launch for bfloat16, which reads 16 bytes a thread."""
+        return (NativeBackend if self._has_row_kernel(rows, 8) else Backend).sum_rows(self, rows, order, weights)
+
+    def _has_row_kernel(self, x: torch.Tensor, multiple: int) -> bool:
+        fits = type(x) in PLAIN_TENSORS and x.dtype == torch.bfloat16 and x.is_contiguous() and x.numel() > 0
+        return fits and x.shape[1] % multiple == x.data_ptr() % 16 == 0 and self.paths(x.device).fused
 
     def encode_produced(
         self,
@@ -165,12 +188,16 @@ class CudaBackend(LibraryProducts):
         accumulate: bool,
     ) -> None:
         """Multiply on the path that these operands and sizes have on this GPU."""
-        path = self.paths(out.device).choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
+        paths = self.paths(out.device)
+        path = paths.choose(isinstance(a, Packed), groups.offsets is not None, *out.shape[-2:])
         a, b = _aligned_operand(a), _aligned_codes(b)
-        if path in KERNELS:
+        product = torch_gemms.Product(a, b, groups, over_contraction, out.dtype, out, accumulate)
+        if paths.adds_in_cudnn and self.swizzles(out.device) and torch_gemms.fits_cudnn(product):
+            torch_gemms.add_in_cudnn(self, product)
+        elif path in KERNELS:
             self._launch(KERNELS[path], gemm_args(a, b, groups, over_contraction, out, accumulate), out.device)
         else:
-            _TORCH_GEMMS[path](self, torch_gemms.Product(a, b, groups, over_contraction, out.dtype, out, accumulate))
+            _TORCH_GEMMS[path](self, product)
 
     def product(
         self, a: Packed | torch.Tensor, b: Packed, groups: RowGroups, over_contraction: bool, dtype: torch.dtype
@@ -193,7 +220,8 @@ class CudaBackend(LibraryProducts):
         if groups.offsets is None:
             if total is not None and total.dtype == torch.float32 != a.dtype and paths.adds_in_cublas and a.numel():
                 return self.add_mm_float32(a, b, total)
-            return super().float_product(a, b, groups, total)
+            with float32_sums():
+                return super().float_product(a, b, groups, total)
         if any(type(tensor) not in PLAIN_TENSORS for tensor in (a, b)):
             # A fake tensor or a subclass may have no memory for a kernel to read.
             return super().float_product(a, b, groups, total)
@@ -203,7 +231,7 @@ class CudaBackend(LibraryProducts):
         fits = a.dtype == torch.bfloat16 and groups.size < MOST_GROUPS and fits_grouped_mm(a, b)
         adds_little = total is not None and groups.rows < LARGE_GROUP * groups.size
         if paths.grouped_floats is Gemm.GROUPED_MM and fits and not adds_little:
-            result = self.grouped_mm(a, b, starts[1:].int())
+            result = self.grouped_mm(a, b, groups.ends(padded=(len(b) if b.dim() == 2 else len(a)) != groups.rows))
             self.fill_unwritten(result, groups)
             return result if total is None else total.add_(result)
         out = a.new_empty(float_product_shape(a, b, groups)) if total is None else total

@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_map_only
 from megafp4.backends.cuda.backend import CudaBackend
 from megafp4.backends.cuda.emulated_graph import as_graph_work
 from megafp4.backends.cuda.paths import Paths, binary_for, choose_paths
+from megafp4.backends.cuda.tallies import Tallies
 from megafp4.backends.reference import decode_values
-from megafp4.format import BLOCK
+from megafp4.format import BLOCK, Packed
 from megafp4.format.layout import round_up
+from megafp4.machine.pytorch import disable_modes
 
 
 def _decode(codes: torch.Tensor, swizzled: torch.Tensor, grouped: bool = False) -> torch.Tensor:
@@ -33,6 +35,12 @@ def _decode(codes: torch.Tensor, swizzled: torch.Tensor, grouped: bool = False) 
     if scales[:, blocks:].any() or (scales[rows:].any() and not grouped):
         raise RuntimeError("the padding of swizzled scales is not zero")
     return decode_values(codes.view(torch.uint8), scales[:rows, :blocks]).double()
+
+
+def _decode_tokens(codes: torch.Tensor, swizzled: Any, start: int, end: int) -> torch.Tensor:
+    """Return one group of a transposed operand, whose scales are swizzled group by group."""
+    scales = swizzled.view(-1, round_up(len(codes), 128))[start // BLOCK : end // BLOCK]
+    return _decode(codes.view(torch.uint8)[:, start // 2 : end // 2], scales)
 
 
 def _check_grouped(a: torch.Tensor, b: torch.Tensor, arguments: dict[str, Any]) -> None:
@@ -58,7 +66,7 @@ class EmulatedBackend(CudaBackend):
     Args:
         extension: The kernels, compiled for the CPU.
         options: Any of an architecture such as "sm_120" (the default is sm_90), "reversed" to run the threads in the
-            opposite order, and "safe" to take the paths of "cuda:safe".
+            opposite order, "safe" to take the paths of "cuda:safe", and "no_cudnn" those without cuDNN's frontend.
     """
 
     device_type = "cpu"
@@ -69,10 +77,14 @@ class EmulatedBackend(CudaBackend):
         for option in options:
             if match := re.fullmatch(r"sm_(\d+)a?", option):
                 self._sm = int(match[1])
-            elif option not in ("reversed", "safe"):
-                raise ValueError(f"the emulator's options are sm_<number>, reversed and safe, got {option!r}")
+            elif option not in ("reversed", "safe", "no_cudnn"):
+                raise ValueError(f"the emulator's options are sm_<number>, reversed, safe and no_cudnn, got {option!r}")
         self._reversed = "reversed" in options
-        self._paths = choose_paths(self._sm, [binary_for(self._sm)], "safe" in options)
+        self._paths = choose_paths(
+            self._sm, [binary_for(self._sm)], "safe" in options, has_cudnn="no_cudnn" not in options
+        )
+        with disable_modes():
+            self._tallies = Tallies(torch.device("cpu"))
 
     def paths(self, device: torch.device) -> Paths:
         """Return the paths of the emulated architecture, without running the self-checks."""
@@ -91,7 +103,8 @@ class EmulatedBackend(CudaBackend):
     @as_graph_work
     def _launch(self, kernel: str, args: Any, device: torch.device) -> None:
         self._extension.configure(binary_for(self._sm), self._reversed)
-        getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised, self._paths.general))
+        tally = self._tallies.address(kernel, args, stream=0, is_captured=False)
+        getattr(self._extension, kernel)(args, (0, 0, self._paths.specialised, self._paths.general, tally))
 
     def mm_float32(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Return `a @ b` in float32, by widening both matrices first."""
@@ -130,6 +143,18 @@ class EmulatedBackend(CudaBackend):
         return product.to(expected.dtype).view(expected.shape)
 
     @as_graph_work
+    def add_scaled_grouped_mm(self, a: Packed, b: Packed, ends: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+        """Do what cuDNN's weight gradient does, under the rules that its source states."""
+        assert a.swizzled is not None and b.swizzled is not None
+        if (ends % 64).any() or ends.dtype != torch.int32 or total.dtype != torch.float32 or not total.is_contiguous():
+            raise RuntimeError("cuDNN needs groups of whole atoms of 64 tokens, and a contiguous float32 result")
+        for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            if start < end:
+                left, right = (_decode_tokens(each.codes, each.swizzled, start, end) for each in (a, b))
+                total[group] += (left @ right.t()).float() * (a.tensor_scale[group] * b.tensor_scale[group])
+        return total
+
+    @as_graph_work
     def scaled_grouped_mm(self, a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> torch.Tensor:
         """Return what `F.scaled_grouped_mm` gives for `a` and `b`, with 1e30 where a GPU would write nothing."""
         _check_grouped(a, b, arguments)
@@ -146,11 +171,6 @@ class EmulatedBackend(CudaBackend):
                 right = _decode(b[group], b_scales[group], True)
             else:
                 target = out[group]
-                left, right = (
-                    _decode(
-                        codes[:, start // 2 : end // 2], scales.view(-1, len(scales))[start // BLOCK : end // BLOCK]
-                    )
-                    for codes, scales in ((a, a_scales), (b, b_scales))
-                )
+                left, right = _decode_tokens(a, a_scales, start, end), _decode_tokens(b, b_scales, start, end)
             target.copy_((left @ right.t()).float() * (a_scale[group] * b_scale[group]))
         return out

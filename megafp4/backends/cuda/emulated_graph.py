@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from megafp4 import clock
 from megafp4.format.checks import PLAIN_TENSORS
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -124,6 +125,9 @@ class _Operators(TorchDispatchMode):
         if func.namespace == "megafp4":
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        if func.is_view and func.has_kernel_for_dispatch_key(_COMPOSITE):  # such as `to`, which may copy
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if any(tag in _READS for tag in func.tags) and _waits(func, args, kwargs):
             raise RuntimeError(f"{func} would wait for the device, which is not permitted when a stream is capturing")
         if func.is_view or func.namespace == "profiler" or torch.Tag.inplace_view in func.tags:

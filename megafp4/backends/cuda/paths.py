@@ -52,6 +52,7 @@ class Paths(NamedTuple):
         fused: Whether `fast` has kernels that compute a `Producer` as they quantize it.
         general: Whether the general quantizer kernel, which serves all other specs, may be used.
         adds_in_cublas: Whether cuBLAS adds a dense product of 16-bit floats straight to a float32 gradient.
+        adds_in_cudnn: Whether cuDNN adds a product of NVFP4 operands, dense or grouped, straight to a float32 gradient.
     """
 
     small_dense: Gemm
@@ -64,6 +65,7 @@ class Paths(NamedTuple):
     general: bool = True
     adds_in_cublas: bool = True
     fused: bool = True
+    adds_in_cudnn: bool = False
 
     def choose(self, packed: bool, grouped: bool, m: int, n: int) -> Gemm:
         """Return the path for a product of `m` rows and `n` columns, whose second operand is in NVFP4.
@@ -89,19 +91,19 @@ class Paths(NamedTuple):
 
 def binary_for(sm: int) -> int:
     """Return the architecture whose code runs on compute capability `sm`, such as 80 for 86."""
-    return 80 if sm // 10 == 8 else sm
+    return 80 if sm // 10 == 8 else 103 if 103 <= sm < 110 else sm
 
 
-def choose_paths(sm: int, built: Collection[int], safe: bool) -> Paths:
+def choose_paths(sm: int, built: Collection[int], safe: bool, has_cudnn: bool = False) -> Paths:
     """Return the paths for a GPU of compute capability `sm`, written as 90 for 9.0.
 
     `built` lists the architectures that this build has kernels for, and a GPU outside them raises a RuntimeError.
-    `safe` keeps to the general quantizer and our own bfloat16 kernels.
+    `safe` keeps to the general quantizer and our own bfloat16 kernels. `has_cudnn` is `has_cudnn_gemms()`.
     """
     capability = f"compute capability {sm // 10}.{sm % 10}"
     if binary_for(sm) not in (80, 90, 100, 103, 120, 121):
         raise RuntimeError(
-            f"megafp4 has no kernels for {capability}; it has them for 8.x, 9.0, 10.0, 10.3, 12.0 and 12.1. "
+            f"megafp4 has no kernels for {capability}; it has them for 8.x, 9.0, 10.0, 10.3 to 10.9, 12.0 and 12.1. "
             "The 'reference' backend runs on any GPU, slowly"
         )
     if binary_for(sm) not in built:
@@ -111,7 +113,13 @@ def choose_paths(sm: int, built: Collection[int], safe: bool) -> Paths:
             Gemm.DECODING, Gemm.DECODING, Gemm.DECODING, Gemm.FEW_ROWS, specialised=False, adds_in_cublas=False
         )
     if sm // 10 == 10:
-        return Paths(Gemm.SCALED_MM, Gemm.SCALED_MM, Gemm.SCALED_GROUPED_MM, grouped_floats=Gemm.GROUPED_MM)
+        return Paths(
+            Gemm.SCALED_MM,
+            Gemm.SCALED_MM,
+            Gemm.SCALED_GROUPED_MM,
+            grouped_floats=Gemm.GROUPED_MM,
+            adds_in_cudnn=has_cudnn,
+        )
     if sm // 10 == 12:
         return Paths(Gemm.BLOCK_SCALED, Gemm.BLOCK_SCALED, Gemm.BLOCK_SCALED)
     # On other GPUs than these two, grouped_mm is a loop on the host, which waits for the device.

@@ -95,6 +95,7 @@ _CHECKS = (
     _Check("statistics", lambda t, _: t.statistics(), kernels=("statistics",)),
     _Check("small GEMM", lambda t, _: t.dense_products(True, 24, 40), field="small_dense"),
     _Check("large GEMM", lambda t, _: t.dense_products(True, LARGE_SIDE, LARGE_SIDE + 16), field="large_dense"),
+    _Check("adding to a gradient in cuDNN", lambda t, _: t.added_weight_gradients(), field="adds_in_cudnn"),
     _Check("grouped GEMM", _grouped, field="grouped"),
     _Check(
         "floating-point GEMM, few rows",
@@ -133,7 +134,7 @@ def _problem(on_paths: OnPaths, device: torch.device, paths: Paths, check: _Chec
         found = [tensor.cpu() for tensor in check.work(Trials(tried, device, align), paths)]
     except torch.OutOfMemoryError:
         raise  # It says nothing of the path.
-    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+    except (RuntimeError, ValueError, TypeError, AttributeError, ImportError) as error:
         return f"it raised {type(error).__name__}: {error}"
     # PyTorch's grouped products come in bfloat16, even where they are then added to float32.
     rounded = check.field is not None and getattr(paths, check.field) in (Gemm.GROUPED_MM, Gemm.SCALED_GROUPED_MM)

@@ -1,4 +1,4 @@
-"""The GEMM paths that end in one of PyTorch's own products. None of them waits for the device."""
+"""The GEMM paths that end in a product of PyTorch's or cuDNN's. None of them waits for the device."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from megafp4.backends.cuda.library import LibraryProducts
 from megafp4.backends.cuda.paths import MOST_GROUPS
+from megafp4.clock import is_capturing
 from megafp4.format import BLOCK, Packed, RowGroups
 from megafp4.format.layout import SWIZZLE_ROWS
 
@@ -166,6 +167,35 @@ def scaled_mm(backend: LibraryProducts, product: Product) -> torch.Tensor:
     return product.finish(result[:, : len(b.codes)], factor)
 
 
+def fits_cudnn(product: Product) -> bool:
+    """Return whether `add_in_cudnn` takes this: a weight gradient with a scale for each group, in whole tiles."""
+    a, b, out, groups = product.a, product.b, product.out, product.groups
+    if not (product.accumulate and product.over_contraction and out is not None and out.dtype == torch.float32):
+        return False
+    is_swizzled = groups.offsets is None or (a.swizzled is not None and b.swizzled is not None)
+    is_whole = a.scales.shape[1] * BLOCK % SWIZZLE_ROWS == out.shape[-1] % 8 == out.shape[-2] % 8 == 0
+    return is_swizzled and is_whole and out.data_ptr() % 16 == 0 and not (_per_row(a) or _per_row(b))
+
+
+@functools.cache
+def _one_end(tokens: int, device: torch.device) -> torch.Tensor:
+    return torch.full((1,), tokens, dtype=torch.int32, device=device)
+
+
+def add_in_cudnn(backend: LibraryProducts, product: Product) -> None:
+    """Add a weight gradient to its float32 total on FP4 tensor cores, with no result in between."""
+    a, b, groups, total = product.a, product.b, product.groups, product.out
+    assert total is not None
+    if groups.offsets is None:
+        a, b = (each._replace(codes=each.codes.contiguous(), swizzled=backend.swizzled_scales(each)) for each in (a, b))
+        # What a capture allocates holds nothing until the graph is replayed.
+        make_end = _one_end.__wrapped__ if is_capturing(total.device) else _one_end
+        backend.add_scaled_grouped_mm(a, b, make_end(a.scales.shape[1] * BLOCK, total.device), total)
+        return
+    backend.add_scaled_grouped_mm(a, b, groups.ends(padded=True), total)
+    backend.fill_unwritten(total.flatten(0, 1), groups)
+
+
 def _unpadded(backend: LibraryProducts, padded: torch.Tensor, groups: RowGroups) -> torch.Tensor:
     if len(padded) == groups.rows:
         return padded
@@ -224,7 +254,7 @@ def scaled_grouped_mm(backend: LibraryProducts, product: Product) -> torch.Tenso
         _fp4(codes),
         _fp4(b.codes, 16).mT,
         **_scale_arguments(product, a_scales, b_scales),
-        offs=groups.offsets[int(over_contraction), 1:].int(),
+        offs=groups.ends(padded=over_contraction),
         output_dtype=torch.bfloat16,
     )
     result = backend.fill_unwritten(result, groups)[..., : b.codes.shape[-2]]

@@ -13,7 +13,7 @@ from megafp4.backends.encoding import Target, draft_records, encode
 from megafp4.backends.reference import ReferenceBackend, decode_values
 from megafp4.format import NO_DRAW, Form, Layout, Layouts, Packed, Placement, QuantSpec, RowGroups
 from megafp4.format.layout import Axis
-from megafp4.format.producers import DraftedRows, Producer, SwiGLU, SwiGLUGradient
+from megafp4.format.producers import DraftedRows, Normalized, Producer, SwiGLU, SwiGLUGradient
 
 Specs = tuple[QuantSpec | None, QuantSpec | None]
 Results = list[torch.Tensor]
@@ -151,10 +151,17 @@ class Trials:
         ]
 
     def fused_quantizers(self) -> Results:
-        """Return the bytes of each kernel that computes its own input."""
+        """Return the bytes of each kernel that computes its own input, and the results of those for bfloat16 rows."""
         (activation, gradient, rows), groups = self._producers(torch.bfloat16), self._groups()
         cases = (activation, FAST_INPUT), (gradient, FAST_GRADIENT), (rows, FAST_INPUT), (rows, FAST_GRADIENT)
-        return [part for producer, specs in cases for part in self._bytes(producer, [(groups, specs)])]
+        results = [part for producer, specs in cases for part in self._bytes(producer, [(groups, specs)])]
+        gate, up, upstream = (self._data(groups.rows, 128) for _ in range(3))
+        whole = SwiGLUGradient(SwiGLU(gate, up, activation.row_weights), upstream, range(256))
+        norm = Normalized(gate, up[0], self._data(groups.rows, dtype=torch.float32))
+        results += self._bytes(whole, [(groups, FAST_GRADIENT)]) + self._bytes(norm, [(groups, FAST_INPUT)])
+        sums = self._backend.sum_rows(up, rows.order.view(-1, 5), activation.row_weights)
+        records = draft_records(self._backend, self._wide_range(), Target(_SEARCH4), NO_DRAW, 0)
+        return [*results, sums, records, self._backend.produce(activation), self._backend.produce(gradient)]
 
     def row_dots(self) -> Results:
         """Return the parts of the row weights' gradient, from the general kernel and from the fused one."""
@@ -211,6 +218,15 @@ class Trials:
             backend.product(left, right.packed.stacked(count, n, transposed), tokens, False, torch.bfloat16)
             for left, right, transposed in zip(rows, weights, (False, True), strict=True)
         ]
+
+    def added_weight_gradients(self) -> Results:
+        """Return a dense and a grouped weight gradient, each added to a float32 total."""
+        totals = []
+        for tokens in (RowGroups.dense(128), self._groups()):
+            dy, x = (self._quantize(self._data(tokens.rows, n), tokens, (None, FAST_INPUT[1]))[0] for n in (136, 96))
+            total = self._data(tokens.size, 136, 96, dtype=torch.float32)
+            totals.append(self._backend.add_contracted(dy.packed, x.packed, tokens, total))
+        return totals
 
     def _float_product(
         self, a: torch.Tensor, b: torch.Tensor, groups: RowGroups, total: torch.Tensor | None = None

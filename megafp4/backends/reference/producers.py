@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megafp4.backends.reference.power_of_two import wide_value
 from megafp4.format import BLOCK, block_count
 from megafp4.format.minifloat import e2m1_value, unpack_codes
-from megafp4.format.producers import DOT_COLUMNS, DraftedRows, Producer, SwiGLU, SwiGLUGradient
+from megafp4.format.producers import DOT_COLUMNS, DraftedRows, Normalized, Producer, SwiGLU, SwiGLUGradient
 
 #: Beyond this, the sigmoid is taken as constant, which keeps every step a normal float.
 GATE_LIMIT = 80.0
@@ -80,6 +80,8 @@ def produce(producer: Producer) -> torch.Tensor:
         return _activation(producer)
     if isinstance(producer, SwiGLUGradient):
         return _gradient(producer)
+    if isinstance(producer, Normalized):
+        return (producer.x.float() * producer.row_factors.unsqueeze(1) * producer.gain.float()).to(producer.x.dtype)
     codes, wide_scales, _ = record_fields(producer)
     values = e2m1_value(unpack_codes(codes)) * wide_value(wide_scales).repeat_interleave(BLOCK, dim=1)
     return values[:, : producer.cols].bfloat16()

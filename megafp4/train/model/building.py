@@ -13,6 +13,7 @@ from megafp4.megatron import gpt_block_spec, initialize_weights
 from megafp4.train.config.layout import padded_size
 from megafp4.train.config.schema import Config
 from megafp4.train.model.down_projections import share_weight_scales
+from megafp4.train.model.loss import TokenLoss
 from megafp4.train.model.megatron_config import transformer_config
 from megafp4.train.model.router_bias import routers_kept_in_float32
 from megafp4.train.model.vocabulary import hide_padding
@@ -63,6 +64,7 @@ def build_gpt(
     )
     if draw_weights:
         initialize_weights(gpt, config.train.seed)
+    gpt.compute_language_model_loss = TokenLoss(fuses=megatron_config.cross_entropy_loss_fusion)
     hide_padding(gpt, model.vocab_size)
     share_weight_scales(gpt)
     for name, module in gpt.named_modules():
@@ -78,11 +80,12 @@ def in_precision(chunk: Any) -> torch.nn.Module:
 
 
 def wrap_for_training(
-    chunks: torch.nn.ModuleList, device: torch.device, config: Config
+    chunks: torch.nn.ModuleList, device: torch.device, config: Config, is_captured: bool = False
 ) -> list[DistributedDataParallel]:
     """Move `chunks` to `device`, and return each in Megatron's data-parallel wrapper, with float32 gradient buffers.
 
-    Under `optimizer.distributed`, each data-parallel rank gets only its share of the summed gradient.
+    Under `optimizer.distributed`, each data-parallel rank gets only its share of the summed gradient. A step that
+    `is_captured` cannot wait for a gather from outside it, so the optimizer gathers the weights at once.
     """
     parallel, wrapped = config.parallel, []
     megatron_config: Any = chunks[0].config
@@ -92,7 +95,7 @@ def wrap_for_training(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=config.optimizer.distributed,
             overlap_grad_reduce=parallel.overlap_grad_reduce,
-            overlap_param_gather=parallel.overlap_param_gather,
+            overlap_param_gather=parallel.overlap_param_gather and not is_captured,
             bucket_size=parallel.bucket_size,
         )
         # A later chunk's gradients are summed while the earlier ones compute, so buckets would gain it nothing.

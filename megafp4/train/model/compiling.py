@@ -1,6 +1,7 @@
 """`train.compile`: each transformer layer as one graph of PyTorch's compiler, which equal layers share."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.utils import get_attr_wrapped_model
 
 from megafp4.megatron import compat
+from megafp4.nn.norm import traced_rms_norm
+from megafp4.nn.owners import projections_in
 from megafp4.train.config.schema import TrainConfig
 
 # A layer has a graph for each kind of MLP, of recipe and of pass. Past its limit of 8, the compiler would give up.
@@ -36,10 +39,24 @@ def compile_layers(models: list[Any]) -> None:
             for module in layer.modules():
                 if module is not layer and compat.parameter_gather_hooks(module):
                     model.remove_forward_pre_hook_handles[module].remove()
+            for projection in projections_in(layer):
+                _leave_gradient_unread(projection.weight)
             if layer.config.recompute_granularity == "selective":
                 _compile_around_checkpoints(layer)
             else:
+                for norm in (layer.input_layernorm, layer.pre_mlp_layernorm):
+                    norm.forward = types.MethodType(_norm_for_quantizers, norm)
                 layer.forward = _compiled(layer.forward)
+
+
+def _leave_gradient_unread(weight: Any) -> None:
+    """Spare Megatron's hook from adding zeros to `main_grad`, where the compiled pass has put the true gradient."""
+    weight.gradient_is_unread = True
+    weight.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad_added_to_main_grad", True))
+
+
+def _norm_for_quantizers(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    return traced_rms_norm(x, norm.weight, norm.eps) if torch.compiler.is_compiling() else type(norm).forward(norm, x)
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

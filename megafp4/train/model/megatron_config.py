@@ -33,7 +33,7 @@ def transformer_config(
         device: Where it will run.
         dtype: The type of its weights and activations.
         recompute: What the backward pass computes again to save memory: "none", "selective" or "full".
-        fusions: Whether a GPU uses Megatron's compiled kernels. A CPU never does: compiling would outlast the run.
+        fusions: Whether a GPU compiles each of `_FUSIONS`. A CPU never does: compiling would outlast the run.
     """
     return (MLATransformerConfig if model.has_latent_attention else TransformerConfig)(
         num_layers=model.num_layers,
@@ -63,7 +63,7 @@ def transformer_config(
         **(_latent_attention_settings(model) if model.has_latent_attention else {}),
         **(_expert_settings(model) if model.num_experts else {}),
         **_recompute_settings(recompute, model),
-        **(_fusion_settings(dtype) if fusions and device.type == "cuda" else {}),
+        **(dict.fromkeys(_FUSIONS, True) if fusions and device.type == "cuda" else {}),
     )
 
 
@@ -73,7 +73,7 @@ def _leave_unset(weight: torch.Tensor) -> torch.Tensor:
 
 
 def describe_fusions(config: TransformerConfig) -> str:
-    """Return which of Megatron's fused kernels `config` turns on, for the run's summary."""
+    """Return which fused kernels `config` turns on, for the run's summary."""
     return ", ".join(name for flag, name in _FUSIONS.items() if getattr(config, flag)) or "none"
 
 
@@ -146,9 +146,3 @@ def _recompute_settings(recompute: str, model: ModelConfig) -> dict[str, Any]:
         "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     }
     return settings[recompute]
-
-
-def _fusion_settings(dtype: torch.dtype) -> dict[str, Any]:
-    # The fused cross-entropy rounds its gradient to bfloat16, whatever the model's type is.
-    cross_entropy = {"cross_entropy_loss_fusion": dtype == torch.bfloat16, "cross_entropy_fusion_impl": "native"}
-    return dict.fromkeys(_FUSIONS, True) | cross_entropy

@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
-from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig
 
 from megafp4.megatron import apply_recipe
@@ -40,38 +38,7 @@ class Teacher:
                 self._output_weight = last.shared_embedding_or_output_weight()
             last.post_process = False
 
-    def token_losses(self, logits: torch.Tensor, labels: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """Return each token's loss, [sequences, length].
-
-        Args:
-            logits: The student's, for this rank's part of the vocabulary, [sequences, length, vocabulary / tp].
-            labels: The token that follows each, [sequences, length].
-            hidden: What `models` gave for the same tokens.
-        """
-        with torch.no_grad():
-            taught = self._output_layer(hidden.to(self._dtype), weight=self._output_weight)[0].transpose(0, 1)
-            target = _log_softmax(taught.float())
-            # The labels' cross-entropy is that with a target of one token, so the two targets can be added.
-            weights = self.share * target.exp()
-            entropy = -reduce_from_tensor_model_parallel_region((weights * target).sum(-1))
-            own_labels = labels[..., None] - parallel_state.get_tensor_model_parallel_rank() * logits.shape[-1]
-            is_own = (own_labels >= 0) & (own_labels < logits.shape[-1])
-            weights.scatter_add_(-1, own_labels * is_own, is_own * (1.0 - self.share))
-        # As the weights add up to 1, this is the cross-entropy. Each sum over ranks passes its gradient on unchanged.
-        shifted, log_total = _shifted_and_log_total(logits.float())
-        return log_total - reduce_from_tensor_model_parallel_region((weights * shifted).sum(-1)) - entropy
-
-
-def _shifted_and_log_total(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `logits` less their largest over all tensor-parallel ranks, and the log of the sum of their `exp`."""
-    largest = logits.detach().amax(-1, keepdim=True)
-    torch.distributed.all_reduce(
-        largest, torch.distributed.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group()
-    )
-    shifted = logits - largest
-    return shifted, reduce_from_tensor_model_parallel_region(shifted.exp().sum(-1)).log()
-
-
-def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
-    shifted, log_total = _shifted_and_log_total(logits)
-    return shifted - log_total[..., None]
+    @torch.no_grad()
+    def lesson(self, hidden: torch.Tensor) -> tuple[torch.Tensor, float]:
+        """Return the logits for a hidden state that `models` gave, and `share`, as `TokenLoss` takes them."""
+        return self._output_layer(hidden.to(self._dtype), weight=self._output_weight)[0], self.share

@@ -9,6 +9,8 @@ from megafp4.train.plan.sizes import MatrixShape, has_experts, linears, query_wi
 
 NVFP4_BYTES = 4.5 / 8
 FLOAT32_BYTES = 4
+#: Uncompiled, the loss writes float32 results, so it takes this many logits at a time.
+LOSS_SLAB_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Activations:
         return self.own_tokens * self.config.model.hidden_size * self.value_bytes
 
     @property
-    def _expert_rows(self) -> float:
+    def expert_rows(self) -> float:
+        """The rows that a rank's experts multiply."""
         return self.own_tokens * self.config.model.top_k * self.layout.expert_tp
 
     def recipe_of(self, layer: int, linear: MatrixShape) -> Recipe:
@@ -67,7 +70,7 @@ class Activations:
         # A linear's gradient in and gradient out, and the gradient of its weight before it is added to the sum.
         gradients = []
         for linear in linears(model, layer):
-            rows, ranks = (self._expert_rows, layout.expert_tp) if linear.experts else (self.tokens, layout.tp)
+            rows, ranks = (self.expert_rows, layout.expert_tp) if linear.experts else (self.tokens, layout.tp)
             is_row_parallel = linear.path.endswith(("linear_fc2", "linear_proj", "down_proj"))
             sharded, whole = (linear.inputs, linear.outputs) if is_row_parallel else (linear.outputs, linear.inputs)
             weights = linear.parameters / ranks / (layout.ep if linear.experts else 1)
@@ -81,14 +84,14 @@ class Activations:
     def saved_by_loss(self) -> float:
         """Return the bytes that the last norm, the output layer and the loss keep."""
         norm = self._norm(self.own_tokens * self.config.model.hidden_size)
-        return norm + self.hidden_state + self._logits * FLOAT32_BYTES
+        copies = 2 if self.config.train.distillation else 1  # the teacher's too
+        return norm + self.hidden_state + copies * self._logits * self.value_bytes
 
     def in_loss(self) -> float:
         """Return the most that the output layer and the loss hold beside what they keep."""
-        # The teacher's logits, and the steps of a divergence, are each a float32 copy.
-        distillation = 4 * FLOAT32_BYTES * self._logits * bool(self.config.train.distillation)
-        before_cast = self._logits * (self.value_bytes != FLOAT32_BYTES)  # the loss overwrites float32 logits
-        return max(before_cast, self.embedding_weights) * self.value_bytes + distillation
+        is_fused = self.on_gpu and self.config.train.fusions
+        slabs = 0 if is_fused else 3 * FLOAT32_BYTES * min(self._logits, LOSS_SLAB_ELEMENTS)
+        return max(slabs, self.embedding_weights * self.value_bytes)
 
     @property
     def embedding_weights(self) -> float:
@@ -139,8 +142,8 @@ class Activations:
         )
         for linear in (each for each in linears(model, layer) if each.path.startswith("mlp.")):
             recipe, size = self.recipe_of(layer, linear), self._input_bytes(layer, linear)
-            rows = self._expert_rows if linear.experts else self.own_tokens
-            sharded_rows = self._expert_rows / layout.expert_tp if linear.experts else self.tokens / layout.tp
+            rows = self.expert_rows if linear.experts else self.own_tokens
+            sharded_rows = self.expert_rows / layout.expert_tp if linear.experts else self.tokens / layout.tp
             if linear.path.endswith("linear_fc1"):
                 total += rows * linear.inputs * size + sharded_rows * linear.outputs * self.value_bytes
             elif linear.experts:  # its input is computed again from gate and up, unless the recipe reuses its codes

@@ -76,25 +76,21 @@ def launch_microbatches(
         part.number: clock.position_at(step, part.number, None if noise_tables is None else noise_tables[index])
         for index, part in enumerate(microbatches)
     }
-    # The last stage meets the microbatches in order, for the teacher and for the student.
-    taught = iter(_teach(teacher, microbatches, layout) if teacher else ())
 
     def loss_of(part: Microbatch, output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        token_losses = teacher.token_losses(output, part.labels, next(taught)) if teacher else output.float()
-        loss = (token_losses if part.loss_weights is None else token_losses * part.loss_weights).mean() / layout.cp
+        loss = (output if part.loss_weights is None else output * part.loss_weights).mean() / layout.cp
         return loss, loss.detach().clone()  # the second is for the log, since the schedule scales the first in place
 
     def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
-        labels = None if teacher else part.labels  # without labels, the model gives logits
         with clock.at(positions[part.number]):
-            output = chunk(part.inputs, None, None, labels=labels, packed_seq_params=part.documents)
+            output = chunk(part.inputs, None, None, labels=part.labels, packed_seq_params=part.documents)
         return output, functools.partial(loss_of, part)
 
     for model in models if backward else []:
         model.zero_grad_buffer()
     if balancing:
         balancing.clear()
-    with _weights_held(models, positions[microbatches[0].number]):
+    with _taught_by(teacher, models, microbatches, layout), _weights_held(models, positions[microbatches[0].number]):
         losses = _run_schedule(models, microbatches, forward, layout, backward)
 
     # Only the last stage has losses, and its tensor-parallel ranks all have the same ones.
@@ -119,15 +115,28 @@ def _weights_held(models: list[Any], position: clock.Position) -> Iterator[None]
         yield
 
 
-def _teach(teacher: Teacher, microbatches: list[Microbatch], layout: ParallelLayout) -> list[torch.Tensor]:
-    """Return the teacher's last hidden state for each microbatch, on the last pipeline stage."""
+@contextlib.contextmanager
+def _taught_by(
+    teacher: Teacher | None, models: list[Any], microbatches: list[Microbatch], layout: ParallelLayout
+) -> Iterator[None]:
+    """Run the teacher, and have the loss of `models` learn from it in the block."""
+    if teacher is None:
+        yield
+        return
 
     def forward(part: Microbatch, chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
         output = chunk(part.inputs, None, None, packed_seq_params=part.documents)
         return output, lambda hidden: (hidden.new_zeros(()), hidden)
 
     with Collector().paused():  # its layers have the student's names
-        return _run_schedule(teacher.models, microbatches, forward, layout, backward=False)
+        hidden_states = _run_schedule(teacher.models, microbatches, forward, layout, backward=False)
+    # The last stage meets the microbatches in order, for the teacher and for the student.
+    loss = get_attr_wrapped_model(models[-1], "compute_language_model_loss")
+    loss.lessons = map(teacher.lesson, hidden_states)
+    try:
+        yield
+    finally:
+        loss.lessons = None
 
 
 def _run_schedule(

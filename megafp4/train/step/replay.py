@@ -6,16 +6,19 @@ import torch
 from megatron.core import tensor_parallel
 
 from megafp4 import clock
+from megafp4.backends import get_backend
 from megafp4.recipe import Recipe
 from megafp4.train.config.layout import ParallelLayout
 from megafp4.train.config.schema import Config
+from megafp4.train.plan.memory import estimate
 from megafp4.train.plan.sizes import flops_per_token
 from megafp4.train.step.passes import Microbatch
 
 # They compile, and make all that has to outlive the graph's own memory.
 _WARM_UP_STEPS = 2
-# About a millisecond of a GPU's work. With more in a layer, the host has time to launch the next one.
-_FLOPS_THAT_HIDE_THE_HOST = 1e12
+# About 5 ms of a B200's work. With more in a layer, the host has time to launch the next one.
+_FLOPS_THAT_HIDE_THE_HOST = 1e13
+_USABLE_MEMORY = 0.85
 
 
 def choose_graphs(config: Config, recipe: Recipe, layout: ParallelLayout, device: torch.device) -> tuple[bool, str]:
@@ -29,27 +32,33 @@ def choose_graphs(config: Config, recipe: Recipe, layout: ParallelLayout, device
         and (layout.ep > 1 or layout.tp % layout.expert_tp > 0),
         "pipeline stages cannot be captured": layout.pp > 1,
         "Megatron's recompute cannot be captured": train.recompute != "none",
-        "an overlapped gather of the weights cannot be captured": config.parallel.overlap_param_gather,
         "the recipe switches to high precision": any(step is not None for step in switches),
     }
     obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    replaying = "each step" + ", so the weights' gather is not overlapped" * config.parallel.overlap_param_gather
     if train.cuda_graphs is True and obstacle:
         raise ValueError(f"train.cuda_graphs=true cannot work, since {obstacle}: set it to auto")
     if train.cuda_graphs != "auto":
-        return train.cuda_graphs, "each step" if train.cuda_graphs else "off"
+        return train.cuda_graphs, replaying if train.cuda_graphs else "off"
     tokens = layout.micro_batch_size * length / (layout.tp * layout.cp)
     if tokens * flops_per_token(config.model, length) / config.model.num_layers > _FLOPS_THAT_HIDE_THE_HOST:
         obstacle = obstacle or "the host keeps ahead of layers this large"
+    if obstacle is None:
+        # The graph keeps its own activations while validation or statistics run outside it.
+        memory = estimate(config, recipe, layout)[0].memory
+        if sum(memory) + memory.activations + memory.workspace > _USABLE_MEMORY * torch.cuda.mem_get_info(device)[1]:
+            obstacle = "a graph's own activations might not fit"
     if torch.version.cuda is None:
         obstacle = obstacle or "this build of PyTorch has none"
-    return obstacle is None, f"off, since {obstacle}" if obstacle else "each step"
+    return obstacle is None, f"off, since {obstacle}" if obstacle else replaying
 
 
-def prepare_for_graphs() -> None:
+def prepare_for_graphs(device: torch.device) -> None:
     """Set this process up so that a step can be captured. Call it before the model is wrapped."""
     # Each gradient hook stays on the stream that it was made on, and the default stream cannot be captured.
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream())
+    get_backend(device).adopt_stream(device)
     # Megatron would swap the generator's state in each pass, for a dropout that the trainer's models do not have.
     tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
 
