@@ -123,6 +123,8 @@ class Route(NamedTuple):
 
     def to_tokens(self, rows: torch.Tensor, backend: Backend, weights: torch.Tensor | None = None) -> torch.Tensor:
         """Return the sum of each token's `rows`, each times its entry of `weights`, as [tokens, features]."""
+        if len(rows) != self.rows:
+            raise ValueError(f"the experts must return their {self.rows} rows, got {len(rows)}")
         if self.exchange is None:
             return backend.sum_rows(rows, self.by_token, weights)
         by_sender = backend.sum_rows(rows, inverse(self.exchange.by_expert).unsqueeze(1), weights)
@@ -142,8 +144,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         """Return `gradient` moved the opposite way."""
-        route = Route(*ctx.saved_tensors, ctx.exchange)  # type: ignore[call-arg]
-        return route.to_tokens(gradient, ctx.backend) if ctx.to_experts else route.to_experts(gradient), *[None] * 5
+        return _Move.apply(gradient, not ctx.to_experts, ctx.backend, *ctx.saved_tensors, ctx.exchange), *[None] * 5
 
 
 def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], *_: str) -> torch.Tensor:

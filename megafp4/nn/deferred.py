@@ -22,10 +22,14 @@ def ticket_for(add_to: Callable[[Tensor], Any], like: Tensor) -> Tensor:
     return ticket
 
 
-def _add_weight_gradient(ticket: Tensor, main_grad: Tensor) -> None:
+def _add_weight_gradient(ticket: Tensor, reads: list[Tensor], main_grad: Tensor) -> None:
+    """`reads` are the backward op's arguments, which the waiting work may still use. So their memory is not reused."""
     _waiting.pop(ticket.data_ptr())(main_grad)
 
 
 add_weight_gradient = define(
-    "add_weight_gradient", "(Tensor ticket, Tensor(a!) main_grad) -> ()", _add_weight_gradient, lambda *_: None
+    "add_weight_gradient",
+    "(Tensor ticket, Tensor[] reads, Tensor(a!) main_grad) -> ()",
+    _add_weight_gradient,
+    lambda *_: None,
 )

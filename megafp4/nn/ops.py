@@ -421,7 +421,7 @@ class _TracedFunction(torch.autograd.Function):
         gradients = [results[index] if needed else None for index, needed in enumerate(needs)]
         for index, each in enumerate(linears):
             if _defers(has_main_grad, index):
-                add_weight_gradient(results[2 + index], each.main_grad)
+                add_weight_gradient(results[2 + index], [dy, *saved], each.main_grad)
             if each.main_grad is not None:
                 # Only the real parameter, which a graph may not hand on, can be marked as done. So DDP may add this.
                 make = torch.empty_like if each.gradient_is_unread else torch.zeros_like

@@ -101,3 +101,14 @@ def test_they_launch_every_kernel_that_the_gpu_uses(monkeypatch, sm, unused):
     backend.findings(CPU)
     kernels = {name for name in dir(backend._extension) if name[0] != "_"} - {"configure", "last_launch"}
     assert kernels - launched == {"gemm_block_scaled", *unused} | ({"swizzle_scales"} if sm < 100 else set())
+
+
+@pytest.mark.emulator
+def test_a_cudnn_that_cannot_be_loaded_costs_only_its_own_path(monkeypatch):
+    backend, cpu = get_backend(torch.device("cpu"), "cuda_emulated:sm_100"), torch.device("cpu")
+
+    def missing(*_):
+        raise OSError("libcudnn.so")
+
+    monkeypatch.setattr(type(backend), "add_scaled_grouped_mm", missing)
+    assert backend.findings(cpu).paths == backend.paths(cpu)._replace(adds_in_cudnn=False) != backend.paths(cpu)

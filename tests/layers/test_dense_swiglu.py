@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from traffic import count_launches
 
 import megafp4 as mf
+from megafp4.moe.swiglu import swiglu_linears
+from megafp4.nn.core import Projection
 
 
 class MLP(torch.nn.Module):
@@ -174,3 +176,31 @@ def test_it_compiles_whole():
     model, (x, dy) = mf.convert(MLP(), "fast"), torch.randn(2, 2, 10, 48)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, results(compiled, x.requires_grad_(), dy), results(model, x, dy)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["qat", "fast"])
+def test_inductor_keeps_what_a_later_weight_gradient_reads(recipe):
+    gain, mixer, x = (
+        each.requires_grad_() for each in (torch.ones(64), torch.randn(64, 64) / 8, torch.randn(2048, 64))
+    )
+    gradients = torch.zeros(2, 3, 64, 64)
+    mlps = [[], []]
+    for index, projections in enumerate(mlps):
+        for name, main_grad in (("first", gradients[index, :2].view(128, 64)), ("second", gradients[index, 2])):
+            weight = torch.nn.Parameter(torch.randn(main_grad.shape) / 8)
+            weight.main_grad = main_grad
+            projections.append(Projection(mf.nn.LinearCore(f"{name} {index}", recipe, fuse_main_grad=True), weight))
+
+    def model(x):
+        for projections in mlps:
+            x = F.rms_norm(x + swiglu_linears(projections, x), (64,), gain) @ mixer
+        return x
+
+    results = []
+    for run in (model, torch.compile(model, fullgraph=True)):
+        gradients.zero_()
+        with mf.step(0):
+            run(x).square().sum().backward()
+        results.append(gradients.clone())
+    assert ((results[1] - results[0]).norm(dim=(2, 3)) < 0.05 * results[0].norm(dim=(2, 3))).all()

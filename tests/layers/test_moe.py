@@ -7,6 +7,7 @@ from cases import assert_near
 
 import megafp4 as mf
 from megafp4.moe import MoELayer, update_expert_biases
+from megafp4.moe.dispatch import Dispatch
 
 
 def plain_moe(layer, x):
@@ -164,3 +165,13 @@ def test_a_16_bit_input_may_be_changed_in_place_afterwards():
         expected = torch.autograd.grad((x + layer(x)).sum(), layer.router.weight)
         x += layer(x)
     assert torch.equal(*expected, *torch.autograd.grad(x.sum(), layer.router.weight))
+
+
+def test_moving_rows_has_a_second_derivative_and_refuses_too_few():
+    dispatch = Dispatch(torch.rand(8, 4).topk(2).indices, 4, None)
+    x, weights = torch.randn(8, 16, requires_grad=True), torch.rand(8, 2)
+    y = dispatch.through(lambda rows, _, row_weights: rows**3 * row_weights[:, None], x, weights)
+    (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], 6 * x * weights.sum(1, keepdim=True))
+    with pytest.raises(ValueError, match="16 rows"):
+        dispatch.to_tokens(torch.ones(3, 16))

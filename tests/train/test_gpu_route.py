@@ -228,6 +228,28 @@ def test_attention_over_documents_is_one_launch_each_way_and_gives_the_cpus_resu
     assert simulate("-c", DOCUMENTS).splitlines()[-2:] == ["{'_flash_forward': 1, '_flash_backward': 1}"] * 2
 
 
+LATENT = """
+import simulated_gpu
+simulated_gpu.install(100)
+import torch, torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from megafp4.megatron.attention import CausalAttention
+
+config = TransformerConfig(num_layers=1, hidden_size=64, num_attention_heads=2, attention_dropout=0.0)
+layer, attend = CausalAttention(config, AttnMaskType.causal), F.scaled_dot_product_attention
+F.scaled_dot_product_attention = lambda *inputs, **options: print(inputs[2].shape[3]) or attend(*inputs, **options)
+inputs = [torch.randn(8, 1, 2, size).bfloat16() for size in (192, 192, 128)]
+found, expected = (layer(*(each.to(device) for each in inputs), None).cpu() for device in ("cuda", "cpu"))
+torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
+"""
+
+
+@slow
+def test_latent_attention_keeps_the_sizes_that_cudnn_takes():
+    assert simulate("-c", LATENT).splitlines()[-2:] == ["128", "192"]
+
+
 PLANTED = """
 import json, simulated_gpu
 simulated_gpu.install()

@@ -76,6 +76,8 @@ class LibraryProducts(NativeBackend):
         assert a.swizzled is not None and b.swizzled is not None
         codes = [each.codes.view(torch.float4_e2m1fn_x2) for each in (a, b)]
         scales = [each.view(torch.float8_e4m3fn).view(-1, a.scales.shape[1]) for each in (a.swizzled, b.swizzled)]
+        # cuDNN's own is one for all streams.
+        workspace = a.codes.new_empty(cudnn.get_grouped_gemm_wgrad_workspace_size_sm100(len(ends)))
         with torch.cuda.device(total.device):
             cudnn.grouped_gemm_wgrad_wrapper_sm100(
                 codes[0],
@@ -87,6 +89,7 @@ class LibraryProducts(NativeBackend):
                 global_scale_a=a.tensor_scale.reshape(-1),
                 global_scale_b=b.tensor_scale.reshape(-1),
                 accumulate_on_output=True,
+                descriptor_workspace=workspace,
                 current_stream=CUstream(torch.cuda.current_stream().cuda_stream),
             )
         return total

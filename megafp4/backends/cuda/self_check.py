@@ -134,7 +134,7 @@ def _problem(on_paths: OnPaths, device: torch.device, paths: Paths, check: _Chec
         found = [tensor.cpu() for tensor in check.work(Trials(tried, device, align), paths)]
     except torch.OutOfMemoryError:
         raise  # It says nothing of the path.
-    except (RuntimeError, ValueError, TypeError, AttributeError, ImportError) as error:
+    except Exception as error:  # libraries that compile as they run have errors of their own
         return f"it raised {type(error).__name__}: {error}"
     # PyTorch's grouped products come in bfloat16, even where they are then added to float32.
     rounded = check.field is not None and getattr(paths, check.field) in (Gemm.GROUPED_MM, Gemm.SCALED_GROUPED_MM)

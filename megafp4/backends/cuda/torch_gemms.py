@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 from megafp4.backends.cuda.library import LibraryProducts
 from megafp4.backends.cuda.paths import MOST_GROUPS
-from megafp4.clock import is_capturing
 from megafp4.format import BLOCK, Packed, RowGroups
 from megafp4.format.layout import SWIZZLE_ROWS
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _EXPONENT_BITS = 0x7F800000
+_MOST_TOKENS = 2**22
 
 
 class Product(NamedTuple):
@@ -172,14 +172,16 @@ def fits_cudnn(product: Product) -> bool:
     a, b, out, groups = product.a, product.b, product.out, product.groups
     if not (product.accumulate and product.over_contraction and out is not None and out.dtype == torch.float32):
         return False
-    is_swizzled = groups.offsets is None or (a.swizzled is not None and b.swizzled is not None)
-    is_whole = a.scales.shape[1] * BLOCK % SWIZZLE_ROWS == out.shape[-1] % 8 == out.shape[-2] % 8 == 0
-    return is_swizzled and is_whole and out.data_ptr() % 16 == 0 and not (_per_row(a) or _per_row(b))
+    tokens, is_swizzled = a.scales.shape[1] * BLOCK, a.swizzled is not None and b.swizzled is not None
+    has_ends = tokens <= _MOST_TOKENS if groups.offsets is None else is_swizzled
+    is_whole = tokens % SWIZZLE_ROWS == out.shape[-1] % 8 == out.shape[-2] % 8 == 0
+    return has_ends and is_whole and out.data_ptr() % 16 == 0 and not (_per_row(a) or _per_row(b))
 
 
 @functools.cache
-def _one_end(tokens: int, device: torch.device) -> torch.Tensor:
-    return torch.full((1,), tokens, dtype=torch.int32, device=device)
+def _multiples(device: torch.device) -> torch.Tensor:
+    """Return every end that a dense product may have, so that none is filled in. It is made as `_one` is."""
+    return torch.arange(0, _MOST_TOKENS + 1, SWIZZLE_ROWS, dtype=torch.int32, device=device)
 
 
 def add_in_cudnn(backend: LibraryProducts, product: Product) -> None:
@@ -188,9 +190,8 @@ def add_in_cudnn(backend: LibraryProducts, product: Product) -> None:
     assert total is not None
     if groups.offsets is None:
         a, b = (each._replace(codes=each.codes.contiguous(), swizzled=backend.swizzled_scales(each)) for each in (a, b))
-        # What a capture allocates holds nothing until the graph is replayed.
-        make_end = _one_end.__wrapped__ if is_capturing(total.device) else _one_end
-        backend.add_scaled_grouped_mm(a, b, make_end(a.scales.shape[1] * BLOCK, total.device), total)
+        end = _multiples(total.device).narrow(0, a.scales.shape[1] * BLOCK // SWIZZLE_ROWS, 1)
+        backend.add_scaled_grouped_mm(a, b, end, total)
         return
     backend.add_scaled_grouped_mm(a, b, groups.ends(padded=True), total)
     backend.fill_unwritten(total.flatten(0, 1), groups)
