@@ -1,9 +1,10 @@
 """NCCL's part, played by gloo on host aliases. A group that was asked for as gloo stays what it is."""
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -102,7 +103,18 @@ def _to_its_end(name: str, *args: Any) -> torch.Tensor:
     return functional.wait_tensor(getattr(functional, name)(*args))
 
 
+@contextlib.contextmanager
+def _coalescing_manager(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    """A graph records each collective by itself, and runs it to its end."""
+    if memory.captures:
+        yield _real._CoalescingManager()
+        return
+    with _real._coalescing_manager(*args, **kwargs) as manager:
+        yield manager
+
+
 def install() -> None:
+    dist._coalescing_manager = _coalescing_manager
     for name in _IN_GRAPHS:
         _library.impl(name, functools.partial(memory.run_on_host, _to_its_end, name), "PrivateUse1")
     dist.init_process_group, dist.new_group, dist.get_backend = _init_process_group, _new_group, _get_backend

@@ -13,6 +13,7 @@ from commands import SMALL, run, succeed
 from trainers import read_rows
 
 from megafp4.commands import main
+from megafp4.train.command.composing import compose_settings
 from megafp4.train.command.jobs import run_jobs
 from megafp4.train.command.launch import plan_launch
 from megafp4.train.command.loading import load_config
@@ -75,6 +76,7 @@ def test_printed_settings_run_again_and_a_files_layout_is_kept(own, capsys):
 
 
 def test_help_lists_the_groups_and_explains_every_setting(own, capsys):
+    compose_settings([], stored=dataclasses.asdict(load_config()))  # a resumed run's sections must not stay listed
     text = printed(capsys, "--help", "--config-dir", own)
     assert "deep, deepseek_v3" in text and "4over6, fast" in text
     explained = set(re.findall(r"^[# ]+(\w+): .*  # ", text, re.MULTILINE))

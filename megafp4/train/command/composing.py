@@ -36,13 +36,13 @@ def compose_settings(arguments: Sequence[str], stored: Mapping[str, Any] | None 
     edited = {key_of(each) for each in overrides if re.match(r"[+~]+\w+\.", each)}
     edits = [each for each in overrides if key_of(each) in edited or re.match(r"[+~]*recipe(\.|=\s*\{)", each)]
     overrides = [*search_path(source.others), *(each for each in overrides if each not in edits)]
-    with hydra_for(source):
+    with hydra_for(source), contextlib.ExitStack() as cleanup:
         # A file of the user's that does not start from train.yaml names every setting.
         if stored and _STORED in hydra.compose(source.name, overrides, return_hydra_config=True).hydra.runtime.choices:
             _store_run(stored)
+            cleanup.callback(_forget_run)
             overrides.insert(0, f"{_STORED}=run")
         composed = hydra.compose(source.name, overrides)
-        ConfigStore.instance().repo.pop(_STORED, None)
         with open_dict(composed):
             for edit in OverridesParser.create().parse_overrides(edits):
                 _apply(edit, composed)
@@ -67,6 +67,12 @@ def _store_run(stored: Mapping[str, Any]) -> None:
     sections["data"] = {"version": stored["data"]["version"]}
     sections["defaults"] = [{f"override /{group}": "_run"} for group in groups]
     store.store("run", sections, group=_STORED, package="_global_")
+
+
+def _forget_run() -> None:
+    configs = ConfigStore.instance().repo
+    for group in (*GROUPS, _STORED):
+        configs.pop(group, None)
 
 
 def _apply(edit: Override, composed: DictConfig) -> None:
