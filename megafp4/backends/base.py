@@ -247,12 +247,12 @@ class Backend(ABC):
         """
         if groups.offsets is None:
             return _multiply_into(a.new_empty(len(a), b.shape[1]) if total is None else total, a, b, total is not None)
-        starts = groups.starts_along(len(b) if b.dim() == 2 else len(a))
+        length = len(b) if b.dim() == 2 else len(a)
         # grouped_mm cannot add, and on a CPU a result in between costs more than going through the groups.
         if total is None and fits_grouped_mm(a, b):
-            return F.grouped_mm(a, b, offs=starts[1:].int())
+            return F.grouped_mm(a, b, offs=groups.ends(padded=length != groups.rows))
         out = a.new_empty(float_product_shape(a, b, groups)) if total is None else total
-        for group, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
+        for group, (start, end) in enumerate(itertools.pairwise(groups.starts_along(length).tolist())):
             rows = slice(start, end)
             parts = (out[group], a[:, rows], b[rows]) if b.dim() == 2 else (out[rows], a[rows], b[group])
             _multiply_into(*parts, total is not None)

@@ -147,9 +147,9 @@ class _Move(torch.autograd.Function):
         return _Move.apply(gradient, not ctx.to_experts, ctx.backend, *ctx.saved_tensors, ctx.exchange), *[None] * 5
 
 
-def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], *_: str) -> torch.Tensor:
-    rows = route[2 if len(route) > 2 else 0].shape[0]
-    return x.new_empty(rows if to_experts else route[1].shape[0], x.shape[1])
+def _fake_move(x: torch.Tensor, to_experts: bool, route: list[torch.Tensor], group: str, _: str) -> torch.Tensor:
+    way = Route.from_arguments(route, group)
+    return x.new_empty(way.rows if to_experts else way.by_token.shape[0], x.shape[1])
 
 
 @operator(_fake_move)

@@ -227,16 +227,16 @@ class CudaBackend(LibraryProducts):
             return super().float_product(a, b, groups, total)
         if total is not None and not total.is_contiguous():
             return total.add_(self.float_product(a, b, groups, None))
-        starts = groups.starts_along(len(b) if b.dim() == 2 else len(a))
+        length = len(b) if b.dim() == 2 else len(a)
         fits = a.dtype == torch.bfloat16 and groups.size < MOST_GROUPS and fits_grouped_mm(a, b)
         adds_little = total is not None and groups.rows < LARGE_GROUP * groups.size
         if paths.grouped_floats is Gemm.GROUPED_MM and fits and not adds_little:
-            result = self.grouped_mm(a, b, groups.ends(padded=(len(b) if b.dim() == 2 else len(a)) != groups.rows))
+            result = self.grouped_mm(a, b, groups.ends(padded=length != groups.rows))
             self.fill_unwritten(result, groups)
             return result if total is None else total.add_(result)
         out = a.new_empty(float_product_shape(a, b, groups)) if total is None else total
         if out.numel():
-            self.float_gemm_kernel(a, b, starts, out, total is not None)
+            self.float_gemm_kernel(a, b, groups.starts_along(length), out, total is not None)
         return out
 
     def float_gemm_kernel(
